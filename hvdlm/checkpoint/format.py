@@ -1,0 +1,121 @@
+"""One checkpoint: a directory of safetensors and JSON that stands alone. docs/architecture.md describes it."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from hvdlm import files, overrides
+from hvdlm.config import Config, flatten
+from hvdlm.errors import UserError
+from hvdlm.text import loading
+from hvdlm.text.tokenizer import Tokenizer
+from hvdlm.version import VERSION as HVDLM_VERSION
+
+if TYPE_CHECKING:  # the dump takes tokenizers from checkpoints, and runs without torch
+    from torch import Tensor
+
+FORMAT = "hvdlm-checkpoint"
+VERSION = 1
+MANIFEST, WEIGHTS, TRAINING, TOKENIZER = "checkpoint.json", "model.safetensors", "training.safetensors", "tokenizer.bin"
+
+
+class Damaged(UserError):
+    def __init__(self, path: Path, what: str) -> None:
+        self.cause = f"the checkpoint {path} is damaged ({what})"
+        super().__init__(f"{self.cause}; use another one, or copy it again")
+
+
+@dataclass(frozen=True)
+class Contents:
+    """What is to be written. `run` and `training` are what resuming needs, and an average has neither."""
+
+    config: Config
+    tokenizer: Tokenizer
+    weights: Mapping[str, "Tensor"]
+    step: int = 0
+    dev_ppl: float | None = None
+    run: dict[str, Any] | None = None
+    training: Mapping[str, "Tensor"] | None = None
+
+
+def write(path: Path, contents: Contents) -> None:
+    """The directory appears whole and synced, or not at all."""
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    with files.atomic(path) as folder:
+        folder.mkdir()
+        (folder / TOKENIZER).write_bytes(contents.tokenizer.data)
+        for name, tensors in [(WEIGHTS, contents.weights), (TRAINING, contents.training)]:
+            if tensors is not None:
+                try:
+                    save_file(dict(tensors), folder / name)
+                except SafetensorError as error:
+                    raise OSError(str(error)) from error
+                (folder / name).chmod((folder / TOKENIZER).stat().st_mode)  # safetensors ignores the umask
+        manifest = {
+            "format": FORMAT,
+            "format_version": VERSION,
+            "hvdlm_version": HVDLM_VERSION,
+            "step": contents.step,
+            "dev_ppl": contents.dev_ppl,
+            "config": flatten(contents.config),
+            "tokenizer": loading.header(contents.tokenizer),
+            "run": contents.run,
+            "files": {file.name: files.sha256(file) for file in sorted(folder.iterdir())},
+        }
+        (folder / MANIFEST).write_text(json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1))
+
+
+def _checksum(manifest: Mapping[str, Any]) -> str:
+    return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
+
+
+class Checkpoint:
+    """A stored checkpoint. Each file is checked against its checksum before it is read."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self._verified: set[str] = set()
+        try:
+            manifest = json.loads((path / MANIFEST).read_bytes())
+        except (FileNotFoundError, ValueError) as error:
+            raise Damaged(path, f"{MANIFEST} is missing or unreadable") from error
+        if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
+            raise Damaged(path, f"{MANIFEST} is not hvdlm's")
+        if isinstance(version := manifest.get("format_version"), int) and version > VERSION:
+            raise UserError(f"{path} has format version {version}, and this hvdlm reads up to {VERSION}; upgrade hvdlm")
+        if manifest.pop("checksum", None) != _checksum(manifest):
+            raise Damaged(path, f"{MANIFEST} fails its checksum")
+        self._manifest = manifest
+        self.step: int = manifest["step"]
+        self.dev_ppl: float | None = manifest["dev_ppl"]
+        self.run: dict[str, Any] | None = manifest["run"]
+        self.settings: dict[str, Any] = manifest["config"]
+        self.vocab_size: int = manifest["tokenizer"]["size"]
+        if unknown := self.settings.keys() - overrides.FIELDS.keys():
+            writer = manifest["hvdlm_version"]
+            raise UserError(f"{path} is from hvdlm {writer}, whose {min(unknown)} this one lacks; upgrade hvdlm")
+
+    @property
+    def config(self) -> Config:
+        return overrides.build(self.settings)
+
+    def verify(self, *names: str) -> None:
+        for name in set(names or self._manifest["files"]) - self._verified:
+            if not (self.path / name).is_file() or files.sha256(self.path / name) != self._manifest["files"].get(name):
+                raise Damaged(self.path, f"{name} is missing or fails its checksum")
+            self._verified.add(name)
+
+    def tokenizer(self) -> Tokenizer:
+        self.verify(TOKENIZER)
+        return loading.restore(self._manifest["tokenizer"], (self.path / TOKENIZER).read_bytes())
+
+    def tensors(self, name: str) -> dict[str, "Tensor"]:
+        from safetensors.torch import load_file
+
+        self.verify(name)
+        return load_file(self.path / name)

@@ -1,0 +1,94 @@
+"""The checkpoints of a run: which to load, and which to keep."""
+
+import logging
+import math
+import re
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from hvdlm import files
+from hvdlm.checkpoint.format import MANIFEST, TOKENIZER, WEIGHTS, Checkpoint, Damaged
+from hvdlm.errors import UserError
+
+log = logging.getLogger(__name__)
+
+
+def path_for(run_dir: Path, step: int) -> Path:
+    return run_dir / "checkpoints" / f"step-{step:09d}"
+
+
+def listed(run_dir: Path) -> list[Path]:
+    """Newest first."""
+    paths = [path for path in run_dir.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(paths, key=lambda path: -int(path.name[5:]))
+
+
+def _by_perplexity(paths: Iterable[Path]) -> list[Path]:
+    """Those that were evaluated, best first."""
+    scores = {}
+    for path in paths:
+        with suppress(Damaged):
+            if (score := Checkpoint(path).dev_ppl) is not None and math.isfinite(score):
+                scores[path] = score
+    return sorted(scores, key=scores.__getitem__)
+
+
+def _first_whole(paths: Iterable[Path], *parts: str) -> Checkpoint | None:
+    damage: list[Damaged] = []
+    for path in paths:
+        try:
+            checkpoint = Checkpoint(path)
+            checkpoint.verify(*parts)
+        except Damaged as error:
+            damage.append(error)
+            continue
+        for problem in damage:
+            log.warning("%s; using %s instead", problem.cause, path.name)
+        return checkpoint
+    if damage:
+        raise UserError(f"{damage[0].cause}, and no other is whole; restore one from a copy, or use a new run_dir")
+    return None
+
+
+def newest(run_dir: Path, *parts: str) -> Checkpoint | None:
+    """The newest whose `parts` (by default all files) are whole."""
+    return _first_whole(listed(run_dir), *parts)
+
+
+def find(model: str | Path) -> Checkpoint:
+    """The checkpoint that a MODEL argument means: itself, or a run's best, or else a run's newest."""
+    path = Path(model).expanduser()
+    if path.name in (MANIFEST, WEIGHTS) and path.is_file():
+        path = path.parent
+    if (path / MANIFEST).exists() or (path / TOKENIZER).exists():
+        return Checkpoint(path)
+    if not path.exists():
+        raise UserError(f"{model} does not exist; give a run directory or one of its checkpoints")
+    paths = listed(path.parent if path.name == "checkpoints" else path)
+    if checkpoint := _first_whole(dict.fromkeys([*_by_perplexity(paths), *paths]), WEIGHTS, TOKENIZER):
+        return checkpoint
+    if is_run(path):
+        raise UserError(f"the run {model} has no checkpoint yet; wait for its first, or train it further")
+    raise UserError(f"{model} is not an hvdlm run or checkpoint; give the run_dir of a training")
+
+
+def is_run(path: Path) -> bool:
+    return (path / "checkpoints").is_dir() and ((path / "config.yaml").exists() or bool(listed(path)))
+
+
+def tidy(run_dir: Path, step: int) -> None:
+    """Before going on from `step`: delete what killed jobs left half written, and set damaged later ones aside."""
+    for leftover in [*run_dir.glob(f".*{files.PARTIAL}"), *run_dir.glob(f"checkpoints/.*{files.PARTIAL}")]:
+        files.remove(leftover)
+    for path in listed(run_dir):
+        if int(path.name[5:]) > step:
+            files.remove(aside := path.with_name(f"damaged-{path.name}"))
+            path.rename(aside)
+
+
+def prune(run_dir: Path, keep_last: int, keep_best: int) -> None:
+    paths = listed(run_dir)
+    for path in set(paths[keep_last:]) - set(_by_perplexity(paths)[:keep_best]):
+        # Renamed first, so that a kill midway leaves nothing that looks like a checkpoint.
+        files.remove(path.rename(files.partial_name(path)))

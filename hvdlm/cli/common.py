@@ -1,0 +1,122 @@
+"""What all commands share: arguments, notes on standard error, results on standard output, and exit statuses."""
+
+import argparse
+import functools
+import json
+import math
+import os
+import signal
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NoReturn
+
+from hvdlm.cluster.launch import detect
+from hvdlm.console import notes
+from hvdlm.errors import Error, UserError, describe
+from hvdlm.text.reading import TextFormat
+from hvdlm.version import VERSION
+
+MODEL_HELP = "a run directory (its best checkpoint, else its newest) or one checkpoint"
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, prog: str, description: str | None, example: str) -> None:
+        super().__init__(
+            prog,
+            description=description,
+            epilog=f"example:\n  {example}",
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,  # an abbreviation that works today would break when a flag is added
+        )
+        self.add_argument("--version", action="version", version=f"hvdlm {VERSION}")
+
+    def error(self, message: str) -> NoReturn:
+        raise UserError(f"{message}; see {self.prog} --help")
+
+    def add_json(self) -> None:
+        self.add_argument("--json", action="store_true", help="print one JSON object a line instead of a table")
+
+    def add_model(self) -> None:
+        self.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+        self.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+
+    def add_encoding(self) -> None:
+        self.add_argument("--encoding", default="utf-8", help="of the text (default: utf-8)")
+
+    def add_text_format(self) -> None:
+        self.add_argument("--kaldi", action="store_true", help="each line starts with an utterance id")
+        self.add_argument("--text-field", metavar="NAME", help="read JSONL or Parquet, and take this field")
+        self.add_argument("--plain", action="store_true", help="take lines as text even if they look like ids or JSON")
+        self.add_encoding()
+
+
+def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callable[[str], Any]:
+    """An argparse type for a finite number between `low` and `high`."""
+
+    def parse(text: str) -> Any:
+        value = kind(text)
+        if not (math.isfinite(value) and low <= value <= high):
+            raise argparse.ArgumentTypeError(f"{text} is not a finite number from {low} to {high}")
+        return value
+
+    parse.__name__ = kind.__name__
+    return parse
+
+
+def print_rows(rows: Sequence[Mapping[str, Any]], as_json: bool) -> None:
+    """Print JSON lines, a list of names and values for one row, or a table for several."""
+    if as_json:
+        for row in rows:
+            print(json.dumps({key: None if _is_infinite(value) else value for key, value in row.items()}))
+        return
+    cells = [list(rows[0]), *([_cell(value) for value in row.values()] for row in rows)]
+    if len(rows) == 1:
+        cells = [list(pair) for pair in zip(*cells, strict=True)]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    for line in cells:
+        print("  ".join(map(str.ljust, line, widths)).rstrip())
+
+
+def _is_infinite(value: Any) -> bool:
+    return isinstance(value, float) and not math.isfinite(value)
+
+
+def _cell(value: Any) -> str:
+    if isinstance(value, bool):
+        return "yes" if value else "no"
+    if isinstance(value, int):
+        return f"{value:,}"
+    if isinstance(value, float):
+        return f"{value:,.3f}" if 0.1 <= abs(value) < 1e12 else f"{value:.4g}"
+    return "-" if value is None else str(value)
+
+
+def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[..., int]:
+    """Make `body` an entry point: it returns an exit status, and expected errors become one message."""
+
+    @functools.wraps(body)
+    def main(argv: Sequence[str] | None = None) -> int:
+        try:
+            with notes():
+                status = body(argv) or 0
+            sys.stdout.flush()
+            return status
+        except Error as error:
+            if not error.shared or detect(os.environ).speaks:
+                print(f"error: {error}", file=sys.stderr, flush=True)
+            return error.status
+        except BrokenPipeError:  # as in `hvdlm-score ... | head`
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            return 128 + signal.SIGPIPE
+        except OSError as error:
+            print(f"error: {describe(error)}; check the path, its permissions and the free space", file=sys.stderr)
+            return UserError.status
+        except KeyboardInterrupt:
+            print("interrupted", file=sys.stderr)
+            return 128 + signal.SIGINT
+
+    return main
+
+
+def text_format(args: argparse.Namespace) -> TextFormat:
+    return TextFormat(args.encoding, args.kaldi, args.text_field, args.plain)

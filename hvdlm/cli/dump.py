@@ -1,0 +1,73 @@
+"""Turn text, one sentence a line, into the HDF5 corpus that training reads.
+
+TEXT may be compressed (gzip, bzip2, xz, zstd), `-` for standard input, or a RETURNN HDF file. A tokenizer
+is trained unless --tokenizer gives one; dump dev text with `--tokenizer TRAIN.h5`.
+"""
+
+import argparse
+import os
+import signal
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+
+from hvdlm.checkpoint import store
+from hvdlm.cli.common import Parser, command, number, print_rows, text_format
+from hvdlm.data.corpus import Corpus, is_hdf5
+from hvdlm.data.dump import Recipe, dump
+from hvdlm.errors import UserError
+from hvdlm.text import loading
+from hvdlm.text.tokenizer import Specials, Tokenizer
+
+
+def parser() -> Parser:
+    result = Parser("hvdlm-dump", __doc__, "hvdlm-dump train.txt.gz train.h5 --vocab-size 10000")
+    add = result.add_argument
+    add("text", nargs="+", metavar="TEXT")
+    add("output", type=Path, metavar="OUT.h5")
+    add("--tokenizer", type=Path, help="a .model, a vocabulary file, a tokenizer.json, another .h5, or a MODEL")
+    add("--bpe-codes", type=Path, metavar="FILE", help="subword-nmt codes, for the vocabulary in --tokenizer")
+    for role, name in [("bos", "start"), ("eos", "end"), ("unk", "unknown")]:
+        add(f"--{role}", metavar="PIECE", help=f"the {name} symbol of a vocabulary file")
+    add("--vocab-size", type=number(int, 4, 1 << 24), help=f"an upper bound (default: {Recipe.vocab_size})")
+    add("--model-type", choices=["bpe", "unigram", "char", "word"], help=f"(default: {Recipe.model_type})")
+    result.add_text_format()
+    add("--workers", type=number(int, 1, 1024), help="processes that encode (default: one for each core)")
+    add("--force", action="store_true", help="replace OUT.h5 if it is an HDF5 file")
+    result.add_json()
+    return result
+
+
+@command
+def main(argv: Sequence[str] | None) -> None:
+    args = parser().parse_intermixed_args(argv)
+    output = args.output
+    if output.exists() and not is_hdf5(output):
+        raise UserError(f"{output} exists and is not an HDF5 file, so it is kept; the last argument names the output")
+    if output.exists() and not args.force:
+        raise UserError(f"{output} exists already; pass --force to replace it")
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
+    try:
+        totals, tokenizer = dump(args.text, output, _tokenizer(args), text_format(args), args.workers or cores)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    row = {name: getattr(totals, name) for name in ("sentences", "words", "tokens", "skipped_empty", "unknown")}
+    row.update(unknown_rate=totals.unknown / totals.tokens, vocab_size=tokenizer.ids.size)
+    row.update(length_median=totals.percentile(0.5), length_p99=totals.percentile(0.99), length_max=totals.longest)
+    print_rows([{"file": str(output), **row}], args.json)
+
+
+def _tokenizer(args: argparse.Namespace) -> Tokenizer | Recipe:
+    specials = Specials(args.bos, args.eos, args.unk)
+    recipe = {name: value for name in ("model_type", "vocab_size") if (value := getattr(args, name))}
+    stored = args.tokenizer and (args.tokenizer.is_dir() or is_hdf5(args.tokenizer))
+    if (stored or not args.tokenizer) and (specials != Specials() or args.bpe_codes):
+        raise UserError("--bos, --eos, --unk and --bpe-codes describe a vocabulary file; give one with --tokenizer")
+    if not args.tokenizer:
+        return Recipe(**recipe)
+    if recipe:
+        raise UserError("--vocab-size and --model-type train a tokenizer, but --tokenizer gives one; drop either")
+    if stored:
+        return store.find(args.tokenizer).tokenizer() if args.tokenizer.is_dir() else Corpus(args.tokenizer).tokenizer
+    return loading.from_file(args.tokenizer, specials, args.bpe_codes)

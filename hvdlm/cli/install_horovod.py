@@ -1,0 +1,26 @@
+"""Build and install Horovod for the PyTorch in this environment, and prove it with a two-rank allreduce.
+
+The wheel is cached in $XDG_CACHE_HOME/hvdlm (by default ~/.cache/hvdlm), so only the first run compiles.
+"""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from hvdlm.cli.common import Parser, command
+from hvdlm.cluster import horovod_build
+
+
+def parser() -> Parser:
+    result = Parser("hvdlm-install-horovod", __doc__, "hvdlm-install-horovod")
+    result.add_argument("--source", type=Path, metavar="ARCHIVE", help="Horovod's source, where no index is in reach")
+    result.add_argument("--force", action="store_true", help="build again, even if a wheel is cached")
+    return result
+
+
+@command
+def main(argv: Sequence[str] | None) -> None:
+    args = parser().parse_args(argv)
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "hvdlm"
+    target = horovod_build.install(os.environ, cache, args.source, args.force)
+    print(f"Horovod {horovod_build.VERSION} ({target.engines}) works with torch {target.torch_version} on two ranks.")

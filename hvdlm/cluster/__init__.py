@@ -1,0 +1,1 @@
+"""Launchers, and the communicator between ranks."""

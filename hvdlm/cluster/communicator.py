@@ -1,0 +1,183 @@
+"""Collectives among the ranks of a job, whichever engine carries them."""
+
+import json
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from hvdlm.cluster.engines import Engine, Handle
+from hvdlm.errors import Error, RunError, UserError, describe
+
+Pending = Callable[[], Tensor]
+E = TypeVar("E", bound=Error)
+
+
+class Communicator:
+    """With no engine there is one rank, and every collective is the identity."""
+
+    def __init__(self, engine: Engine | None = None, rank: int = 0, size: int = 1, timeout: float = 1800) -> None:
+        self.engine, self.rank, self.size, self.timeout = engine, rank, size, timeout
+        #: Whether the engine carries CUDA tensors. If not, they go through the host.
+        self.direct = False
+        #: Ends the message about a lost rank.
+        self.remedy = "start the job again"
+        self.bytes_sent = self.collectives = 0
+        self._waited = 0.0
+        self._stream_waits: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
+        self._lost: str | None = None
+        self._closing = threading.Event()
+        self._heart: threading.Thread | None = None
+
+    @property
+    def backend(self) -> str:
+        return self.engine.name if self.engine else "local"
+
+    def start_sum(self, tensor: Tensor, name: str) -> Pending:
+        """Sum in place. Call the result to wait for it."""
+        return self._start(self.engine.sum, tensor, name, in_place=True) if self.engine else lambda: tensor
+
+    def start_gather(self, tensor: Tensor, name: str) -> Pending:
+        """[n] from each rank to [ranks, n]."""
+        return self._start(self.engine.gather, tensor, name, in_place=False) if self.engine else lambda: tensor[None]
+
+    def broadcast(self, tensors: Sequence[Tensor], name: str) -> None:
+        """From rank 0, in place."""
+        for first in range(0, len(tensors), 16) if self.engine else ():
+            assert self.engine
+            group = enumerate(tensors[first : first + 16], first)
+            for pending in [self._start(self.engine.broadcast, t.view(-1), f"{name}.{i}", True) for i, t in group]:
+                pending()
+
+    def broadcast_bytes(self, data: bytes, name: str) -> bytes:
+        size = torch.tensor([len(data)])
+        self.broadcast([size], f"{name}.size")
+        buffer = _tensor(data if self.rank == 0 else b"", int(size))
+        self.broadcast([buffer], name)
+        return buffer[:-1].numpy().tobytes()
+
+    def gather_json(self, value: Any, name: str) -> list[Any]:
+        data = json.dumps(value).encode()
+        longest = int(self.start_gather(torch.tensor([len(data)]), f"{name}.size")().max())
+        rows = self.start_gather(_tensor(data, longest), name)()
+        return [json.loads(row.numpy().tobytes().rstrip(b"\0")) for row in rows]
+
+    def broadcast_json(self, value: Any, name: str) -> Any:
+        return json.loads(self.broadcast_bytes(json.dumps(value).encode(), name))
+
+    @contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails on any rank, all raise its error. The block itself must hold no collective."""
+        mine = None
+        try:
+            yield
+        except Error as error:
+            mine = error.status, str(error)
+        except OSError as error:
+            mine = UserError.status, f"{describe(error)}; check the path, its permissions and the free space"
+        failures = self.gather_json(mine, "together")
+        if failed := [rank for rank, failure in enumerate(failures) if failure]:
+            status, message = failures[failed[0]]
+            where = f"rank {failed[0]}: " if failed[0] else ""
+            raise shared((UserError if status == UserError.status else RunError)(where + message))
+
+    def waited(self) -> float:
+        """Seconds spent waiting for other ranks so far."""
+        while self._stream_waits and self._stream_waits[0][1].query():
+            before, after = self._stream_waits.pop(0)
+            self._waited += before.elapsed_time(after) / 1000
+        return self._waited
+
+    def _start(self, call: Callable[[Tensor, str], Handle], tensor: Tensor, name: str, in_place: bool) -> Pending:
+        self.bytes_sent += tensor.nbytes
+        self.collectives += 1
+        wire = tensor if self.direct else tensor.cpu()
+        with self._watching():
+            return partial(self._finish, call(wire, name), tensor, in_place and wire is not tensor)
+
+    def _finish(self, handle: Handle, tensor: Tensor, copy_back: bool) -> Tensor:
+        start = time.perf_counter()
+        with self._watching():
+            if tensor.is_cuda and self.direct and self.backend == "torch":  # the stream waits, not the host
+                before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+                before.record()
+                result = handle.result()
+                after.record()
+                self._stream_waits.append((before, after))
+            else:
+                _poll(handle, lambda waited: self._lost is None)
+                result = handle.result()
+        self._waited += time.perf_counter() - start
+        return tensor.copy_(result) if copy_back else result.to(tensor.device)
+
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        try:
+            yield
+        except (RuntimeError, ValueError, TimeoutError) as error:  # Horovod raises ValueError once it has shut down
+            if isinstance(error, torch.OutOfMemoryError):
+                raise
+            self._lost = self._lost or f"another rank died or lost its connection ({str(error).strip()[-120:]})"
+            raise self.loss_error() from error
+
+    def loss_error(self) -> RunError:
+        return RunError(f"rank {self.rank} stops: {self._lost}; {self.remedy}")
+
+    def start_heartbeat(self, abandon: Callable[[RunError], None]) -> None:
+        """Tell a frozen rank from a slow one: a thread of a slow one still answers.
+
+        `abandon` is called if a rank is lost and the main thread does not notice, as inside a CUDA call.
+        """
+
+        def run() -> None:
+            assert self.engine
+            try:
+                closed = 0
+                while closed < self.size:  # also the barrier that keeps a rank from leaving before the others
+                    self._closing.wait(min(self.timeout / 10, 5.0))
+                    beat = self.engine.beat(torch.tensor([int(self._closing.is_set())]))
+                    _poll(beat, lambda waited: waited < 0.6 * self.timeout, pause=0.01)
+                    closed = int(beat.result())
+                return
+            except TimeoutError:
+                self._lost = f"another rank is frozen or cut off (sync.timeout_seconds={self.timeout:g})"
+            except (RuntimeError, ValueError):
+                self._lost = self._lost or "another rank died or lost its connection"
+            if not self._closing.wait(max(1.0, 0.2 * self.timeout)):
+                abandon(self.loss_error())
+
+        if self.engine:
+            self._heart = threading.Thread(target=run, name="hvdlm-heartbeat", daemon=True)
+            self._heart.start()
+
+    def close(self) -> bool:
+        """Wait for all ranks to get here, and release the engine. False if one was lost instead."""
+        self._closing.set()
+        if self._heart:
+            self._heart.join()
+        if self.engine and not self._lost:
+            self.engine.close()
+        return not self._lost
+
+
+def shared(error: E) -> E:
+    """Mark an error that every rank raises at this point."""
+    error.shared = True
+    return error
+
+
+def _tensor(data: bytes, size: int) -> Tensor:
+    return torch.frombuffer(bytearray(data.ljust(size + 1, b"\0")), dtype=torch.uint8)  # engines dislike empty ones
+
+
+def _poll(handle: Handle, patient: Callable[[float], bool], pause: float = 1e-4) -> None:
+    start = time.monotonic()
+    while not handle.done():
+        if not patient(waited := time.monotonic() - start):
+            raise TimeoutError
+        time.sleep(min(max(pause, waited / 16), 0.02))

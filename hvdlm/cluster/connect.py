@@ -1,0 +1,127 @@
+"""Joining the job: the device, the engine, and the other ranks."""
+
+import atexit
+import logging
+import os
+import socket
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from datetime import timedelta
+
+import torch
+from torch.distributed import TCPStore
+
+from hvdlm.cluster import engines, hosts, network
+from hvdlm.cluster.communicator import Communicator, shared
+from hvdlm.cluster.hosts import Member
+from hvdlm.cluster.launch import Launch, detect
+from hvdlm.errors import Error, RunError, UserError
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    launch: Launch
+    comm: Communicator
+    device: torch.device
+    members: list[Member]
+    threads: list[int]
+
+    @property
+    def leads_host(self) -> bool:
+        names = [(member.host, member.machine) for member in self.members]
+        return names.index(names[self.comm.rank]) == self.comm.rank
+
+    def introduce(self) -> None:
+        if self.comm.size == 1:
+            log.info("One process on %s, with %d threads", self.members[0].device, self.threads[0])
+        else:
+            table = hosts.table(self.members, self.threads)
+            log.info("%d ranks (%s, %s engine):\n%s", self.comm.size, self.launch.launcher, self.comm.backend, table)
+        for warning in [*self.launch.notes, *hosts.gpu_warnings(self.members)]:
+            log.warning("%s", warning)
+
+
+@contextmanager
+def connect(
+    env: Mapping[str, str], backend: str = "auto", timeout: float = 1800, device: torch.device | None = None
+) -> Iterator[Cluster]:
+    launch = detect(env, torch.cuda.device_count())
+    device = device or (torch.device("cpu") if launch.gpu is None else torch.device("cuda", launch.gpu))
+    if device.type == "cuda":
+        torch.cuda.set_device(device)  # before anything else makes a context on GPU 0
+    try:
+        engine = engines.start(launch, backend, timeout) if launch.size > 1 else None
+    except UserError as error:
+        error.shared = launch.launcher in ("horovodrun", "mpirun")  # these ranks share their software and settings
+        raise
+    comm = Communicator(engine, launch.rank, launch.size, timeout)
+    try:
+        members = _gather_members(comm, device)
+        if engine:
+            _choose_route(comm, launch, members, device, backend)
+        comm.start_heartbeat(_abandon)
+        threads = comm.gather_json(hosts.thread_count(members, launch.rank, env), "threads")
+        torch.set_num_threads(threads[launch.rank])
+        hosts.keep_freed_memory()
+        yield Cluster(launch, comm, device, members, threads)
+    except BaseException as error:
+        status = error.status if isinstance(error, Error) else 1
+        if comm.engine and not (isinstance(error, Error) and error.shared and comm.close()):
+            atexit.register(_exit, status)
+        raise
+    if not comm.close():
+        atexit.register(_exit, 0)  # all the work was done before the rank was lost
+
+
+def _gather_members(comm: Communicator, device: torch.device) -> list[Member]:
+    me = hosts.describe_self(device, comm.engine.interface if comm.engine else "-")
+    try:
+        return [Member(**fields) for fields in comm.gather_json(asdict(me), "members")]
+    except TypeError as error:
+        raise shared(UserError("the hosts run different versions of hvdlm; install the same one on all")) from error
+
+
+def _choose_route(
+    comm: Communicator, launch: Launch, members: list[Member], device: torch.device, backend: str
+) -> None:
+    assert comm.engine
+    nccl = hosts.gpus_are_distinct(members)
+    comm.direct = nccl and all(comm.gather_json(comm.engine.enable_gpu(device), "direct"))
+    if comm.backend == "horovod" and (backend == "torch" or (backend == "auto" and nccl and not comm.direct)):
+        if backend == "auto" and comm.rank == 0:
+            log.info("This Horovod has no NCCL, so the GPUs talk through torch's")
+        _hand_over_to_torch(comm, launch)
+        comm.direct = nccl and comm.engine.enable_gpu(device)
+
+
+def _hand_over_to_torch(comm: Communicator, launch: Launch) -> None:
+    """horovodrun sets no MASTER_ADDR, so rank 0 opens a store on a free port and tells the others through Horovod."""
+    assert comm.engine
+    store = place = None
+    if comm.rank == 0:
+        store = TCPStore(
+            "127.0.0.1", 0, is_master=True, timeout=timedelta(seconds=comm.timeout), wait_for_workers=False
+        )
+        addresses = [address for address, name in network.interfaces().items() if name == comm.engine.interface]
+        place = launch.master or next(iter(addresses), socket.gethostname()), store.port
+    master, port = comm.broadcast_json(place, "master")
+    meeting = network.meet(replace(launch, master=master, port=port, attempt="horovod"), comm.timeout)
+    comm.engine.close()
+    comm.engine = engines.TorchEngine(launch, comm.timeout, *meeting)
+    comm.engine.server = store
+
+
+def _abandon(error: RunError) -> None:
+    print(f"error: {error}", file=sys.stderr)
+    _exit(error.status)
+
+
+def _exit(status: int) -> None:
+    """Skip the engines' own exit handlers, which would wait for ranks that are gone."""
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)

@@ -1,0 +1,192 @@
+"""The two libraries that move tensors, behind one small interface. We write no transport of our own."""
+
+import json
+import os
+import warnings
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from dataclasses import dataclass
+from datetime import timedelta
+from importlib.util import find_spec
+from io import StringIO
+from pathlib import Path
+from typing import Any, Protocol
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from hvdlm.cluster import network
+from hvdlm.cluster.launch import Launch
+from hvdlm.errors import UserError
+
+
+@dataclass(frozen=True)
+class Handle:
+    """A collective under way. `result` must not be called before `done`."""
+
+    done: Callable[[], bool]
+    result: Callable[[], Tensor]
+
+
+class Engine(Protocol):
+    """Tensors are contiguous. All ranks call in the same order, except `beat`, which has a thread of its own."""
+
+    name: str
+    interface: str
+
+    def enable_gpu(self, device: torch.device) -> bool:
+        """Carry CUDA tensors directly from now on, if that is possible."""
+
+    def sum(self, tensor: Tensor, name: str) -> Handle: ...
+    def gather(self, tensor: Tensor, name: str) -> Handle: ...
+    def broadcast(self, tensor: Tensor, name: str) -> Handle: ...
+    def beat(self, tensor: Tensor) -> Handle: ...
+    def close(self) -> None: ...
+
+
+def stall_limit(timeout: float) -> float:
+    """How long a rank that is alive may keep the others waiting, as when its GPU or its disk hangs."""
+    return max(3600.0, 4 * timeout)
+
+
+class TorchEngine:
+    name = "torch"
+    #: A store that this process serves, kept alive with the engine.
+    server: dist.Store | None = None
+
+    def __init__(self, launch: Launch, timeout: float, store: dist.Store, interface: str) -> None:
+        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
+            os.environ.setdefault(variable, interface)
+        self.size, self.interface = launch.size, os.environ["GLOO_SOCKET_IFNAME"]
+        self._limit = timedelta(seconds=stall_limit(timeout))
+        try:
+            dist.init_process_group(
+                "gloo", store=store, rank=launch.rank, world_size=launch.size, timeout=timedelta(seconds=timeout)
+            )
+            self._cpu = self._gpu = dist.new_group(backend="gloo", timeout=self._limit)
+        except RuntimeError as error:
+            raise UserError(
+                f"the ranks found each other, but cannot connect over {self.interface} ({str(error)[-150:]}); "
+                "open the firewall between the hosts, or name another interface in GLOO_SOCKET_IFNAME"
+            ) from error
+
+    def enable_gpu(self, device: torch.device) -> bool:
+        if dist.is_nccl_available():
+            self._gpu = dist.new_group(backend="nccl", timeout=self._limit)
+        return dist.is_nccl_available()
+
+    def _group(self, tensor: Tensor) -> Any:
+        return self._gpu if tensor.is_cuda else self._cpu
+
+    @staticmethod
+    def _handle(work: Any, tensor: Tensor) -> Handle:
+        def result() -> Tensor:
+            work.wait()  # on CUDA the stream waits, and the host goes on
+            return tensor
+
+        return Handle(lambda: tensor.is_cuda or work.is_completed(), result)
+
+    def sum(self, tensor: Tensor, name: str) -> Handle:
+        return self._handle(dist.all_reduce(tensor, group=self._group(tensor), async_op=True), tensor)
+
+    def gather(self, tensor: Tensor, name: str) -> Handle:
+        result = tensor.new_empty(self.size, len(tensor))
+        return self._handle(dist.all_gather(list(result), tensor, group=self._group(tensor), async_op=True), result)
+
+    def broadcast(self, tensor: Tensor, name: str) -> Handle:
+        return self._handle(dist.broadcast(tensor, 0, group=self._group(tensor), async_op=True), tensor)
+
+    def beat(self, tensor: Tensor) -> Handle:
+        # The default group serves the heartbeat alone.
+        options = dist.AllreduceOptions()
+        options.timeout = self._limit
+        assert dist.group.WORLD
+        return self._handle(dist.group.WORLD.allreduce([tensor], options), tensor)
+
+    def close(self) -> None:
+        dist.destroy_process_group()
+
+
+class HorovodEngine:
+    name = "horovod"
+
+    def __init__(self, launch: Launch, timeout: float) -> None:
+        defaults = {
+            "HOROVOD_FUSION_THRESHOLD": 0,  # fusion goes by timing, so it would vary the order of sums
+            "HOROVOD_CYCLE_TIME": 3,  # ms; at the default of 1 an idle rank 0 takes a sixth of a core
+            "HOROVOD_GLOO_TIMEOUT_SECONDS": max(60, round(timeout)),  # bounds the start; the heartbeat does the rest
+            "HOROVOD_STALL_CHECK_TIME_SECONDS": round(stall_limit(timeout) / 2),
+            "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": round(stall_limit(timeout)),
+            "OMPI_MCA_mpi_yield_when_idle": 1,
+        }
+        for variable, value in defaults.items():
+            os.environ.setdefault(variable, str(value))
+        self._hvd = hvd = import_horovod()
+        self.size, self.interface = launch.size, os.environ.get("HOROVOD_GLOO_IFACE", "chosen by MPI")
+        hvd.init()
+        if (hvd.rank(), hvd.size()) != (launch.rank, launch.size):
+            raise UserError(
+                f"{launch.launcher} started {launch.size} ranks, but Horovod sees {hvd.size()}; "
+                "run `hvdlm-install-horovod --force` with this launcher's mpicxx on PATH, or set sync.backend=torch"
+            )
+
+    def enable_gpu(self, device: torch.device) -> bool:
+        return bool(self._hvd.nccl_built())
+
+    def _handle(self, handle: int) -> Handle:
+        # synchronize() alone would spin a core, and keep Python's signal handlers from running.
+        return Handle(lambda: self._hvd.poll(handle), lambda: self._hvd.synchronize(handle))
+
+    def sum(self, tensor: Tensor, name: str) -> Handle:
+        return self._handle(self._hvd.allreduce_async_(tensor, name=name, op=self._hvd.Sum))
+
+    def gather(self, tensor: Tensor, name: str) -> Handle:
+        return self._handle(self._hvd.allgather_async(tensor[None], name=name))
+
+    def broadcast(self, tensor: Tensor, name: str) -> Handle:
+        return self._handle(self._hvd.broadcast_async_(tensor, 0, name=name))
+
+    def beat(self, tensor: Tensor) -> Handle:
+        return self.sum(tensor, "heartbeat")
+
+    def close(self) -> None:
+        self._hvd.shutdown()
+
+
+def import_horovod() -> Any:
+    """`horovod.torch`, checked first: one built for another torch may crash on import, or run each rank alone."""
+    remedy = "run `hvdlm-install-horovod` in this environment, or start with `hvdlm-train --nproc N` instead"
+    if not (spec := find_spec("horovod")) or not spec.origin:
+        raise UserError(f"Horovod is not installed; {remedy}")
+    try:
+        built_for = json.loads(Path(spec.origin).with_name("metadata.json").read_text()).get("pytorch")
+        if built_for != torch.__version__:
+            raise UserError(f"Horovod was built for torch {built_for}, and this is torch {torch.__version__}; {remedy}")
+        with warnings.catch_warnings(), redirect_stdout(StringIO()):
+            warnings.simplefilter("ignore")
+            import horovod.torch as hvd
+        hvd.gloo_built()
+    except (ImportError, OSError, AttributeError, ValueError) as error:
+        raise UserError(f"Horovod does not load ({error}); {remedy}") from error
+    return hvd
+
+
+def start(launch: Launch, backend: str, timeout: float) -> Engine:
+    """The engine that suits the launcher. Under horovodrun that is always Horovod, at least to begin with."""
+    if launch.launcher == "horovodrun" or (launch.launcher == "mpirun" and _horovod_over_mpi(launch, backend)):
+        return HorovodEngine(launch, timeout)
+    if backend == "horovod":
+        raise UserError("sync.backend=horovod needs horovodrun or mpirun; start with one, or leave it at auto")
+    if not launch.master:
+        raise UserError("torch.distributed needs rank 0's address; add `-x MASTER_ADDR=HOST` to mpirun")
+    return TorchEngine(launch, timeout, *network.meet(launch, timeout))
+
+
+def _horovod_over_mpi(launch: Launch, backend: str) -> bool:
+    if backend == "auto":
+        try:
+            return bool(import_horovod().mpi_built())
+        except UserError:
+            return False
+    return backend == "horovod" or (not launch.master and bool(find_spec("horovod")))

@@ -1,0 +1,98 @@
+"""What each rank has, and how ranks on one host share its cores and GPUs."""
+
+import ctypes
+import math
+import os
+import socket
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+import torch
+
+
+@dataclass(frozen=True)
+class Member:
+    host: str
+    #: Names the running kernel: containers on one machine have different host names, but the same cores.
+    machine: str
+    #: The logical CPUs that it may run on, and how many real cores' worth it may use.
+    cpus: list[int]
+    cores: int
+    device: str
+    #: Its GPU's UUID, and how many GPUs it can see.
+    gpu: str | None
+    visible_gpus: int
+    interface: str
+
+
+def describe_self(device: torch.device, interface: str) -> Member:
+    boot = Path("/proc/sys/kernel/random/boot_id")
+    cpus = usable_cpus()
+    gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    return Member(
+        host=socket.gethostname(),
+        machine=boot.read_text().strip() if boot.exists() else socket.gethostname(),
+        cpus=cpus,
+        cores=usable_cores(),
+        device=f"{device} {gpu.name}" if gpu else "cpu",
+        gpu=str(gpu.uuid) if gpu else None,
+        visible_gpus=torch.cuda.device_count(),
+        interface=interface,
+    )
+
+
+def usable_cpus() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def usable_cores() -> int:
+    """Hyperthreads do not speed matrix products up, and a container's CPU quota does not show in its affinity."""
+    limits = [len(usable_cpus()), psutil.cpu_count(logical=False) or math.inf]
+    quota = Path("/sys/fs/cgroup/cpu.max")
+    if quota.exists() and (fields := quota.read_text().split())[0].isdecimal():
+        limits.append(int(fields[0]) / int(fields[1]))
+    return max(1, int(min(limits)))
+
+
+def thread_count(members: Sequence[Member], rank: int, env: Mapping[str, str]) -> int:
+    """A rank's cores, divided among the ranks that may run on them. An explicit OMP_NUM_THREADS wins."""
+    if (explicit := env.get("OMP_NUM_THREADS", "").partition(",")[0]).isdecimal() and int(explicit):
+        return int(explicit)
+    me = members[rank]
+    return max(1, me.cores // sum(m.machine == me.machine and not set(m.cpus).isdisjoint(me.cpus) for m in members))
+
+
+def gpus_are_distinct(members: Sequence[Member]) -> bool:
+    """What NCCL needs: a GPU of its own for every rank."""
+    return len({member.gpu for member in members} - {None}) == len(members)
+
+
+def gpu_warnings(members: Sequence[Member]) -> list[str]:
+    warnings = []
+    for host in dict.fromkeys(member.host for member in members):
+        used = [member.gpu for member in members if member.host == host and member.gpu]
+        visible = max(member.visible_gpus for member in members if member.host == host)
+        if visible > len(set(used)):
+            warnings.append(
+                f"{host} has {visible} visible GPUs, and {visible - len(set(used))} of them idle; "
+                "start one rank for each, as with `hvdlm-train --nproc auto`"
+            )
+        if len(set(used)) < len(used):
+            warnings.append(f"ranks on {host} share a GPU, so tensors go through the host; start one rank a GPU")
+    return warnings
+
+
+def table(members: Sequence[Member], threads: Sequence[int]) -> str:
+    rows = [("rank", "host", "device", "threads", "interface")]
+    rows += [(str(r), m.host, m.device, str(threads[r]), m.interface) for r, m in enumerate(members)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+
+
+def keep_freed_memory() -> None:
+    """glibc hands each large freed tensor back to the kernel, and the next step faults it in again, page by page."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD, at its largest

@@ -1,0 +1,148 @@
+"""From a launcher's environment variables to this process's place in the job. Pure functions."""
+
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import hostlist
+
+from hvdlm.errors import UserError
+
+Env = Mapping[str, str]
+
+DEFAULT_PORT = 29500
+_SPECIAL_STEPS = 0xFFFFFFF0  # SLURM numbers its batch, extern and interactive steps from here
+
+
+@dataclass(frozen=True)
+class Launch:
+    #: none, horovodrun, mpirun, torchrun, slurm, or env for variables set by hand or by a cloud service.
+    launcher: str = "none"
+    rank: int = 0
+    size: int = 1
+    local_rank: int = 0
+    #: Rank 0's host, for torch.distributed.
+    master: str | None = None
+    port: int = DEFAULT_PORT
+    #: The index of this rank's GPU among the visible ones.
+    gpu: int | None = None
+    #: Set where torchrun's agent runs the store: the name of this attempt in it.
+    attempt: str | None = None
+    notes: tuple[str, ...] = ()
+
+    @property
+    def speaks(self) -> bool:
+        """Whether to print what all ranks know: once a host, or on every terminal where ranks start by hand."""
+        return self.local_rank == 0 or self.launcher == "env"
+
+
+def detect(env: Env, gpus: int = 0) -> Launch:
+    """The innermost launcher wins, since each inherits the variables of those around it."""
+    env = {name: value for name, value in env.items() if value.strip()}
+    if "TORCHELASTIC_RUN_ID" in env:
+        launch = _ranked("torchrun", env, "RANK", "WORLD_SIZE", "LOCAL_RANK")
+        if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
+            launch = replace(launch, attempt=env.get("TORCHELASTIC_RESTART_COUNT", "0"))
+    elif "HOROVOD_RANK" in env or "HOROVOD_SIZE" in env:
+        launch = _ranked("horovodrun", env, "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK")
+    elif "OMPI_COMM_WORLD_RANK" in env or "OMPI_COMM_WORLD_SIZE" in env:
+        launch = _mpirun(env)
+    elif "RANK" in env or ("NODE_RANK" in env and _step_tasks(env) < 2):
+        launch = _by_hand(env)
+    elif _step_tasks(env):
+        launch = _srun(env)
+    else:
+        launch = _alone(env)
+    if launch.size > 1:
+        launch = replace(launch, master=env.get("MASTER_ADDR", launch.master), port=_port(env, launch.port))
+        if not launch.master and launch.launcher not in ("horovodrun", "mpirun"):
+            raise UserError(f"the job has {launch.size} ranks, but MASTER_ADDR is not set; set it to rank 0's host")
+    # SLURM can bind one GPU to each task, and then every task's is number 0.
+    return replace(launch, gpu=launch.local_rank % gpus if gpus else None)
+
+
+def _integer(env: Env, name: str, default: int | None = None, because: str = "") -> int:
+    if name not in env:
+        if default is None:
+            raise UserError(f"{because} is set, but {name} is not; set both, or neither")
+        return default
+    if not env[name].strip().isdecimal():
+        raise UserError(f"{name}={env[name]} is not a whole number from 0 up; correct or unset it")
+    return int(env[name])
+
+
+def _port(env: Env, default: int) -> int:
+    if not 0 < (port := _integer(env, "MASTER_PORT", default)) < 65536:
+        raise UserError(f"MASTER_PORT={port} is not a port from 1 to 65535; correct it")
+    return port
+
+
+def _ranked(launcher: str, env: Env, rank_name: str, size_name: str, local_name: str) -> Launch:
+    rank, size = _integer(env, rank_name, because=size_name), _integer(env, size_name, because=rank_name)
+    if rank >= size:
+        raise UserError(f"{rank_name}={rank} is not below {size_name}={size}; ranks count from 0")
+    return Launch(launcher, rank, size, _integer(env, local_name, 0))
+
+
+def _mpirun(env: Env) -> Launch:
+    launch = _ranked("mpirun", env, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK")
+    one_host = _integer(env, "OMPI_COMM_WORLD_LOCAL_SIZE", 0) == launch.size
+    port = 20000 + zlib.crc32(env.get("PMIX_NAMESPACE", "").encode()) % 9000
+    return replace(launch, master="127.0.0.1" if one_host else None, port=port)
+
+
+def _by_hand(env: Env) -> Launch:
+    launch = _ranked("env", env, "RANK" if "RANK" in env else "NODE_RANK", "WORLD_SIZE", "LOCAL_RANK")
+    if _step_tasks(env) > 1:
+        if launch.size == _step_tasks(env) and launch.rank != _integer(env, "SLURM_PROCID", launch.rank):
+            raise UserError(f"RANK={launch.rank} contradicts SLURM_PROCID={env['SLURM_PROCID']}; unset RANK under srun")
+        task = _srun({name: value for name, value in env.items() if name != "WORLD_SIZE"})
+        local_rank = _integer(env, "LOCAL_RANK", task.local_rank)
+        return replace(launch, local_rank=local_rank, master=task.master, port=task.port)
+    return launch
+
+
+def _step_tasks(env: Env) -> int:
+    """The tasks that srun started, or 0. A batch script has SLURM_NTASKS and SLURM_PROCID too, but is one process."""
+    step = env.get("SLURM_STEP_ID", env.get("SLURM_STEPID", "0" if "SLURM_STEP_NUM_TASKS" in env else ""))
+    if not step.isdecimal() or int(step) >= _SPECIAL_STEPS or "SLURM_PTY_PORT" in env:
+        return 0
+    return _integer(env, "SLURM_STEP_NUM_TASKS", _integer(env, "SLURM_NTASKS", 1))
+
+
+def _srun(env: Env) -> Launch:
+    size_name = "SLURM_STEP_NUM_TASKS" if "SLURM_STEP_NUM_TASKS" in env else "SLURM_NTASKS"
+    launch = _ranked("slurm", env, "SLURM_PROCID", size_name, "SLURM_LOCALID")
+    if _integer(env, "WORLD_SIZE", launch.size) != launch.size:
+        raise UserError(f"WORLD_SIZE={env['WORLD_SIZE']} contradicts {size_name}={launch.size}; unset WORLD_SIZE")
+    name = next((name for name in ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST") if name in env), "")
+    try:
+        master = hostlist.expand_hostlist(env[name])[0] if name else None
+    except (hostlist.BadHostlist, IndexError) as error:
+        raise UserError(f"{name}={env[name]} is not a node list; set MASTER_ADDR to rank 0's host") from error
+    # Jobs and steps that share a node get different ports, below the range that Linux hands to clients.
+    port = 20000 + (_integer(env, "SLURM_JOB_ID", 0) * 7 + _integer(env, "SLURM_STEP_ID", 0)) % 9000
+    return replace(launch, master=master, port=port)
+
+
+def _alone(env: Env) -> Launch:
+    if _integer(env, "WORLD_SIZE", 1) != 1:
+        raise UserError(f"WORLD_SIZE={env['WORLD_SIZE']} is set, but RANK is not; set RANK, or unset WORLD_SIZE")
+    if _integer(env, "LOCAL_RANK", 0):
+        raise UserError("LOCAL_RANK is set, but RANK and WORLD_SIZE are not; set them, or unset LOCAL_RANK")
+    if (tasks := _integer(env, "SLURM_NTASKS", 1)) > 1:
+        return Launch(notes=(f"SLURM granted {tasks} tasks, but srun did not start this process, so it runs alone",))
+    return Launch()
+
+
+def nodes(env: Env) -> Launch:
+    """The job as one process a host, for `--nproc`: `rank` is the node's, and `size` counts nodes."""
+    env = {name: value for name, value in env.items() if value.strip()}
+    if "PET_NNODES" in env:  # newer Kubeflow, whose WORLD_SIZE counts processes
+        names = {"RANK": "PET_NODE_RANK", "MASTER_ADDR": "PET_MASTER_ADDR", "MASTER_PORT": "PET_MASTER_PORT"}
+        known = {ours: env[theirs] for ours, theirs in names.items() if theirs in env}
+        env = {**env, "WORLD_SIZE": str(_integer(env, "PET_NNODES")), **known}
+    launch = detect(env)
+    if launch.launcher in ("torchrun", "horovodrun") or (launch.local_rank and launch.launcher != "env"):
+        raise UserError(f"--nproc starts a host's ranks itself, but {launch.launcher} has done so; drop --nproc")
+    return launch

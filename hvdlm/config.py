@@ -1,0 +1,188 @@
+"""Every setting of a run, with its type, default and meaning."""
+
+from collections.abc import Iterator
+from typing import Annotated, Any, Literal
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from hvdlm.errors import UserError
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+def _listed(value: Any) -> Any:
+    if value is None:
+        return []
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _sources(value: Any) -> Any:
+    return [{"path": entry} if isinstance(entry, str) else entry for entry in _listed(value)]
+
+
+PathName = Annotated[str, Field(min_length=1)]
+
+
+class Source(Section):
+    path: PathName
+    weight: float = Field(default=1, gt=0, le=1e6)
+
+
+class DataConfig(Section):
+    train: Annotated[list[Source], BeforeValidator(_sources)] = Field(
+        default=[],
+        description="An .h5 file or a list; an entry may be {path: ..., weight: 3}. None: the built-in corpus.",
+    )
+    dev: Annotated[list[PathName], BeforeValidator(_listed)] = Field(
+        default=[], description="An .h5 file or a list, whose first picks the best checkpoint."
+    )
+    epoch_split: int = Field(
+        default=1, ge=1, description="Sub-epochs an epoch; each ends with evaluation and a checkpoint."
+    )
+
+
+class ModelConfig(Section):
+    layers: int = Field(default=4, ge=1, description="Transformer blocks.")
+    dim: int = Field(default=128, ge=2, description="Model width.")
+    heads: int = Field(default=4, ge=1, description="Attention heads; must divide dim.")
+    ffn_dim: int = Field(default=344, ge=1, description="Hidden width of the feed-forward layer.")
+    dropout: float = Field(default=0.0, ge=0, lt=1, description="On the embedding and on each residual branch.")
+    max_len: int = Field(default=512, ge=2, description="Context length; longer sentences go in windows.")
+    norm: Literal["rms", "layer"] = Field(default="rms", description="RMSNorm or LayerNorm, before each branch.")
+    position: Literal["rotary", "sinusoidal"] = Field(default="rotary", description="Position encoding.")
+    activation: Literal["swiglu", "relu"] = Field(default="swiglu", description="swiglu has three matrices, relu two.")
+    qk_norm: bool = Field(default=False, description="RMSNorm on each head's queries and keys.")
+    bias: bool = Field(default=False, description="Biases in the feed-forward and output layers.")
+    embed_dim: int | None = Field(default=None, ge=2, description="A narrower embedding, projected up to dim.")
+    tie_embeddings: bool = Field(default=False, description="Use the embedding as the output layer.")
+
+
+class TrainConfig(Section):
+    epochs: int = Field(default=1, ge=1, description="Passes over the corpus.")
+    batch_tokens: int = Field(default=2048, ge=1, description="Tokens in one step, over ALL ranks.")
+    micro_batch_tokens: int | None = Field(
+        default=None, ge=1, description="Cap for one forward pass; the rest is accumulated."
+    )
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
+        default="auto", description="auto: bf16 on GPUs that have it, fp16 on older ones, fp32 on CPU."
+    )
+    compile: bool | None = Field(default=None, description="Compile the blocks. null: on GPUs only.")
+    cuda_graphs: bool = Field(default=False, description="Replay each forward and backward pass as one CUDA graph.")
+    activation_checkpointing: bool = Field(default=False, description="Recompute activations to save memory.")
+    stop_after_steps: int | None = Field(
+        default=None, ge=1, description="Save and leave at this step of the run; the schedule is unchanged."
+    )
+    max_minutes: float | None = Field(
+        default=None, gt=0, description="Save and leave in time; by default from SLURM_JOB_END_TIME."
+    )
+    max_skipped_steps: int = Field(default=20, ge=1, description="Give up after so many non-finite steps in a row.")
+
+
+class OptimConfig(Section):
+    name: Literal["adamw", "muon", "sgd"] = Field(
+        default="adamw", description="muon leaves the embedding, output and vectors to AdamW."
+    )
+    lr: float = Field(default=0.002, gt=0, description="Peak learning rate.")
+    weight_decay: float | None = Field(
+        default=None, ge=0, description="Decoupled, on matrices only. null: 0.1, and 0 for sgd."
+    )
+    beta1: float = Field(default=0.9, ge=0, lt=1, description="AdamW's first decay rate.")
+    beta2: float = Field(default=0.98, ge=0, lt=1, description="AdamW's second decay rate.")
+    momentum: float | None = Field(
+        default=None, ge=0, lt=1, description="Of muon and sgd. null: 0.9 for muon, 0 for sgd."
+    )
+    clip: float | None = Field(default=1.0, ge=0, description="Largest gradient norm; null or 0 for no clipping.")
+    schedule: Literal["linear", "cosine", "constant", "newbob"] = Field(
+        default="linear", description="The decay after the warm-up."
+    )
+    warmup: float = Field(default=0.03, ge=0, lt=1, description="Share of the run over which the rate rises.")
+    newbob_factor: float = Field(default=0.8, gt=0, le=1, description="Multiplies the rate after a plateau.")
+    newbob_threshold: float = Field(
+        default=0.005, ge=0, lt=1, description="A plateau is a smaller relative gain in dev perplexity than this."
+    )
+
+
+class SyncConfig(Section):
+    backend: Literal["auto", "horovod", "torch"] = Field(
+        default="auto", description="auto: Horovod under horovodrun and mpirun, else torch.distributed."
+    )
+    reduce_type: Literal["grad", "param"] = Field(
+        default="grad", description="Sum gradients every step, or average parameters now and then."
+    )
+    sync_step: int = Field(default=50, ge=1, description="Steps between averages, for param.")
+    period_growth: float | None = Field(
+        default=0.1,
+        gt=0,
+        description="The period is at most this share of the steps so far. null: always sync_step.",
+    )
+    outer_lr: float = Field(default=1.0, gt=0, description="Multiplies the averaged change.")
+    outer_momentum: float = Field(default=0.5, ge=0, lt=1, description="Nesterov momentum on the averaged change.")
+    compress_bits: int | None = Field(
+        default=None, ge=1, le=8, description="Send changes in 1, 2, 4 or 8 bits, with error feedback; for param."
+    )
+    rank_weights: Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_listed)] = Field(
+        default=[], description="Each rank's relative share of a step, such as [3, 1]. None: equal."
+    )
+    timeout_seconds: float = Field(
+        default=1800, ge=1, le=1e6, description="How long to wait for an absent or frozen rank."
+    )
+
+
+class CheckpointConfig(Section):
+    every_minutes: float | None = Field(default=10, gt=0, description="Between checkpoints. null: by sub-epoch only.")
+    keep_last: int = Field(default=2, ge=1, description="Newest checkpoints kept.")
+    keep_best: int = Field(default=1, ge=0, description="Checkpoints with the best dev perplexity kept.")
+
+
+class LogConfig(Section):
+    every_steps: int = Field(default=20, ge=1, description="Between step records in metrics.jsonl.")
+    tensorboard: bool = Field(default=True, description="Write RUN/tensorboard, where TensorBoard is installed.")
+    profile: bool = Field(default=False, description="Write a profiler trace of a few steps to RUN/trace.json.")
+
+
+class Config(Section):
+    run_dir: PathName = Field(default="runs/demo", description="Holds the logs and checkpoints; resumed if it exists.")
+    seed: int = Field(default=0, ge=0, lt=2**32, description="Of the weights, the data order and dropout.")
+    init_from: PathName | None = Field(default=None, description="A run or checkpoint to fine-tune.")
+    data: DataConfig = DataConfig()
+    model: ModelConfig = ModelConfig()
+    train: TrainConfig = TrainConfig()
+    optim: OptimConfig = OptimConfig()
+    sync: SyncConfig = SyncConfig()
+    checkpoint: CheckpointConfig = CheckpointConfig()
+    log: LogConfig = LogConfig()
+
+    def check(self) -> None:
+        """Refuse settings that are valid alone but not together."""
+        model = self.model
+        if model.dim % model.heads:
+            raise UserError(f"model.heads={model.heads} does not divide model.dim={model.dim}; change one of them")
+        if model.position == "rotary" and model.dim // model.heads % 2:
+            raise UserError("rotary positions need an even model.dim / model.heads; change one of them")
+        if model.position == "sinusoidal" and (model.embed_dim or model.dim) % 2:
+            raise UserError("sinusoidal positions need an even model.embed_dim or model.dim; change it")
+        if model.tie_embeddings and model.embed_dim not in (None, model.dim):
+            raise UserError("model.tie_embeddings needs a full-width embedding; set model.embed_dim=null")
+        if self.sync.compress_bits not in (None, 1, 2, 4, 8):
+            raise UserError(f"sync.compress_bits={self.sync.compress_bits} is not one of 1, 2, 4, 8 and null")
+        if self.optim.schedule == "newbob" and self.data.train and not self.data.dev:
+            raise UserError("optim.schedule=newbob follows the dev perplexity; set data.dev")
+
+
+def keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Each dotted key with its pydantic field."""
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from keys(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+def flatten(config: Config) -> dict[str, Any]:
+    """The settings by dotted key, as plain JSON values."""
+    flat = {}
+    for name, value in config.model_dump(mode="json").items():
+        flat.update({f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value})
+    return flat

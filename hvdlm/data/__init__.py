@@ -1,0 +1,1 @@
+"""The HDF5 corpus, and the order in which it is trained."""

@@ -1,0 +1,100 @@
+"""Dividing a step among ranks and forward passes, and gathering one rank's tokens."""
+
+import heapq
+import queue
+import threading
+from collections.abc import Generator, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hvdlm.data.corpus import Corpus
+from hvdlm.data.order import Windows
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Sequences end to end. `targets[i]` follows `inputs[i]`."""
+
+    inputs: NDArray[np.int64]
+    targets: NDArray[np.int64]
+    lengths: NDArray[np.int64]
+    #: How many sentences end in this batch.
+    sentences: int
+
+
+def divide(lengths: NDArray[np.int64], weights: Sequence[float]) -> NDArray[np.int64]:
+    """The rank of each sequence: longest first, each to the rank with the least tokens for its weight."""
+    owners = np.zeros(len(lengths), np.int64)
+    if len(weights) > 1:
+        loads = [(0.0, -weight, rank) for rank, weight in enumerate(weights)]
+        heapq.heapify(loads)
+        for index in np.argsort(-lengths, kind="stable").tolist():
+            load, tie, rank = loads[0]
+            owners[index] = rank
+            heapq.heapreplace(loads, (load + int(lengths[index]) / weights[rank], tie, rank))
+    return owners
+
+
+def fill(windows: Windows, capacity: int | None) -> list[Windows]:
+    """Forward passes of at most `capacity` tokens (or one longer window), each sorted longest first."""
+    windows = windows[np.argsort(-windows["length"], kind="stable")]
+    if capacity is None or windows["length"].sum() <= capacity:
+        return [windows] if len(windows) else []
+    rooms: list[int] = []
+    passes: list[list[int]] = []
+    for index, length in enumerate(windows["length"].tolist()):
+        first = next((k for k, room in enumerate(rooms) if room >= length), len(rooms))
+        if first == len(rooms):
+            rooms.append(capacity)
+            passes.append([])
+        rooms[first] -= length
+        passes[first].append(index)
+    return [windows[members] for members in passes]
+
+
+def gather(windows: Windows, corpora: Sequence[Corpus], bos: int) -> Batch:
+    lengths = windows["length"].copy()
+    firsts = lengths.cumsum() - lengths
+    places = np.repeat(windows["start"] - firsts, lengths) + np.arange(lengths.sum())
+    which = np.repeat(windows["corpus"], lengths)
+    inputs, targets = np.empty_like(places), np.empty_like(places)
+    for index in np.unique(windows["corpus"]):
+        mine = which == index
+        targets[mine] = corpora[index].tokens[places[mine]]
+        inputs[mine] = corpora[index].tokens[places[mine] - 1]
+    inputs[firsts[windows["index"] == 0]] = bos
+    return Batch(inputs, targets, lengths, int(np.count_nonzero(windows["index"] + 1 == windows["count"])))
+
+
+def prefetch(items: Iterable[T], depth: int = 4) -> Generator[T, None, None]:
+    """Produce `items` in a thread, a few ahead. Its errors surface here."""
+    ready: queue.Queue[tuple[bool, Any]] = queue.Queue(depth)
+    closed = threading.Event()
+
+    def produce() -> None:
+        try:
+            for item in items:
+                ready.put((True, item))
+                if closed.is_set():
+                    return
+            ready.put((False, None))
+        except Exception as error:
+            ready.put((False, error))
+
+    thread = threading.Thread(target=produce, name="hvdlm-prefetch", daemon=True)
+    thread.start()
+    try:
+        while (message := ready.get())[0]:
+            yield message[1]
+        if message[1]:
+            raise message[1]
+    finally:
+        closed.set()
+        while not ready.empty():
+            ready.get()
+        thread.join()

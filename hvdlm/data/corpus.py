@@ -1,0 +1,145 @@
+"""Reading the HDF5 corpus. docs/data.md describes its layout."""
+
+import hashlib
+import json
+import mmap
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cached_property
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from hvdlm.errors import UserError
+from hvdlm.text import loading
+from hvdlm.text.tokenizer import Encoded, Tokenizer
+
+FORMAT = "hvdlm-corpus"
+VERSION = 1
+TOTALS = ("words", "bytes", "unknown", "longest")
+_SIGNATURE = b"\x89HDF\r\n\x1a\n"
+_BLOCK = 1 << 22
+
+
+def is_hdf5(path: str | Path) -> bool:
+    if not os.path.isfile(path):  # a pipe would lose what we read
+        return False
+    with open(path, "rb") as file:
+        return file.read(len(_SIGNATURE)) == _SIGNATURE
+
+
+@contextmanager
+def open_hdf5(path: str | Path) -> Iterator[tuple[h5py.File, BinaryIO]]:
+    """Open through a Python file, which takes no lock: many cluster file systems have none."""
+    if not os.path.exists(path):
+        raise UserError(f"{path} does not exist; check the path, or make the corpus with hvdlm-dump")
+    if not is_hdf5(path):
+        raise UserError(f"{path} is not an HDF5 corpus; make one from text with `hvdlm-dump TEXT OUT.h5`")
+    with open(path, "rb") as raw:
+        try:
+            with h5py.File(raw, "r") as file:
+                yield file, raw
+        except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError) as error:
+            raise damaged(path) from error
+
+
+def damaged(path: str | Path) -> UserError:
+    return UserError(f"{path} is truncated or damaged; copy or dump it again")
+
+
+def fingerprint(tokenizer: str, offsets: str, tokens: str) -> str:
+    """Of a corpus, from the SHA-256 digests of its three parts."""
+    return hashlib.sha256(f"{tokenizer}:{offsets}:{tokens}".encode()).hexdigest()
+
+
+class Corpus:
+    """A memory-mapped corpus. Sentence i is `tokens[offsets[i]:offsets[i + 1]]`, its end symbol included."""
+
+    def __init__(self, path: str | Path) -> None:
+        self.path = str(path)
+        with open_hdf5(path) as (file, raw):
+            _check_format(file, self.path)
+            self.fingerprint = str(file.attrs["fingerprint"])
+            self.words, self.bytes, self.unknown, self.longest = (int(file.attrs[name]) for name in TOTALS)
+            self._tokenizer = json.loads(file["tokenizer"].attrs["header"]), file["tokenizer"][()].tobytes()
+            self._map = mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ)
+            self._starts = {name: file[name].id.get_offset() for name in ("offsets", "tokens")}
+            if None in self._starts.values():
+                raise UserError(f"{path} was repacked or compressed and cannot be mapped; use the dump's own file")
+            self.offsets: NDArray[np.int64] = self._view(file["offsets"])
+            self.tokens: NDArray[Any] = self._view(file["tokens"])
+            if len(self.offsets) < 2 or self.offsets[-1] != len(self.tokens):
+                raise damaged(path)
+
+    def _view(self, dataset: h5py.Dataset) -> NDArray[Any]:
+        return np.frombuffer(self._map, dataset.dtype, len(dataset), dataset.id.get_offset())
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    @property
+    def file_size(self) -> int:
+        return len(self._map)
+
+    @cached_property
+    def tokenizer(self) -> Tokenizer:
+        try:
+            return loading.restore(*self._tokenizer)
+        except UserError:
+            raise
+        except Exception as error:  # each tokenizer library has its own
+            raise damaged(self.path) from error
+
+    def count_longer(self, length: int) -> int:
+        if self.longest <= length:
+            return 0
+        starts = range(0, len(self), 1 << 20)
+        return sum(int(np.count_nonzero(np.diff(self.offsets[i : i + (1 << 20) + 1]) > length)) for i in starts)
+
+    def expect_random_access(self) -> None:
+        self._map.madvise(mmap.MADV_RANDOM)
+
+    def verify(self) -> None:
+        """Read the file in sequence, offsets first, against its fingerprint. This also fills the page cache."""
+        digests = []
+        with open(self.path, "rb", buffering=0) as file:
+            for name, size in [("offsets", self.offsets.nbytes), ("tokens", self.tokens.nbytes)]:
+                digest = hashlib.sha256()
+                file.seek(self._starts[name])
+                while size and (block := file.read(min(size, _BLOCK))):
+                    digest.update(block)
+                    size -= len(block)
+                digests.append(digest.hexdigest())
+        if fingerprint(self.tokenizer.fingerprint, *digests) != self.fingerprint:
+            raise damaged(self.path)
+
+    def blocks(self, part: int = 0, parts: int = 1, tokens: int = 1 << 16) -> Iterator[Encoded]:
+        """One of `parts` runs of sentences with equally many tokens, in blocks.
+
+        Words and bytes are stored as totals only, so the corpus's first block carries them all.
+        """
+        bounds = [len(self.tokens) * k // parts for k in (part, part + 1)]
+        first, last = map(int, np.searchsorted(self.offsets, bounds))
+        while first < last:
+            end = min(last, int(np.searchsorted(self.offsets, self.offsets[first] + tokens)))
+            offsets = self.offsets[first : end + 1]
+            totals = (0, 0) if first else (self.words, self.bytes)
+            yield Encoded(self.tokens[offsets[0] : offsets[-1]].astype(np.int32), np.diff(offsets), *totals)
+            first = end
+
+
+def is_returnn(file: h5py.File) -> bool:
+    return "seqLengths" in file
+
+
+def _check_format(file: h5py.File, path: str) -> None:
+    if is_returnn(file):
+        raise UserError(f"{path} is RETURNN's HDF; convert it with `hvdlm-dump {path} OUT.h5 --tokenizer ITS_MODEL`")
+    if str(file.attrs.get("format")) != FORMAT:
+        raise UserError(f"{path} is HDF5, but not an hvdlm corpus; make one from text with `hvdlm-dump TEXT OUT.h5`")
+    if (version := int(file.attrs["format_version"])) > VERSION:
+        raise UserError(f"{path} has format version {version}, and this hvdlm reads up to {VERSION}; upgrade hvdlm")

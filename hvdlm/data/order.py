@@ -1,0 +1,132 @@
+"""Which sentences each step trains on. Nothing here depends on the number of ranks.
+
+An epoch is a permutation of all slots, a pure function of seed and epoch. Sub-epochs cut it into parts, and
+steps cut those by tokens. The order is part of the stored format: a change needs a new VERSION, and the old one
+kept for the runs that use it.
+"""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hvdlm.data.corpus import Corpus
+from hvdlm.data.permutation import derive, permute
+from hvdlm.errors import UserError
+
+VERSION = 1
+_PLAN_AHEAD = 16_384  # slots; the permutation is four times faster in large calls
+
+#: One row for each sentence, or for each `max_len` tokens of a longer one. `start` indexes its corpus's tokens.
+WINDOW = np.dtype([(name, np.int64) for name in ("slot", "index", "count", "corpus", "start", "length")])
+Windows = NDArray[np.void]
+
+
+@dataclass(frozen=True)
+class Position:
+    """The next thing to train: sub-epochs done in the run, slots done in this one, windows done in that slot."""
+
+    sub_epoch: int = 0
+    slot: int = 0
+    window: int = 0
+
+
+@dataclass(frozen=True)
+class Step:
+    windows: Windows
+    tokens: int
+    #: The share of the run that is done, at the middle of this step and after it.
+    progress: float
+    done: float
+    after: Position
+    ends_sub_epoch: bool
+
+
+class Order:
+    def __init__(
+        self, corpora: Sequence[Corpus], weights: Sequence[float], seed: int, epochs: int, split: int, max_len: int
+    ) -> None:
+        self.corpora, self.seed, self.split, self.max_len = corpora, seed, split, max_len
+        self.sub_epochs = epochs * split
+        # A fraction, since floats make ceil(0.07 * 100) eight.
+        self.slots = [math.ceil(Fraction(str(w)) * len(corpus)) for corpus, w in zip(corpora, weights, strict=True)]
+        self._bounds = np.cumsum([0, *self.slots])
+        self.size = sum(self.slots)
+        if split > self.size:
+            raise UserError(f"data.epoch_split={split} exceeds the epoch's {self.size} sentences; lower it")
+
+    @property
+    def tokens_by_corpus(self) -> list[int]:
+        """In an epoch; an average where a weight is not whole."""
+        return [len(corpus.tokens) * m // len(corpus) for corpus, m in zip(self.corpora, self.slots, strict=True)]
+
+    def _first_slot(self, sub_epoch: int) -> int:
+        """Counted from the start of the run."""
+        return sub_epoch * self.size // self.split
+
+    def done(self, position: Position) -> float:
+        return (self._first_slot(position.sub_epoch) + position.slot) / self._first_slot(self.sub_epochs)
+
+    def sentences(self, epoch: int, start: int, stop: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The corpus and sentence at these places of an epoch."""
+        slots = permute(np.arange(start, stop), self.size, derive("epoch", self.seed, epoch))
+        which = np.searchsorted(self._bounds, slots, side="right") - 1
+        for index, (corpus, m) in enumerate(zip(self.corpora, self.slots, strict=True)):
+            # Each epoch goes on where the last one ended, so a weight of 0.25 covers a corpus in four epochs.
+            mine = which == index
+            turn = (epoch * m + slots[mine] - self._bounds[index]) % len(corpus)
+            slots[mine] = permute(turn, len(corpus), derive("corpus", self.seed, index))
+        return which, slots
+
+    def steps(self, position: Position, batch_tokens: int) -> Iterator[Step]:
+        """The run's steps from `position` on. They are the same whichever step one starts from."""
+        while position.sub_epoch < self.sub_epochs:
+            yield from self._sub_epoch_steps(position, batch_tokens)
+            position = Position(position.sub_epoch + 1)
+
+    def _sub_epoch_steps(self, position: Position, batch_tokens: int) -> Iterator[Step]:
+        sub_epoch = position.sub_epoch
+        base, total = self._first_slot(sub_epoch), self._first_slot(self.sub_epochs)
+        size = self._first_slot(sub_epoch + 1) - base
+        planned = min(size, position.slot + _PLAN_AHEAD)
+        queue = self._windows(base, position.slot, planned)[position.window :]
+        ends = queue["length"].cumsum()  # ends[i] - used: the tokens up to and including queue[i]
+        used = 0
+        while len(queue) or planned < size:
+            while planned < size and (not len(queue) or ends[-1] - used < 2 * batch_tokens):
+                more = self._windows(base, planned, planned := min(size, planned + _PLAN_AHEAD))
+                queue = np.concatenate([queue, more])
+                ends, used = queue["length"].cumsum(), 0
+            count = max(1, int(np.searchsorted(ends, used + batch_tokens, side="right")))
+            if batch_tokens < (left := int(ends[-1]) - used) < 2 * batch_tokens:
+                # Even out the last two steps, or the last might be one sentence at the full learning rate.
+                count = min(count, int(np.searchsorted(ends, used + (left + 1) // 2)) + 1)
+            windows, queue = queue[:count], queue[count:]
+            tokens, used, ends = int(ends[count - 1]) - used, int(ends[count - 1]), ends[count:]
+            first, last = windows[0], windows[-1]
+            began = (base + int(first["slot"]) + first["index"] / first["count"]) / total
+            done = (base + int(last["slot"]) + (last["index"] + 1) / last["count"]) / total
+            slot, window = divmod(int(last["index"]) + 1, int(last["count"]))
+            slot += int(last["slot"])
+            after = Position(sub_epoch + 1) if slot == size else Position(sub_epoch, slot, window)
+            yield Step(windows, tokens, float(began + done) / 2, float(done), after, slot == size)
+
+    def _windows(self, base: int, start: int, stop: int) -> Windows:
+        epoch, offset = divmod(base, self.size)
+        which, sentences = self.sentences(epoch, offset + start, offset + stop)
+        starts, lengths = np.empty_like(sentences), np.empty_like(sentences)
+        for index, corpus in enumerate(self.corpora):
+            mine = which == index
+            starts[mine] = corpus.offsets[sentences[mine]]
+            lengths[mine] = corpus.offsets[sentences[mine] + 1] - starts[mine]
+        counts = -(-lengths // self.max_len)
+        owner = np.repeat(np.arange(len(counts)), counts)
+        windows = np.empty(len(owner), WINDOW)
+        windows["slot"], windows["count"], windows["corpus"] = start + owner, counts[owner], which[owner]
+        windows["index"] = np.arange(len(owner)) - (counts.cumsum() - counts)[owner]
+        windows["start"] = starts[owner] + windows["index"] * self.max_len
+        windows["length"] = np.minimum(lengths[owner] - windows["index"] * self.max_len, self.max_len)
+        return windows

@@ -1,0 +1,63 @@
+"""Warming the page cache. Random reads from a cold or network disk are hundreds of times slower than one pass."""
+
+import logging
+from collections.abc import Sequence
+from concurrent.futures import Future
+from pathlib import Path
+from threading import Thread
+
+import psutil
+
+from hvdlm.data.corpus import Corpus
+
+log = logging.getLogger(__name__)
+
+_AT_ONCE = 1 << 26  # bytes that are verified before training starts
+
+
+def memory_limit() -> int:
+    """The machine's memory, or that of this process's control group (a container, a SLURM job) if it is less."""
+    limits = [psutil.virtual_memory().total]
+    groups = Path("/proc/self/cgroup")
+    for line in groups.read_text().splitlines() if groups.exists() else []:
+        _, controller, group = line.split(":", 2)
+        for folder in [Path(group), *Path(group).parents]:
+            for name in ("memory.max", "memory.limit_in_bytes"):
+                file = Path(f"/sys/fs/cgroup/{controller}{folder}/{name}")
+                if file.exists() and (text := file.read_text().strip()).isdecimal():
+                    limits.append(int(text))
+    return min(limits)
+
+
+def read_ahead(corpora: Sequence[Corpus], leads_host: bool, memory: int) -> Future[None]:
+    """Have one rank a host read the corpora once, which also verifies them. The future fails for a damaged one."""
+    result: Future[None] = Future()
+    size = sum(corpus.file_size for corpus in corpora)
+
+    def verify() -> None:
+        try:
+            for corpus in corpora:
+                corpus.verify()
+            result.set_result(None)
+        except Exception as error:
+            result.set_exception(error)
+
+    if size > 0.8 * memory:
+        for corpus in corpora:
+            corpus.expect_random_access()  # else each sentence drags megabytes in with it
+        if leads_host:
+            log.warning(
+                "the corpus (%.1f GB) does not fit this job's memory (%.1f GB), so sentences are read from disk one "
+                "by one; ask for more memory, or put it on a local SSD",
+                size / 1e9,
+                memory / 1e9,
+            )
+        result.set_result(None)
+    elif not leads_host:
+        result.set_result(None)
+    elif size <= _AT_ONCE:
+        verify()
+        result.result()
+    else:
+        Thread(target=verify, name="hvdlm-read-ahead", daemon=True).start()
+    return result

@@ -1,0 +1,113 @@
+"""Writing the HDF5 corpus, in bounded memory."""
+
+import hashlib
+import json
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import IO, Any
+
+import h5py
+import numpy as np
+from numpy.typing import NDArray
+
+from hvdlm import files
+from hvdlm.data import corpus
+from hvdlm.errors import UserError
+from hvdlm.text import loading
+from hvdlm.text.tokenizer import Encoded, Tokenizer
+
+_LONG = 1 << 16
+
+
+@dataclass
+class Totals:
+    sentences: int = 0
+    words: int = 0
+    tokens: int = 0
+    bytes: int = 0
+    unknown: int = 0
+    skipped_empty: int = 0
+    longest: int = 0
+    #: Sentences by length; the last bin holds all that are longer.
+    histogram: NDArray[np.int64] = field(default_factory=lambda: np.zeros(_LONG + 1, np.int64))
+
+    def add(self, block: Encoded, unk: int | None) -> None:
+        self.sentences += len(block.lengths)
+        self.words += block.words
+        self.tokens += len(block.tokens)
+        self.bytes += block.bytes
+        self.unknown += int(np.count_nonzero(block.tokens == unk))
+        self.skipped_empty += block.skipped
+        self.longest = max(self.longest, int(block.lengths.max(initial=0)))
+        np.add.at(self.histogram, np.minimum(block.lengths, _LONG), 1)
+
+    def percentile(self, share: float) -> int:
+        length = int(np.searchsorted(self.histogram.cumsum(), share * self.sentences))
+        return self.longest if length == _LONG else length
+
+
+class _Spool:
+    """A growing array in a nameless file: a contiguous dataset cannot grow, so its size must be known first."""
+
+    def __init__(self, file: IO[bytes], dtype: str) -> None:
+        self.file, self.dtype, self.digest = file, np.dtype(dtype), hashlib.sha256()
+
+    def append(self, values: NDArray[Any]) -> None:
+        data = values.astype(self.dtype).tobytes()
+        self.digest.update(data)
+        self.file.write(data)
+
+    def describe(self, output: h5py.File, name: str) -> int:
+        """Make room for the array in `output`, and return where."""
+        options = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+        options.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
+        size = self.file.tell() // self.dtype.itemsize
+        return output.create_dataset(name, (size,), self.dtype, dcpl=options, fill_time="never").id.get_offset()
+
+    def copy(self, output: IO[bytes], start: int) -> None:
+        """Move the array into place from its end, freeing the spool on the way, so the disk holds it only once."""
+        end = self.file.tell()
+        while end:
+            begin = max(0, end - (1 << 24))
+            self.file.seek(begin)
+            output.seek(start + begin)
+            output.write(self.file.read(end - begin))
+            self.file.truncate(end := begin)
+
+
+def write_corpus(path: Path, blocks: Iterable[Encoded], tokenizer: Tokenizer, source: str) -> Totals:
+    """Write `blocks` to `path`, which appears whole or not at all. `source` names them in errors."""
+    totals = Totals()
+    with tempfile.TemporaryFile(dir=path.parent) as first, tempfile.TemporaryFile(dir=path.parent) as second:
+        offsets, tokens = _Spool(first, "<i8"), _Spool(second, "<u2" if tokenizer.ids.size <= 1 << 16 else "<u4")
+        offsets.append(np.zeros(1))
+        for block in blocks:
+            offsets.append(totals.tokens + block.lengths.cumsum())
+            tokens.append(block.tokens)
+            totals.add(block, tokenizer.ids.unk)
+        if not totals.sentences:
+            raise no_sentences(source)
+        # Never in place: a job that maps the old file would crash, or read other tokens.
+        with files.atomic(path) as temporary, open(temporary, "w+b") as raw:
+            # Unaligned offsets make NumPy copy the whole array for each look-up.
+            with h5py.File(raw, "w", alignment_threshold=8, alignment_interval=4096) as output:
+                output.attrs.update(
+                    format=corpus.FORMAT,
+                    format_version=corpus.VERSION,
+                    fingerprint=corpus.fingerprint(
+                        tokenizer.fingerprint, offsets.digest.hexdigest(), tokens.digest.hexdigest()
+                    ),
+                    **{name: getattr(totals, name) for name in corpus.TOTALS},
+                )
+                stored = output.create_dataset("tokenizer", data=np.frombuffer(tokenizer.data, np.uint8))
+                stored.attrs["header"] = json.dumps(loading.header(tokenizer))
+                starts = offsets.describe(output, "offsets"), tokens.describe(output, "tokens")
+            offsets.copy(raw, starts[0])
+            tokens.copy(raw, starts[1])
+    return totals
+
+
+def no_sentences(source: str) -> UserError:
+    return UserError(f"{source} holds no sentence: it is empty or all blank; give text with one sentence a line")

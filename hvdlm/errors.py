@@ -1,0 +1,36 @@
+"""The errors that commands report as one message, without a traceback."""
+
+import importlib
+from types import ModuleType
+
+
+class Error(Exception):
+    """The message names the cause and the remedy."""
+
+    status = 1
+    #: Set where every rank of a host raises the same error, so that only one of them prints it.
+    shared = False
+
+
+class UserError(Error):
+    """A mistake in a file, a flag or a setting."""
+
+    status = 2
+
+
+class RunError(Error):
+    """Work that began well could not go on: a lost rank, a full disk, a diverged model."""
+
+
+def describe(error: OSError) -> str:
+    reason = error.strerror or str(error)
+    return f"{error.filename}: {reason}" if error.filename else reason
+
+
+def require(module: str, extra: str) -> ModuleType:
+    """Import an optional dependency, or say how to install it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        package = module.partition(".")[0]
+        raise UserError(f"this needs {package} (hvdlm's '{extra}' extra): run `pip install {package}`") from error

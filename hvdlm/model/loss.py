@@ -1,0 +1,97 @@
+"""The output layer and its softmax, a chunk of tokens at a time, so that the whole logits matrix never exists."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+#: The target of a padding token.
+IGNORE = -1
+
+
+def chunk_rows(vocab_size: int, device: torch.device) -> int:
+    """Enough for efficient products; beyond that a CPU wants to stay in its cache."""
+    return max(256, (1 << 19) // vocab_size) if device.type == "cpu" else max(512, (1 << 27) // vocab_size)
+
+
+def _output_layer(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """In 16 bits the matrix units want a multiple of 64 rows. The added ones get no probability."""
+    extra = 0 if dtype == torch.float32 else -len(weight) % 64
+    if extra:
+        bias = F.pad(weight.new_zeros(len(weight)) if bias is None else bias, (0, extra), value=-torch.inf)
+        weight = F.pad(weight.to(dtype), (0, 0, 0, extra))
+    return weight.to(dtype), None if bias is None else bias.to(dtype)
+
+
+def softmax_gradient(logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """The summed loss of a chunk, and `scale` times its gradient."""
+    real, index = (targets != IGNORE)[:, None], targets.clamp(min=0)[:, None]
+    log_probs = logits.log_softmax(-1, dtype=torch.float32)
+    loss = -(log_probs.gather(1, index) * real).sum()
+    weights = real * scale
+    if torch.compiler.is_compiling():  # a comparison fuses into one kernel, where a scatter would not
+        hit = torch.arange(logits.shape[1], device=logits.device) == index
+        return loss, ((log_probs.exp() - hit.float()) * weights).to(logits.dtype)
+    return loss, log_probs.exp_().mul_(weights).scatter_add_(1, index, -weights).to(logits.dtype)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Takes the gradients in the forward pass, while each chunk's logits are there, so nothing is computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scale: Tensor, *how: Any
+    ) -> Tensor:
+        dtype, gradient = how
+        matrix, offset = _output_layer(weight, bias, dtype)
+        grad_hidden, grad_weight = torch.empty_like(hidden), torch.zeros_like(weight)
+        grad_bias = None if bias is None else torch.zeros_like(bias)
+        total, rows = hidden.new_zeros(()), chunk_rows(len(weight), hidden.device)
+        for start in range(0, len(hidden), rows):
+            chunk = hidden[start : start + rows].to(dtype)
+            loss, grad = gradient(F.linear(chunk, matrix, offset), targets[start : start + rows], scale)
+            total += loss
+            grad_hidden[start : start + rows] = grad @ matrix
+            if dtype == torch.float32:
+                grad_weight.addmm_(grad.T, chunk)
+            else:
+                grad_weight += (grad.T @ chunk)[: len(weight)]
+            if grad_bias is not None:
+                grad_bias += grad.sum(0, dtype=torch.float32)[: len(weight)]
+        ctx.grads = grad_hidden, grad_weight, grad_bias
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        grads, ctx.grads = ctx.grads, None
+        return *grads, None, None, None, None
+
+
+def backpropagate(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    scale: Tensor,
+    dtype: torch.dtype = torch.float32,
+    gradient: Any = softmax_gradient,
+) -> Tensor:
+    """Add the gradients of `scale` times the summed cross-entropy to all `.grad`s, and return the unscaled sum."""
+    loss = _ChunkedLoss.apply(hidden, weight, bias, targets, scale, dtype, gradient)
+    loss.backward()
+    return loss.detach()
+
+
+def log_probabilities(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, targets: Tensor) -> Tensor:
+    """Of `targets[i]` after `hidden[rows[i]]`. Several targets may follow one row."""
+    size = chunk_rows(len(weight), hidden.device)
+    result = hidden.new_empty(len(rows), dtype=torch.float32)
+    rows, order = rows.sort()
+    starts = torch.arange(0, len(hidden) + size, size, device=rows.device)
+    bounds = torch.searchsorted(rows, starts).tolist()
+    for chunk, start in enumerate(range(0, len(hidden), size)):
+        if (mine := slice(bounds[chunk], bounds[chunk + 1])).start < mine.stop:
+            log_probs = F.linear(hidden[start : start + size], weight, bias).log_softmax(-1, dtype=torch.float32)
+            result[order[mine]] = log_probs[rows[mine] - start, targets[order[mine]]]
+    return result

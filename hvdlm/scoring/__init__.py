@@ -1,0 +1,1 @@
+"""Using a trained model: scores, perplexity, decoding, export."""

@@ -1,0 +1,90 @@
+"""The log probability of every token of many sentences, on the packed path."""
+
+from collections.abc import Iterator
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from hvdlm.model.attention import Grouped, group_slack, positions_of
+from hvdlm.model.loss import log_probabilities
+from hvdlm.model.transformer import Transformer
+
+Array = NDArray[np.int64]
+
+
+def window_start(position: int, max_len: int) -> int:
+    """Where the context begins for the input at `position`. Past `max_len` it slides by half of that at a time."""
+    stride = max_len // 2
+    return 0 if position < max_len else ((position - max_len) // stride + 1) * stride
+
+
+def _windows(lengths: Array, max_len: int) -> Iterator[tuple[int, int, int]]:
+    """Each window's start, first new token and end, as places among all tokens."""
+    for offset, length in zip((lengths.cumsum() - lengths).tolist(), lengths.tolist(), strict=True):
+        done = 0
+        while done < length:
+            start = window_start(done, max_len)
+            yield offset + start, offset + done, offset + (done := min(length, start + max_len))
+
+
+@torch.inference_mode()
+def token_log_probs(
+    model: Transformer, tokens: NDArray[np.int32], lengths: Array, bos: int, batch_tokens: int | None = None
+) -> NDArray[np.float32]:
+    """`tokens` holds sentences end to end, each with its end symbol. The model must be in evaluation mode.
+
+    A prefix that several sentences share is computed once, which is most of an n-best list.
+    """
+    device = model.output_weight.device
+    batch_tokens = batch_tokens or (2048 if device.type == "cpu" else 16384)
+    inputs = np.roll(tokens, 1)
+    inputs[lengths.cumsum() - lengths] = bos
+    result = np.empty(len(tokens), np.float32)
+    # In sorted order, the longest prefix that a window shares with any earlier one is that with its neighbour.
+    windows = sorted(_windows(lengths, model.config.max_len), key=lambda w: inputs[w[0] : w[2]].tobytes())
+    batch: list[tuple[int, int, int]] = []
+    rows: list[Array] = []
+    count = total = 0
+    for window in windows:
+        start, _, end = window
+        common = _common_prefix(inputs[batch[-1][0] : batch[-1][2]], inputs[start:end]) if batch else 0
+        if batch and (count + end - start - common > batch_tokens or total > 8 * batch_tokens):
+            _score(model, inputs, tokens, np.array(batch), np.concatenate(rows), result)
+            batch, rows, count, total, common = [], [], 0, 0, 0
+        fresh = np.arange(count, count := count + end - start - common)
+        rows.append(np.concatenate([rows[-1][:common], fresh]) if common else fresh)
+        batch.append(window)
+        total += end - start
+    if batch:
+        _score(model, inputs, tokens, np.array(batch), np.concatenate(rows), result)
+    return result
+
+
+def _common_prefix(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
+    differs = a[: len(b)] != b[: len(a)]
+    first = int(differs.argmax())
+    return first if differs[first] else len(differs)
+
+
+def _score(
+    model: Transformer,
+    inputs: NDArray[np.int32],
+    targets: NDArray[np.int32],
+    windows: Array,
+    rows: Array,
+    result: NDArray[np.float32],
+) -> None:
+    """One forward pass. `rows` gives each token of each window its row in the model, shared or not."""
+    device = model.output_weight.device
+    starts, firsts, ends = windows.T
+    lengths = ends - starts
+    positions = positions_of(lengths)
+    places = np.repeat(starts, lengths) + positions
+    by_row = np.empty((2, rows.max() + 1), np.int64)
+    by_row[:, rows] = inputs[places], positions
+    attention = Grouped.plan(lengths, 4 * group_slack(device), rows).moved(lambda tensor: tensor.to(device))
+    hidden = model(*torch.from_numpy(by_row).to(device), attention)
+    new = places >= np.repeat(firsts, lengths)
+    wanted = torch.from_numpy(np.stack([rows[new], targets[places[new]]])).to(device)
+    result[places[new]] = log_probabilities(hidden, model.output_weight, model.output_bias, *wanted).cpu().numpy()

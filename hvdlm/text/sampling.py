@@ -1,0 +1,40 @@
+"""A uniform sample of a stream of any length, in bounded memory."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from hvdlm.text.reading import MAX_LINE, clean
+
+
+def uniform_sample(chunks: Iterable[list[str]], characters: int = MAX_LINE) -> list[str]:
+    """Cleaned sentences of at most `characters` in all, each as likely as any other. Corpora are often sorted.
+
+    Every sentence draws a random key, and the lowest keys that fit are kept.
+    """
+    random = np.random.default_rng(0)
+    kept: list[tuple[float, str]] = []
+    threshold, total = 1.0, 0
+    for chunk in chunks:
+        # Blank lines draw no key, so they do not change the sample.
+        records = [record for record in chunk if record[:1].isalnum() or clean(record)]
+        keys = random.random(len(records))
+        for i in np.flatnonzero(keys < threshold):
+            if sentence := " ".join(clean(records[i])):
+                kept.append((float(keys[i]), sentence))
+                total += len(sentence)
+        if total > 2 * characters:
+            threshold, total = _trim(kept, characters, threshold)
+    _trim(kept, characters, threshold)
+    return [sentence for _, sentence in kept]
+
+
+def _trim(kept: list[tuple[float, str]], characters: int, threshold: float) -> tuple[float, int]:
+    kept.sort()
+    total = 0
+    for index, (key, sentence) in enumerate(kept):
+        if index and total + len(sentence) > characters:
+            del kept[index:]
+            return key, total
+        total += len(sentence)
+    return threshold, total

@@ -1,0 +1,105 @@
+"""sentencepiece models: using one, and training one."""
+
+import io
+import unicodedata
+from collections import Counter
+from collections.abc import Sequence
+
+import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
+
+from hvdlm.errors import UserError
+from hvdlm.text.tokenizer import UNKNOWN_WORDS, Ids, Specials, Tokenizer
+
+#: The normaliser's name in models that we train. sentencepiece has no NFC rule, and its NFKC folds `½` and `ﬁ`,
+#: so these models hold no rule, and we apply NFC before them.
+NFC = "hvdlm_nfc"
+_SPECIALS = 3
+_BYTES = 256
+
+
+class SentencePieces(Tokenizer):
+    kind = "sentencepiece"
+    suffix = ".model"
+
+    def __init__(self, data: bytes, ids: Ids | Specials) -> None:
+        self.proto = ModelProto.FromString(data)
+        model = self._model = sentencepiece.SentencePieceProcessor(model_proto=data)
+        self._nfc = self.proto.normalizer_spec.name == NFC
+        table = {piece.piece: i for i, piece in enumerate(self.proto.pieces)}
+        own = [model.id_to_piece(i) if i >= 0 else None for i in (model.bos_id(), model.eos_id(), model.unk_id())]
+        trainer, normalizer = self.proto.trainer_spec, self.proto.normalizer_spec
+        # Unigram breaks ties differently in a word alone than in its sentence.
+        self.by_word = (
+            trainer.model_type == TrainerSpec.BPE
+            and normalizer.add_dummy_prefix
+            and normalizer.remove_extra_whitespaces
+            and not trainer.treat_whitespace_as_suffix
+            and "▁" in table
+            and not any("▁" in piece[1:] for piece in table)
+        )
+        self._words = trainer.model_type == TrainerSpec.WORD
+        self.by_word |= self._words  # word by word, or adjacent unknowns would merge
+        super().__init__(data, table, ids, Specials(*own))
+
+    def _encode(self, text: str) -> list[int]:
+        return self._model.encode(unicodedata.normalize("NFC", text) if self._nfc else text)
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._model.decode(ids)
+
+
+def train(sentences: Sequence[str], model_type: str, vocab_size: int) -> SentencePieces:
+    """Train on cleaned sentences. The vocabulary is smaller than `vocab_size` where the text cannot fill it."""
+    text = [part for sentence in sentences for part in _parts(unicodedata.normalize("NFC", sentence))]
+    if not text:
+        raise UserError("the text holds only <unk>, so no tokenizer can be trained on it; give --tokenizer")
+    # Bytes spell any unseen character, so nothing is unknown and longer junk costs more. They need the room.
+    byte_fallback = vocab_size >= 2 * _BYTES
+    room = vocab_size - _SPECIALS - _BYTES * byte_fallback
+    model = io.BytesIO()
+    try:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(text),
+            model_writer=model,
+            model_type=model_type,
+            vocab_size=vocab_size,
+            hard_vocab_limit=False,
+            character_coverage=_coverage(text, room),
+            byte_fallback=byte_fallback,
+            normalization_rule_name="identity",
+            max_sentence_length=8192,
+            num_threads=4,  # fixed, since the pieces depend on it
+            minloglevel=2,
+        )
+    except (RuntimeError, ValueError) as error:
+        raise UserError(
+            f"no {model_type} tokenizer of at most {vocab_size} pieces fits this text; raise --vocab-size "
+            f"(sentencepiece: {str(error).rpartition('] ')[2].strip()})"
+        ) from error
+    proto = ModelProto.FromString(model.getvalue())
+    proto.normalizer_spec.name = NFC
+    return SentencePieces(proto.SerializeToString(), Specials())
+
+
+def _parts(sentence: str) -> list[str]:
+    """The trainer drops long sentences, so cut them; and it should not learn to spell `<unk>`."""
+    if "<" in sentence:
+        sentence = " ".join(word for word in sentence.split() if word not in UNKNOWN_WORDS)
+    parts, start = [], 0
+    while start < len(sentence):
+        end = start + 1000
+        if end < len(sentence) and (space := sentence.rfind(" ", start + 1, end)) > 0:
+            end = space
+        parts.append(sentence[start:end])
+        start = end
+    return parts
+
+
+def _coverage(text: Sequence[str], room: int) -> float:
+    """The share of characters that get a piece of their own: all, unless the alphabet would crowd out the rest."""
+    joined = " " + " ".join(text)
+    if len(set(joined)) <= room:
+        return 1.0
+    counts = sorted(Counter(joined).values(), reverse=True)
+    return max(0.98, sum(counts[: room * 3 // 4]) / sum(counts))  # sentencepiece allows no less than 0.98

@@ -1,0 +1,171 @@
+"""What every tokenizer does, whatever file it came from."""
+
+import hashlib
+import json
+from abc import ABC, abstractmethod
+from array import array
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import groupby
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hvdlm.errors import UserError
+from hvdlm.text.reading import clean
+
+UNKNOWN_WORDS = frozenset({"<unk>", "<UNK>"})
+_END_NAMES = ("</s>", "<sos/eos>", "<sb>")
+_UNKNOWN_NAMES = ("<unk>", "<UNK>", "[UNK]")
+
+
+@dataclass(frozen=True)
+class Specials:
+    """Pieces that the user named as the start, end and unknown symbols."""
+
+    bos: str | None = None
+    eos: str | None = None
+    unk: str | None = None
+
+
+@dataclass(frozen=True)
+class Ids:
+    bos: int
+    eos: int
+    unk: int | None
+    size: int
+
+
+@dataclass(frozen=True)
+class Encoded:
+    """Sentences end to end, each closed by the end symbol."""
+
+    tokens: NDArray[np.int32]
+    lengths: NDArray[np.int64]
+    words: int
+    #: Of the cleaned text in UTF-8, with one line end a sentence.
+    bytes: int
+    skipped: int = 0
+
+
+class _WordCache(dict[str, bytes]):
+    """Packed ids by word. A hit stays inside the dictionary's C code, which is what makes the dump fast."""
+
+    def __init__(self, encode: Callable[[str], list[int]]) -> None:
+        self.encode = encode
+
+    def __missing__(self, word: str) -> bytes:
+        packed = array("i", self.encode(word)).tobytes()
+        if len(word) <= 32:
+            if len(self) >= 400_000:
+                self.clear()
+            self[word] = packed
+        return packed
+
+
+class Tokenizer(ABC):
+    """A vocabulary that keeps the ids of its file. `data` is that file, and `ids` settles the special symbols."""
+
+    kind: str
+    suffix: str
+    #: Whether a sentence's ids are its words' ids in a row, so that words can be cached.
+    by_word = True
+    #: Whether the ids may grow by an end symbol that the file lacks.
+    needs_own_end = False
+
+    def __init__(self, data: bytes, table: dict[str, int], ids: Ids | Specials, own: Specials | None = None) -> None:
+        self.data = data
+        #: The file's own pieces. Several may share an id.
+        self.table = table
+        self.ids = ids if isinstance(ids, Ids) else self._settle(ids, own or Specials())
+        self._unknown_words = UNKNOWN_WORDS if self.ids.unk is not None else frozenset()
+        self._cache = _WordCache(lambda word: self._encode_words([word]))
+
+    @abstractmethod
+    def _encode(self, text: str) -> list[int]:
+        """The ids of cleaned text that holds no literal unknown word."""
+
+    @abstractmethod
+    def _decode(self, ids: list[int]) -> str:
+        """The text of ids that are no start or end symbols."""
+
+    def _settle(self, named: Specials, own: Specials) -> Ids:
+        size = max(self.table.values()) + 1
+
+        def find(role: str, usual: Sequence[str]) -> int | None:
+            if (piece := getattr(named, role) or getattr(own, role)) is not None:
+                if piece not in self.table:
+                    raise UserError(f"--{role} {piece} is not in the vocabulary; name one of its pieces")
+                return self.table[piece]
+            found = [name for name in usual if name in self.table]
+            if len({self.table[name] for name in found}) > 1:
+                raise UserError(f"the vocabulary has both {found[0]} and {found[1]}; choose one with --{role}")
+            return self.table[found[0]] if found else None
+
+        bos, eos, unk = find("bos", ["<s>"]), find("eos", _END_NAMES), find("unk", _UNKNOWN_NAMES)
+        if eos is None:
+            if self.needs_own_end:
+                last = max(self.table, key=self.table.__getitem__)
+                raise UserError(f"the tokenizer does not say which token ends a text; name it, as in --eos '{last}'")
+            eos, size = size, size + 1
+        if unk is None and self.by_word:  # a closed vocabulary needs somewhere to put other words
+            unk, size = size, size + 1
+        if unk is not None and unk in (bos, eos):
+            raise UserError("the unknown symbol is also the start or end symbol; name another with --unk or --eos")
+        return Ids(eos if bos is None else bos, eos, unk, size)
+
+    @cached_property
+    def pieces(self) -> list[str]:
+        """A name for each id."""
+        names = {self.ids.unk: "<unk>", self.ids.eos: "</s>", **{i: piece for piece, i in self.table.items()}}
+        return [names.get(i, f"<unused{i}>") for i in range(self.ids.size)]
+
+    @cached_property
+    def fingerprint(self) -> str:
+        header = json.dumps([self.kind, self.ids.bos, self.ids.eos, self.ids.unk, self.ids.size])
+        return hashlib.sha256(header.encode() + self.data).hexdigest()
+
+    def __str__(self) -> str:
+        return f"{self.kind}, {self.ids.size:,} ids, fingerprint {self.fingerprint[:12]}"
+
+    def _encode_words(self, words: list[str]) -> list[int]:
+        if self._unknown_words.isdisjoint(words):
+            return self._encode(" ".join(words))
+        assert self.ids.unk is not None
+        ids: list[int] = []
+        for unknown, run in groupby(words, self._unknown_words.__contains__):
+            ids += [self.ids.unk for _ in run] if unknown else self._encode(" ".join(run))
+        return ids
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of one sentence, with no start or end symbol."""
+        return self.encode_all([text], keep_empty=True).tokens[:-1].tolist()
+
+    def encode_all(self, records: Iterable[str], keep_empty: bool = False) -> Encoded:
+        end, lookup = array("i", [self.ids.eos]).tobytes(), self._cache.__getitem__
+        packed, word_count, byte_count, skipped = [], 0, 0, 0
+        for record in records:
+            words = clean(record)
+            if not words and not keep_empty:
+                skipped += 1
+                continue
+            word_count += len(words)
+            byte_count += len(" ".join(words).encode()) + 1
+            ids = b"".join(map(lookup, words)) if self.by_word else array("i", self._encode_words(words)).tobytes()
+            packed.append(ids + end)
+        lengths = np.fromiter(map(len, packed), np.int64, len(packed)) // len(end)
+        return Encoded(np.frombuffer(b"".join(packed), np.int32), lengths, word_count, byte_count, skipped)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        kept = (int(i) for i in ids if i != self.ids.bos and i != self.ids.eos)
+        runs = groupby(kept, lambda i: i == self.ids.unk)
+        parts = [" ".join("<unk>" for _ in run) if unknown else self._decode(list(run)) for unknown, run in runs]
+        return " ".join(" ".join(parts).split())
+
+    def require_same(self, name: str, other: "Tokenizer", other_name: str) -> None:
+        if self.fingerprint != other.fingerprint:
+            raise UserError(
+                f"{other_name} and {name} have different tokenizers ({other}, against {self}); "
+                f"dump the text again with --tokenizer {name}"
+            )

@@ -1,0 +1,25 @@
+"""Learning rates. The number of steps is not known in advance, so they follow the share of sentences done."""
+
+import math
+from collections.abc import Sequence
+
+from hvdlm.config import OptimConfig
+
+
+def learning_rate(config: OptimConfig, progress: float, factor: float) -> float:
+    if progress < config.warmup:
+        return config.lr * factor * progress / config.warmup
+    decayed = (progress - config.warmup) / (1 - config.warmup)
+    shapes = {"linear": 1 - decayed, "cosine": (1 + math.cos(math.pi * decayed)) / 2}
+    return config.lr * factor * shapes.get(config.schedule, 1.0)
+
+
+def newbob(config: OptimConfig, factor: float, dev_ppls: Sequence[float]) -> float:
+    """The factor after an evaluation. Every rank has the same perplexities, so all decide alike."""
+    if (
+        config.schedule == "newbob"
+        and len(dev_ppls) > 1
+        and dev_ppls[-1] > dev_ppls[-2] * (1 - config.newbob_threshold)
+    ):
+        return factor * config.newbob_factor
+    return factor
