@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
 
 from hvdlm.errors import UserError
 
@@ -53,7 +53,7 @@ class ModelConfig(Section):
     norm: Literal["rms", "layer"] = Field(default="rms", description="RMSNorm or LayerNorm, before each branch.")
     position: Literal["rotary", "sinusoidal"] = Field(default="rotary", description="Position encoding.")
     activation: Literal["swiglu", "relu"] = Field(default="swiglu", description="swiglu has three matrices, relu two.")
-    qk_norm: bool = Field(default=False, description="RMSNorm on each head's queries and keys.")
+    qk_norm: bool = Field(default=True, description="RMSNorm on each head's queries and keys.")
     bias: bool = Field(default=False, description="Biases in the feed-forward and output layers.")
     embed_dim: int | None = Field(default=None, ge=2, description="A narrower embedding, projected up to dim.")
     tie_embeddings: bool = Field(default=False, description="Use the embedding as the output layer.")
@@ -82,9 +82,13 @@ class TrainConfig(Section):
 
 class OptimConfig(Section):
     name: Literal["adamw", "muon", "sgd"] = Field(
-        default="adamw", description="muon leaves the embedding, output and vectors to AdamW."
+        default="muon", description="muon leaves the embedding, output and vectors to AdamW."
     )
-    lr: float = Field(default=0.002, gt=0, description="Peak learning rate.")
+    lr: float | None = Field(
+        default=None,
+        gt=0,
+        description="Peak rate. null: 0.01 for muon and 0.004 for adamw, both times 128 / dim beyond 128; 1 for sgd.",
+    )
     weight_decay: float | None = Field(
         default=None, ge=0, description="Decoupled, on matrices only. null: 0.1, and 0 for sgd."
     )
@@ -153,6 +157,19 @@ class Config(Section):
     sync: SyncConfig = SyncConfig()
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
+
+    @model_validator(mode="after")
+    def _settle_optimizer(self) -> "Config":
+        """Fill in what depends on other settings, so that a stored config does not depend on today's defaults."""
+        name, narrowness = self.optim.name, min(1.0, 128 / self.model.dim)
+        usual = {
+            "lr": {"muon": 0.01 * narrowness, "adamw": 0.004 * narrowness, "sgd": 1.0}[name],
+            "weight_decay": 0.0 if name == "sgd" else 0.1,
+            "momentum": 0.9 if name == "muon" else 0.0,
+        }
+        unset = {key: value for key, value in usual.items() if getattr(self.optim, key) is None}
+        object.__setattr__(self, "optim", self.optim.model_copy(update=unset))
+        return self
 
     def check(self) -> None:
         """Refuse settings that are valid alone but not together."""

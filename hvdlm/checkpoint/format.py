@@ -96,6 +96,7 @@ class Checkpoint:
         self.run: dict[str, Any] | None = manifest["run"]
         self.settings: dict[str, Any] = manifest["config"]
         self.vocab_size: int = manifest["tokenizer"]["size"]
+        self.weights_digest: str = manifest["files"][WEIGHTS]
         if unknown := self.settings.keys() - overrides.FIELDS.keys():
             writer = manifest["hvdlm_version"]
             raise UserError(f"{path} is from hvdlm {writer}, whose {min(unknown)} this one lacks; upgrade hvdlm")

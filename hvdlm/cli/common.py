@@ -7,14 +7,19 @@ import math
 import os
 import signal
 import sys
+import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
-from hvdlm.cluster.launch import detect
+from hvdlm.cluster.launch import Launch, detect
 from hvdlm.console import notes
 from hvdlm.errors import Error, UserError, describe
 from hvdlm.text.reading import TextFormat
+from hvdlm.text.unknowns import warn_of_unknowns
 from hvdlm.version import VERSION
+
+if TYPE_CHECKING:
+    from hvdlm.scoring.lm import LanguageModel
 
 MODEL_HELP = "a run directory (its best checkpoint, else its newest) or one checkpoint"
 
@@ -102,8 +107,7 @@ def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[...,
             sys.stdout.flush()
             return status
         except Error as error:
-            if not error.shared or detect(os.environ).speaks:
-                print(f"error: {error}", file=sys.stderr, flush=True)
+            _report(error)
             return error.status
         except BrokenPipeError:  # as in `hvdlm-score ... | head`
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -116,6 +120,25 @@ def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[...,
             return 128 + signal.SIGINT
 
     return main
+
+
+def _report(error: Error) -> None:
+    """Print once a host what all its ranks have met."""
+    try:
+        launch = detect(os.environ)
+    except UserError:
+        launch = Launch()
+    if launch.size > 1:  # a launcher ends all ranks when the first one fails, and this one is ending anyway
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+    if launch.speaks or not error.shared:
+        print(f"error: {error}\n", end="", file=sys.stderr, flush=True)
+    else:
+        time.sleep(2)  # for the rank that prints to get there
+
+
+def warn_of_mismatch(lm: "LanguageModel", name: str, texts: Sequence[str]) -> None:
+    block = lm._tokenizer.encode_all(texts)
+    warn_of_unknowns(name, int((block.tokens == lm.unk_id).sum()), block.words, lm._tokenizer, texts)
 
 
 def text_format(args: argparse.Namespace) -> TextFormat:

@@ -54,7 +54,7 @@ def detect(env: Env, gpus: int = 0) -> Launch:
     else:
         launch = _alone(env)
     if launch.size > 1:
-        launch = replace(launch, master=env.get("MASTER_ADDR", launch.master), port=_port(env, launch.port))
+        launch = addressed(launch, env)
         if not launch.master and launch.launcher not in ("horovodrun", "mpirun"):
             raise UserError(f"the job has {launch.size} ranks, but MASTER_ADDR is not set; set it to rank 0's host")
     # SLURM can bind one GPU to each task, and then every task's is number 0.
@@ -71,10 +71,10 @@ def _integer(env: Env, name: str, default: int | None = None, because: str = "")
     return int(env[name])
 
 
-def _port(env: Env, default: int) -> int:
-    if not 0 < (port := _integer(env, "MASTER_PORT", default)) < 65536:
+def addressed(launch: Launch, env: Env) -> Launch:
+    if not 0 < (port := _integer(env, "MASTER_PORT", launch.port)) < 65536:
         raise UserError(f"MASTER_PORT={port} is not a port from 1 to 65535; correct it")
-    return port
+    return replace(launch, master=env.get("MASTER_ADDR", launch.master), port=port)
 
 
 def _ranked(launcher: str, env: Env, rank_name: str, size_name: str, local_name: str) -> Launch:
@@ -93,6 +93,10 @@ def _mpirun(env: Env) -> Launch:
 
 def _by_hand(env: Env) -> Launch:
     launch = _ranked("env", env, "RANK" if "RANK" in env else "NODE_RANK", "WORLD_SIZE", "LOCAL_RANK")
+    if env.get("PET_NNODES", str(launch.size)) != str(launch.size) and "LOCAL_RANK" not in env:
+        raise UserError(
+            f"WORLD_SIZE={launch.size} counts processes on PET_NNODES={env['PET_NNODES']} pods; add --nproc auto"
+        )
     if _step_tasks(env) > 1:
         if launch.size == _step_tasks(env) and launch.rank != _integer(env, "SLURM_PROCID", launch.rank):
             raise UserError(f"RANK={launch.rank} contradicts SLURM_PROCID={env['SLURM_PROCID']}; unset RANK under srun")

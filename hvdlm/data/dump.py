@@ -21,7 +21,7 @@ from hvdlm import files
 from hvdlm.data.corpus import Corpus, is_hdf5, is_returnn, open_hdf5
 from hvdlm.data.returnn import read_returnn
 from hvdlm.data.writer import Totals, no_sentences, write_corpus
-from hvdlm.errors import UserError
+from hvdlm.errors import UserError, describe
 from hvdlm.text import sentencepieces
 from hvdlm.text.reading import TextFormat, chunks, clean, display_name, read_records
 from hvdlm.text.sampling import uniform_sample
@@ -62,7 +62,10 @@ def dump(
             read_hdf5(path, tokenizer, "--tokenizer") if is_hdf5(path) else encoder(_read(path, form, "encoding"))
             for path, form in inputs
         )
-        totals = write_corpus(output, blocks, tokenizer, source)
+        try:
+            totals = write_corpus(output, blocks, tokenizer, source)
+        except OSError as error:
+            raise UserError(f"cannot write {output}: {describe(error)}; free some space there") from error
     warn_of_unknowns(source, totals.unknown, totals.words, tokenizer, encoder.sample)
     return totals, tokenizer
 

@@ -8,7 +8,6 @@ from hvdlm.text.tokenizer import Ids, Specials, Tokenizer
 
 class HuggingFace(Tokenizer):
     kind = "huggingface"
-    suffix = ".json"
     by_word = False
     needs_own_end = True
 

@@ -133,7 +133,7 @@ def read_records(path: str, form: TextFormat, progress: Progress | None = None) 
     if form.plain:
         return lines
     head = next(chunks(islice(lines, 100), 1 << 20), [])
-    _refuse_markup([words for line in head if (words := clean(line))], display_name(path))
+    refuse_markup(head, display_name(path))
     return chain(head, lines)
 
 
@@ -150,8 +150,9 @@ def chunks(records: Iterable[str], size: int = _CHUNK) -> Iterator[list[str]]:
         yield chunk
 
 
-def _refuse_markup(head: list[list[str]], name: str) -> None:
+def refuse_markup(lines: list[str], name: str) -> None:
     """Ids and JSON would tokenize without complaint, and spoil every score."""
+    head = [words for line in lines if (words := clean(line))]
     records = [_json_object(" ".join(words)) if words[0].startswith("{") else None for words in head]
     if records and records[0] and None not in records:
         field = max(records[0], key=lambda key: len(str(records[0][key])))  # type: ignore[index]

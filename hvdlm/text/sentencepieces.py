@@ -20,7 +20,6 @@ _BYTES = 256
 
 class SentencePieces(Tokenizer):
     kind = "sentencepiece"
-    suffix = ".model"
 
     def __init__(self, data: bytes, ids: Ids | Specials) -> None:
         self.proto = ModelProto.FromString(data)

@@ -16,8 +16,8 @@ from hvdlm.errors import UserError
 from hvdlm.text.reading import clean
 
 UNKNOWN_WORDS = frozenset({"<unk>", "<UNK>"})
-_END_NAMES = ("</s>", "<sos/eos>", "<sb>")
-_UNKNOWN_NAMES = ("<unk>", "<UNK>", "[UNK]")
+END_NAMES = ("</s>", "<sos/eos>", "<sb>")
+UNKNOWN_NAMES = ("<unk>", "<UNK>", "[UNK]")
 
 
 @dataclass(frozen=True)
@@ -68,7 +68,6 @@ class Tokenizer(ABC):
     """A vocabulary that keeps the ids of its file. `data` is that file, and `ids` settles the special symbols."""
 
     kind: str
-    suffix: str
     #: Whether a sentence's ids are its words' ids in a row, so that words can be cached.
     by_word = True
     #: Whether the ids may grow by an end symbol that the file lacks.
@@ -103,7 +102,7 @@ class Tokenizer(ABC):
                 raise UserError(f"the vocabulary has both {found[0]} and {found[1]}; choose one with --{role}")
             return self.table[found[0]] if found else None
 
-        bos, eos, unk = find("bos", ["<s>"]), find("eos", _END_NAMES), find("unk", _UNKNOWN_NAMES)
+        bos, eos, unk = find("bos", ["<s>"]), find("eos", END_NAMES), find("unk", UNKNOWN_NAMES)
         if eos is None:
             if self.needs_own_end:
                 last = max(self.table, key=self.table.__getitem__)
@@ -135,7 +134,8 @@ class Tokenizer(ABC):
         assert self.ids.unk is not None
         ids: list[int] = []
         for unknown, run in groupby(words, self._unknown_words.__contains__):
-            ids += [self.ids.unk for _ in run] if unknown else self._encode(" ".join(run))
+            part = list(run)
+            ids += [self.ids.unk] * len(part) if unknown else self._encode(" ".join(part))
         return ids
 
     def encode(self, text: str) -> list[int]:

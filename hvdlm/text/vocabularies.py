@@ -61,7 +61,6 @@ class Words(Tokenizer):
     """A plain dictionary. (sentencepiece's word mode would merge adjacent unknowns.)"""
 
     kind = "words"
-    suffix = ".vocab"
 
     def __init__(self, data: bytes, ids: Ids | Specials) -> None:
         super().__init__(data, json.loads(data), ids)
@@ -99,7 +98,6 @@ class SubwordNmt(Tokenizer):
     """subword-nmt's merges with the vocabulary that gives their pieces ids. Inner pieces end in `@@`."""
 
     kind = "subword-nmt"
-    suffix = ".json"
 
     def __init__(self, data: bytes, ids: Ids | Specials) -> None:
         content = json.loads(data)

@@ -38,8 +38,7 @@ class FlatParameters:
 class Optimizer:
     def __init__(self, flat: FlatParameters, config: OptimConfig, scale_loss: bool = False) -> None:
         self.config, self._scale_loss = config, scale_loss
-        self._decay = (0.0 if config.name == "sgd" else 0.1) if config.weight_decay is None else config.weight_decay
-        self._momentum = (0.0 if config.name == "sgd" else 0.9) if config.momentum is None else config.momentum
+        self._decay, self._momentum = config.weight_decay or 0.0, config.momentum or 0.0
         self._weights, self._grads = flat.views(flat.weights), flat.views(flat.grads)
         #: What the loss must be multiplied by, so that fp16 gradients do not vanish.
         self.loss_scale = flat.weights.new_full((), 4096.0 if scale_loss else 1.0)

@@ -50,11 +50,10 @@ class Signals:
 
 def deadline(max_minutes: float | None, started: float, env: Mapping[str, str]) -> float | None:
     """When the job must have left, as a Unix time."""
-    if max_minutes:
-        return started + 60 * max_minutes
+    limits = [started + 60 * max_minutes] if max_minutes else []
     if (end := env.get("SLURM_JOB_END_TIME", "")).isdecimal() and int(end):
-        return int(end) - min(60.0, max(0.0, int(end) - started) / 10)  # time for the job script to requeue
-    return None
+        limits.append(int(end) - min(60.0, max(0.0, int(end) - started) / 10))  # time for the script to requeue
+    return min(limits, default=None)
 
 
 class Watch:

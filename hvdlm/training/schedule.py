@@ -7,6 +7,7 @@ from hvdlm.config import OptimConfig
 
 
 def learning_rate(config: OptimConfig, progress: float, factor: float) -> float:
+    assert config.lr
     if progress < config.warmup:
         return config.lr * factor * progress / config.warmup
     decayed = (progress - config.warmup) / (1 - config.warmup)

@@ -1,0 +1,68 @@
+# Another torch: make install TORCH='torch==2.11.*'
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+VENV ?= .venv
+export PATH := $(abspath $(VENV))/bin:$(PATH)
+
+STAMP := $(VENV)/.installed-$(shell printf %s '$(TORCH)' | cksum | cut -d ' ' -f 1)
+DEMO := runs/make-demo
+OUT ?= runs/bench
+
+.PHONY: install demo test test-cluster lint bench bench-sync check-gpu
+
+install: $(STAMP)
+
+$(STAMP): setup.cfg constraints.txt hvdlm/cluster/horovod_build.py
+	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
+	$(VENV)/bin/pip install --quiet --constraint constraints.txt '$(TORCH)' --editable '.[dev]'
+	$(VENV)/bin/pip install --quiet --no-deps espnet==202511  # tests drive its beam search, which needs only torch
+	$(VENV)/bin/hvdlm-install-horovod
+	rm -f $(VENV)/.installed-*
+	touch $@
+
+demo: install
+	rm -rf $(DEMO)
+	python -m hvdlm.cli.builtin_text $(DEMO)
+	hvdlm-dump $(DEMO)/train.txt $(DEMO)/train.h5 --vocab-size 1000
+	hvdlm-dump $(DEMO)/dev.txt $(DEMO)/dev.h5 --tokenizer $(DEMO)/train.h5
+	horovodrun -np 2 python -m hvdlm.train configs/small.yaml train.epochs=2 \
+		data.train=$(DEMO)/train.h5 data.dev=$(DEMO)/dev.h5 run_dir=$(DEMO)/run
+	hvdlm-ppl $(DEMO)/run $(DEMO)/dev.txt
+
+test: install
+	pytest -q -n 2 -m 'not root'
+
+# Needs root, and Debian's iproute2, slurmctld, slurmd, slurm-client and munge.
+test-cluster: install
+	pytest -q -m root
+
+lint: install
+	ruff check .
+	ruff format --check .
+	mypy
+	lint-imports
+	shellcheck .ci/run tools/*.sh tools/slurm/*
+
+# make bench TRAIN=train.txt DEV=dev.txt TOKENIZER=bpe.model [NBEST=dev.nbest.tsv]
+$(OUT)/dev.h5: | install
+	@test -n '$(TRAIN)' -a -n '$(DEV)' -a -n '$(TOKENIZER)' || { echo 'set TRAIN, DEV and TOKENIZER; see docs/benchmarks.md'; exit 2; }
+	hvdlm-dump '$(TRAIN)' $(OUT)/train.h5 --tokenizer '$(TOKENIZER)' --force
+	hvdlm-dump '$(DEV)' $@ --tokenizer '$(TOKENIZER)'
+
+bench: $(OUT)/dev.h5
+	python -m tools.bench.speed $(OUT)/train.h5
+	python -m tools.bench.saving
+	python -m tools.bench.dump '$(TRAIN)' '$(TOKENIZER)'
+ifdef NBEST
+	hvdlm-train configs/small.yaml data.train=$(OUT)/train.h5 run_dir=$(OUT)/small
+	python -m tools.bench.scoring $(OUT)/small '$(NBEST)'
+endif
+
+# LINK=100mbit adds two hosts over a shaped link, and needs root.
+bench-sync: $(OUT)/dev.h5
+	python -m tools.bench.sync $(OUT)/train.h5 $(OUT)/dev.h5 $(OUT)/sync.jsonl --plot $(OUT)/sync.png $(if $(LINK),--link $(LINK))
+
+check-gpu: install
+	python -c 'import torch; assert torch.cuda.is_available(), "no GPU is visible"'
+	pytest -q -m cuda
+	python -m tools.bench.gpu

@@ -1,0 +1,11 @@
+# The LibriSpeech LM corpus on 8 GPUs, with about 10,000 pieces: the size of the 2019 24 x 1,024 model in today's
+# shape. We have not trained it, and its rate and batch are not tuned.
+run_dir: runs/librispeech-modern
+data:
+  epoch_split: 10
+model: {layers: 24, dim: 1024, heads: 16, ffn_dim: 2752}
+train:
+  epochs: 4
+  batch_tokens: 262144 # over all ranks: 32,768 for each of 8 GPUs
+  micro_batch_tokens: 16384 # lower it for cards under 40 GB; the result stays the same
+optim: {name: muon, lr: 0.002, weight_decay: 0.1, warmup: 0.02}

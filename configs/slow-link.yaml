@@ -1,0 +1,10 @@
+# small.yaml's model and optimizer, for hosts on Ethernet: frequent averages in few bits beat rare exact ones.
+run_dir: runs/slow-link
+model: {layers: 4, dim: 128, heads: 4, ffn_dim: 344}
+train: {epochs: 1, batch_tokens: 2048}
+optim: {name: muon, lr: 0.01}
+sync:
+  reduce_type: param
+  sync_step: 4
+  compress_bits: 4
+  outer_momentum: 0.5

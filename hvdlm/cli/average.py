@@ -1,0 +1,23 @@
+"""Average the weights of checkpoints. The result serves as a MODEL and for init_from, but cannot be resumed."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from hvdlm.cli.common import MODEL_HELP, Parser, command, print_rows
+
+
+def parser() -> Parser:
+    result = Parser("hvdlm-average", __doc__, "hvdlm-average runs/small/checkpoints/step-* averaged")
+    result.add_argument("checkpoints", nargs="+", metavar="CHECKPOINT", help=MODEL_HELP)
+    result.add_argument("output", type=Path, metavar="OUT", help="a new directory")
+    result.add_json()
+    return result
+
+
+@command
+def main(argv: Sequence[str] | None) -> None:
+    args = parser().parse_intermixed_args(argv)
+    from hvdlm.checkpoint.models import average
+
+    steps = [checkpoint.step for checkpoint in average(args.checkpoints, args.output)]
+    print_rows([{"checkpoint": str(args.output), "steps": steps}], args.json)

@@ -1,0 +1,88 @@
+"""Describe .h5 corpora, checkpoints, runs or configs, and plot the curves of runs."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from hvdlm import overrides
+from hvdlm.checkpoint import store
+from hvdlm.checkpoint.format import TOKENIZER, Checkpoint
+from hvdlm.cli.common import Parser, command, number, print_rows
+from hvdlm.config import Config
+from hvdlm.data.corpus import Corpus, is_hdf5
+from hvdlm.errors import UserError
+from hvdlm.training import metrics
+
+Row = dict[str, Any]
+
+
+def parser() -> Parser:
+    result = Parser("hvdlm-info", __doc__, "hvdlm-info runs/small runs/large --plot curves.png")
+    result.add_argument("paths", nargs="+", type=Path, metavar="PATH")
+    result.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the runs' curves")
+    result.add_argument("--vocab-size", type=number(int, 1), metavar="N", help="for a config whose corpus is not here")
+    result.add_json()
+    return result
+
+
+@command
+def main(argv: Sequence[str] | None) -> None:
+    args = parser().parse_intermixed_args(argv)
+    rows = [{"path": str(path), **_describe(path, args.vocab_size)} for path in args.paths]
+    if args.plot:
+        from hvdlm.training.plot import plot
+
+        plot(args.paths, args.plot)
+    for index, row in enumerate(rows):
+        print(end="\n" if index and not args.json else "")
+        print_rows([row], args.json)
+
+
+def _describe(path: Path, vocab_size: int | None) -> Row:
+    if is_hdf5(path) or path.suffix in (".h5", ".hdf", ".hdf5"):
+        return _corpus(Corpus(path))
+    if store.is_run(path):
+        return _run(path)
+    if path.is_file() and path.suffix not in (".json", ".safetensors"):
+        config = overrides.build(overrides.from_file(path))
+        config.check()
+        return {"kind": "config", **_model(config, vocab_size or _vocab_size(config, path))}
+    checkpoint = store.find(path)
+    checkpoint.verify()
+    row = {"kind": "checkpoint", **_model(checkpoint.config, checkpoint.vocab_size)}
+    return {**row, "tokenizer": str(checkpoint.tokenizer()), "step": checkpoint.step, "dev_ppl": checkpoint.dev_ppl}
+
+
+def _corpus(corpus: Corpus) -> Row:
+    corpus.verify()
+    row: Row = {"kind": "corpus", "sentences": len(corpus), "words": corpus.words, "tokens": len(corpus.tokens)}
+    row.update(unknown=corpus.unknown, length_max=corpus.longest, vocab_size=corpus.tokenizer.ids.size)
+    return {**row, "tokenizer": str(corpus.tokenizer), "fingerprint": corpus.fingerprint}
+
+
+def _model(config: Config, vocab_size: int) -> Row:
+    from hvdlm.model.transformer import outline
+
+    parameters = outline(config.model, vocab_size).parameter_count
+    return {"parameters": parameters, "layers": config.model.layers, "dim": config.model.dim, "vocab_size": vocab_size}
+
+
+def _vocab_size(config: Config, path: Path) -> int:
+    first = config.data.train[0].path if config.data.train else path / "builtin/train.h5"
+    if not os.path.exists(first):
+        raise UserError(f"{path} names no corpus that is here, so its vocabulary is unknown; add --vocab-size N")
+    return Corpus(first).tokenizer.ids.size
+
+
+def _run(path: Path) -> Row:
+    newest: Checkpoint | None = store.newest(path, TOKENIZER)
+    if not newest or not newest.run:
+        config = overrides.build(overrides.from_file(path / "config.yaml"))
+        step = max((record["step"] for record in metrics.read(path)), default=0)
+        return {"kind": "run", **_model(config, _vocab_size(config, path)), "finished": False, "step": step}
+    config, done, best = newest.config, newest.run["position"]["sub_epoch"], store.find(path)
+    planned = config.train.epochs * config.data.epoch_split
+    row = {"kind": "run", **_model(config, newest.vocab_size), "finished": done >= planned, "step": newest.step}
+    row.update(sub_epochs_done=done, sub_epochs=planned, tokenizer=str(newest.tokenizer()))
+    return {**row, "newest_checkpoint": str(newest.path), "best_checkpoint": str(best.path), "dev_ppl": best.dev_ppl}

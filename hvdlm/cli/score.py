@@ -1,0 +1,50 @@
+"""Print the natural-log probability of each line, in order. An empty line gets that of the end symbol."""
+
+import json
+import os
+import sys
+from collections.abc import Sequence
+
+from hvdlm.cli.common import Parser, command, text_format, warn_of_mismatch
+from hvdlm.text.reading import chunks, display_name, read_lines, read_records, refuse_markup, split_id
+from hvdlm.text.streaming import arriving
+
+
+def parser() -> Parser:
+    result = Parser("hvdlm-score", __doc__, "echo 'HELLO WORLD' | hvdlm-score runs/small")
+    result.add_model()
+    result.add_argument("text", nargs="?", default="-", metavar="TEXT", help="(default: standard input)")
+    result.add_argument("--per-token", action="store_true", help="one number for each token, the end symbol last")
+    result.add_text_format()
+    result.add_json()
+    return result
+
+
+@command
+def main(argv: Sequence[str] | None) -> None:
+    args = parser().parse_intermixed_args(argv)
+    form = text_format(args)
+    from hvdlm.scoring.lm import load
+
+    lm = load(args.model, args.device)
+    piped = not os.path.isfile(0 if args.text == "-" else args.text)
+    if form.kaldi or (piped and form.field is None):  # a pipe's writer may be waiting for each answer
+        records = read_lines(args.text, form.encoding)
+    else:
+        records = read_records(args.text, form)
+    for index, chunk in enumerate(arriving(records) if piped else chunks(records)):
+        pairs = [split_id(line) if form.kaldi else ("", line) for line in chunk]
+        texts = [text for _, text in pairs]
+        if not index:
+            if not (form.kaldi or form.plain or form.field):
+                refuse_markup(texts[:100], display_name(args.text))
+            warn_of_mismatch(lm, display_name(args.text), texts)
+        for (name, text), scores in zip(pairs, lm.score_tokens(texts), strict=True):
+            if args.json:
+                row = {**({"id": name} if form.kaldi else {}), "log_prob": sum(scores)}
+                if args.per_token:
+                    row.update(pieces=[lm.pieces[i] for i in [*lm.encode(text), lm.eos_id]], log_probs=scores)
+                print(json.dumps(row, ensure_ascii=False))
+            else:
+                print(*[name] * bool(name), *(f"{x:.6f}" for x in (scores if args.per_token else [sum(scores)])))
+        sys.stdout.flush()

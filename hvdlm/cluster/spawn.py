@@ -1,0 +1,97 @@
+"""`--nproc`: starting this host's ranks, through torchrun."""
+
+import logging
+import os
+import signal
+import socket
+import tempfile
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import psutil
+import torch
+
+from hvdlm.cluster import hosts, launch, network
+from hvdlm.cluster.launch import Launch
+from hvdlm.errors import UserError
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The flags, where given."""
+
+    nproc: str
+    nodes: int | None = None
+    node_rank: int | None = None
+    master: str | None = None
+
+
+def plan(layout: Layout, env: Mapping[str, str], gpus: int) -> tuple[int, Launch]:
+    """The ranks to start here, and this host's place among the hosts: from the flags, else from the environment."""
+    if layout.nproc != "auto" and not (layout.nproc.isdecimal() and int(layout.nproc)):
+        raise UserError(f"--nproc {layout.nproc}: give a number of ranks from 1 up, or auto")
+    node = launch.nodes(env) if layout.nodes is None else launch.addressed(Launch("env", 0, layout.nodes), env)
+    if layout.node_rank is not None:
+        node = replace(node, rank=layout.node_rank)
+    elif (layout.nodes or 1) > 1:
+        raise UserError("--nodes needs --node-rank: 0 on the master, and 1 on the next host")
+    if layout.master:
+        host, colon, port = layout.master.rpartition(":")
+        if not colon or layout.master.endswith("]"):
+            host, port = layout.master, str(node.port)
+        if not (host and port.isdecimal() and 0 < int(port) < 65536):
+            raise UserError(f"--master {layout.master} is not HOST or HOST:PORT; correct it")
+        node = replace(node, master=host.strip("[]"), port=int(port))
+    if node.rank >= node.size:
+        raise UserError(f"--node-rank {node.rank} is not below --nodes {node.size}; hosts count from 0")
+    if node.size > 1 and not node.master:
+        raise UserError(f"{node.size} hosts need host 0's address; add --master HOST[:PORT]")
+    return max(1, gpus) if layout.nproc == "auto" else int(layout.nproc), node
+
+
+def spawn(layout: Layout, command: Sequence[str], status: Path | None, env: Mapping[str, str], timeout: float) -> int:
+    """Run `python -m` with `command` on each of this host's ranks, and return the job's exit status.
+
+    `status` is a new file that the ranks write once they have ended in good order.
+    """
+    from torch.distributed import run
+    from torch.distributed.elastic.multiprocessing.api import SignalException
+    from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+
+    ranks, node = plan(layout, env, torch.cuda.device_count())
+    if node.size == 1:
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            node = replace(node, master="127.0.0.1", port=probe.getsockname()[1])
+    else:
+        _wait_for_hosts(node, timeout)
+    for name in [name for name in os.environ if name.startswith("PET_")]:
+        del os.environ[name]  # torchrun would take them for flags
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, hosts.usable_cores() // ranks)))  # torchrun would set 1
+    logging.disable(logging.CRITICAL)  # the ranks explain their own failures
+    with tempfile.TemporaryDirectory(prefix="hvdlm-") as folder:
+        flags = {"nnodes": node.size, "node-rank": node.rank, "nproc-per-node": ranks, "master-addr": node.master}
+        flags.update({"master-port": node.port, "log-dir": folder, "signals-to-handle": "SIGTERM,SIGINT,SIGUSR1"})
+        try:
+            run.run(run.parse_args([*(f"--{name}={value}" for name, value in flags.items()), "-m", *command]))
+        except ChildFailedError as error:
+            return max(1, *(failure.exitcode for failure in error.failures.values()))
+        except SignalException as error:
+            if not (status and status.exists()):
+                for child in psutil.Process().children():  # after a second signal, torchrun leaves them running
+                    with suppress(psutil.Error):
+                        child.send_signal(signal.SIGKILL)
+                return 128 + error.sigval
+        finally:
+            logging.disable(logging.NOTSET)
+    return 0
+
+
+def _wait_for_hosts(node: Launch, timeout: float) -> None:
+    """torchrun would wait in silence, and end in a traceback. So meet first, and then leave the port to it."""
+    store, _ = network.meet(node, timeout, "node")
+    with suppress(RuntimeError):  # host 0 may close the store as soon as it has read this
+        store.set(f"left/{node.rank}", "")
+    if node.rank == 0:
+        store.wait([f"left/{rank}" for rank in range(node.size)])

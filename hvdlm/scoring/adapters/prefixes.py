@@ -1,0 +1,39 @@
+"""Next-token probabilities for decoders that hand over whole prefixes."""
+
+from collections import OrderedDict
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from hvdlm.scoring.incremental import State
+from hvdlm.scoring.lm import LanguageModel
+
+Prefix = tuple[int, ...]
+
+
+class PrefixCache:
+    """Remembers the latest prefixes, so that extending one costs a single step."""
+
+    def __init__(self, lm: LanguageModel, capacity: int) -> None:
+        self._lm, self._capacity = lm, capacity
+        self._known: OrderedDict[Prefix, tuple[Tensor, State]] = OrderedDict()
+
+    def __call__(self, prefixes: Sequence[Prefix]) -> Tensor:
+        """[prefixes, vocabulary]. A prefix holds the model's ids, without the start symbol."""
+        while todo := list(dict.fromkeys(self._next(prefix) for prefix in prefixes if prefix not in self._known)):
+            states = [self._known[prefix[:-1]][1] if prefix else self._lm.start() for prefix in todo]
+            log_probs, after = self._lm.step(states, [prefix[-1] if prefix else self._lm.bos_id for prefix in todo])
+            self._known.update(zip(todo, zip(log_probs, after, strict=True), strict=True))
+        result = torch.stack([self._known[prefix][0] for prefix in prefixes])
+        for prefix in prefixes:
+            self._known.move_to_end(prefix)
+        while len(self._known) > max(self._capacity, 2 * len(prefixes)):
+            self._known.popitem(last=False)
+        return result
+
+    def _next(self, prefix: Prefix) -> Prefix:
+        """The shortest unknown prefix on the way to this one."""
+        while prefix and prefix[:-1] not in self._known:
+            prefix = prefix[:-1]
+        return prefix

@@ -1,0 +1,138 @@
+"""A trained model, ready to use."""
+
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hvdlm.checkpoint import store
+from hvdlm.checkpoint.models import load_model
+from hvdlm.cluster.communicator import Communicator
+from hvdlm.errors import UserError
+from hvdlm.model.transformer import Transformer
+from hvdlm.scoring import incremental, perplexity, sampling
+from hvdlm.scoring.incremental import State
+from hvdlm.scoring.packed import token_log_probs
+from hvdlm.scoring.perplexity import Perplexity
+from hvdlm.text.reading import TextFormat, chunks
+from hvdlm.text.tokenizer import Tokenizer
+
+
+def load(model: str | os.PathLike[str], device: str | torch.device | None = None) -> "LanguageModel":
+    """Load a run directory (its best checkpoint, else its newest) or one checkpoint, on a GPU if there is one."""
+    place, checkpoint = choose_device(device), store.find(Path(model))
+    return LanguageModel(load_model(checkpoint).to(place), checkpoint.tokenizer(), os.fspath(model))
+
+
+def choose_device(name: str | torch.device | None) -> torch.device:
+    gpus = torch.cuda.device_count()
+    text = str(name or ("cuda" if gpus else "cpu"))
+    text = f"cuda:{torch.cuda.current_device()}" if text == "cuda" and gpus else text
+    if text not in (known := ["cpu", *(f"cuda:{index}" for index in range(gpus))]):
+        raise UserError(f"there is no device {name} here; choose one of {', '.join(known)}")
+    return torch.device(text)
+
+
+class LanguageModel:
+    """Made by `hvdlm.load`. All log probabilities are natural logs."""
+
+    def __init__(self, model: Transformer, tokenizer: Tokenizer, name: str) -> None:
+        self._model, self._tokenizer, self._name = model, tokenizer, name
+        self.bos_id: int = tokenizer.ids.bos
+        self.eos_id: int = tokenizer.ids.eos
+        self.unk_id: int | None = tokenizer.ids.unk
+        self.vocab_size: int = tokenizer.ids.size
+
+    @property
+    def pieces(self) -> list[str]:
+        """The name of each id."""
+        return self._tokenizer.pieces
+
+    @property
+    def device(self) -> torch.device:
+        return self._model.output_weight.device
+
+    def encode(self, text: str) -> list[int]:
+        """With no start or end symbol."""
+        return self._tokenizer.encode(text)
+
+    def decode(self, ids: Iterable[int]) -> str:
+        return self._tokenizer.decode(self._checked(ids))
+
+    def score(self, sentences: Iterable[str]) -> list[float]:
+        """The log probability of each sentence, its end symbol included."""
+        return [float(scores.sum(dtype=np.float64)) for scores in self._token_scores(sentences)]
+
+    def score_tokens(self, sentences: Iterable[str]) -> list[list[float]]:
+        """For each sentence, the log probability of each of its tokens and then of the end symbol."""
+        return [scores.tolist() for scores in self._token_scores(sentences)]
+
+    def _token_scores(self, sentences: Iterable[str]) -> Iterator[NDArray[np.float32]]:
+        for chunk in chunks(_texts(sentences), 1 << 20):
+            block = self._tokenizer.encode_all(chunk, keep_empty=True)
+            scores = token_log_probs(self._model, block.tokens, block.lengths, self.bos_id)
+            yield from np.split(scores, block.lengths.cumsum()[:-1])
+
+    def perplexity(
+        self,
+        file: str | os.PathLike[str],
+        *,
+        kaldi: bool = False,
+        text_field: str | None = None,
+        plain: bool = False,
+        encoding: str = "utf-8",
+    ) -> Perplexity:
+        """Of a text or `.h5` file. The result has `hvdlm-ppl`'s figures as attributes: `ppl`, `word_ppl`, ..."""
+        form = TextFormat(encoding, kaldi, text_field, plain)
+        return perplexity.of_file(self._model, self._tokenizer, self._name, os.fspath(file), form, Communicator())
+
+    def start(self) -> State:
+        """The state before any token. Step it with `bos_id` first."""
+        return State()
+
+    def step(self, states: Sequence[State], tokens: Iterable[int]) -> tuple[Tensor, list[State]]:
+        """Read one token in each state. Returns [batch, vocabulary] for the next token, and new states.
+
+        The given states stay as they were, and may differ in length.
+        """
+        if len(ids := self._checked(tokens)) != len(states):
+            raise UserError(f"step got {len(states)} states and {len(ids)} tokens; give one token for each state")
+        if not ids:
+            return torch.empty(0, self.vocab_size, device=self.device), []
+        return incremental.step(self._model, states, ids)
+
+    def generate(
+        self,
+        prompts: Iterable[str],
+        *,
+        temperature: float = 1.0,
+        top_p: float = 1.0,
+        max_tokens: int = 200,
+        seed: int | None = None,
+    ) -> list[str]:
+        """Each prompt, continued to the end of its sentence. Temperature 0 takes the most likely token."""
+        if not (temperature >= 0 and 0 <= top_p <= 1):
+            raise UserError("temperature must be 0 or more, and top_p from 0 to 1")
+        random = torch.Generator()
+        random.manual_seed(random.seed() if seed is None else seed)
+        encoded, texts = [self.encode(prompt) for prompt in _texts(prompts)], []
+        for first in range(0, len(encoded), 64):
+            batch = encoded[first : first + 64]
+            texts += sampling.complete(self._model, self._tokenizer.ids, batch, max_tokens, temperature, top_p, random)
+        return [self.decode(ids) for ids in texts]
+
+    def _checked(self, ids: Iterable[int]) -> list[int]:
+        result = [int(i) for i in ids]
+        if bad := [i for i in result if not 0 <= i < self.vocab_size]:
+            raise UserError(f"id {bad[0]} is outside this model's vocabulary of {self.vocab_size}; use lm.encode")
+        return result
+
+
+def _texts(texts: Iterable[str]) -> Iterable[str]:
+    if isinstance(texts, str):
+        raise UserError("expected a list of sentences, and got one string; pass [text]")
+    return texts

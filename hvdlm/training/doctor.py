@@ -1,0 +1,84 @@
+"""Measuring a job's links and devices, and what way of syncing suits them."""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from hvdlm.cluster.connect import Cluster
+from hvdlm.config import Config
+from hvdlm.data.batches import Batch
+from hvdlm.model.transformer import Transformer
+from hvdlm.training.backprop import Backprop, choose_dtype
+
+_ACCEPTABLE = 0.15  # of the computing time, spent on exchanges
+
+
+def examine(cluster: Cluster, config: Config, vocab_size: int) -> dict[str, Any]:
+    comm = cluster.comm
+    with comm.together():
+        with cluster.device:
+            model = Transformer(config.model, vocab_size)
+        model.initialize(0)
+        dtype = choose_dtype(config.train.precision, cluster.device)
+    seconds = max(comm.gather_json(_step_seconds(model, config, dtype, comm.size), "step"))
+    row = {"launcher": cluster.launch.launcher, "backend": comm.backend, "world_size": comm.size}
+    row.update({f"{name}s": [getattr(m, name) for m in cluster.members] for name in ("host", "device", "interface")})
+    latency, rate = _link(cluster) if comm.size > 1 else (0.0, math.inf)
+    exchange = 4 * model.parameter_count / rate
+    row.update(latency_ms=1000 * latency, bandwidth_mbit=8e-6 * rate, parameters=model.parameter_count)
+    row.update(step_seconds=seconds, allreduce_seconds=latency + exchange)
+    return {**row, **recommend(seconds, latency, exchange, comm.size)}
+
+
+def recommend(step: float, latency: float, exchange: float, ranks: int) -> dict[str, Any]:
+    """From the seconds of one step's computing, of an empty collective, and of summing all parameters in fp32."""
+    if latency + exchange <= 2 * _ACCEPTABLE * step:  # exactness is worth more, and the backward pass hides some
+        return {"reduce_type": "grad", "sync_step": 1, "compress_bits": None, "advice": "sync.reduce_type=grad"}
+    # A ring's sum moves 2 (N - 1) / N of the data, and gathering 4-bit changes (N - 1) / 8 of it.
+    bits = 4 if ranks < 16 else None
+    period = math.ceil((latency + exchange * min(1, ranks / 16)) / (_ACCEPTABLE * step))
+    advice = f"sync.reduce_type=param sync.sync_step={period}" + f" sync.compress_bits={bits}" * bool(bits)
+    return {"reduce_type": "param", "sync_step": period, "compress_bits": bits, "advice": advice}
+
+
+def _median_seconds(action: Callable[[], object], device: torch.device, repeats: int) -> float:
+    marks = []
+    for _ in range(repeats + 1):  # the first is a warm-up
+        action()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        marks.append(time.perf_counter())
+    return statistics.median(after - before for before, after in itertools.pairwise(marks))
+
+
+def _link(cluster: Cluster) -> tuple[float, float]:
+    """The seconds of the smallest sum, and the bytes a second that a large one gets through."""
+
+    def seconds(elements: int, repeats: int) -> float:
+        tensor = torch.zeros(elements, device=cluster.device)
+        mine = _median_seconds(lambda: cluster.comm.start_sum(tensor, "probe")(), cluster.device, repeats)
+        return max(cluster.comm.gather_json(mine, "probe.time"))
+
+    latency, elements = seconds(1, 20), 1 << 18
+    while (taken := seconds(elements, 2)) < 0.2 + latency and elements < 1 << 24:
+        elements *= 4
+    return latency, 4 * elements / max(taken - latency, taken / 2)
+
+
+def _step_seconds(model: Transformer, config: Config, dtype: torch.dtype, ranks: int) -> float:
+    """Of a rank's share of a step, uncompiled, scaled up from one pass over made-up sentences."""
+    share, length = config.train.batch_tokens / ranks, min(32, config.model.max_len)
+    count = max(1, int(min(share, config.train.micro_batch_tokens or 4096)) // length)
+    backprop = Backprop(model, config.train.model_copy(update={"compile": False, "cuda_graphs": False}), dtype, 1)
+    ids = np.arange(count * length) % model.vocab_size
+    packed, scale = (
+        backprop.pack(Batch(ids, ids, np.full(count, length), count)),
+        torch.ones((), device=backprop.device),
+    )
+    return _median_seconds(lambda: backprop(packed, scale), backprop.device, 3) * share / len(ids)

@@ -1,0 +1,80 @@
+"""What earlier releases stored must open whole, score the same, and resume in the same order.
+
+Run this file to write the fixture of a new format version. Never rewrite an old one.
+"""
+
+import json
+import os
+import random
+import shutil
+import sys
+from pathlib import Path
+
+import pytest
+
+import hvdlm
+from hvdlm.data.corpus import Corpus
+from tests.faults import read_trace
+from tests.support import ROOT, TINY, records, shell, train
+
+VERSIONS = sorted((ROOT / "tests/fixtures").glob("format-*"))
+SENTENCES = ["the red fox sees a stone", "a café hides the river", ""]
+RUNS = {
+    "grad": ["data.train=[pieces.h5, {path: dev.h5, weight: 1.5}]", "data.dev=dev.h5", "model.max_len=16"],
+    "param": ["data.train=words.h5", "sync.reduce_type=param", "optim.name=adamw", "model.norm=layer", "model.bias=true"],
+}
+
+
+def observe(name):
+    """Resumes the run, which changes it."""
+    scores = hvdlm.load(name).score(SENTENCES)
+    train(2, f"run_dir={name}", prepare={0: ("trace", Path(f"{name}.trace").absolute())})
+    found = [[record[key] for key in ("step", "sentences", "tokens", "train_loss")] for record in records(name)]
+    return {"scores": scores, "order": read_trace(Path(f"{name}.trace"))[0], "records": found}
+
+
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+@pytest.mark.parametrize("name", RUNS)
+def test_a_released_run(version, name):
+    shutil.copytree(version, ".", dirs_exist_ok=True)
+    expected, found = json.loads(Path("expected.json").read_text())[name], observe(name)
+    assert found["order"] == expected["order"] and found["scores"] == pytest.approx(expected["scores"], abs=1e-4)
+    assert found["records"] == [pytest.approx(record, 1e-4) for record in expected["records"]]
+
+
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+@pytest.mark.parametrize("name", ["pieces.h5", "words.h5"])
+def test_a_released_corpus(version, name):
+    corpus, lines = Corpus(version / name), (version / "text.txt").read_text().splitlines()
+    corpus.verify()
+    assert corpus.tokens.tolist() == corpus.tokenizer.encode_all(lines).tokens.tolist()
+    assert (len(corpus), corpus.words) == (len(lines), len(" ".join(lines).split()))
+
+
+def test_todays_format_has_a_fixture():
+    from hvdlm.checkpoint import format
+    from hvdlm.data import corpus, order
+
+    assert ROOT / f"tests/fixtures/format-{corpus.VERSION}-{format.VERSION}-{order.VERSION}" in VERSIONS
+
+
+def write_fixture(folder):
+    choose = random.Random(0).choice
+    things = [f"{a} {b}{c}" for a in ("the", "a") for b in ("", "red ", "old ") for c in ("fox", "stone", "river", "café")]
+    lines = [f"{choose(things)} {choose(['sees', 'hides', 'follows'])} {choose(things)}\n" for _ in range(90)]
+    folder.mkdir()
+    os.chdir(folder)
+    Path("text.txt").write_text("".join(lines[:80]))
+    shell("hvdlm-dump", "text.txt", "pieces.h5", "--vocab-size", 32).ok()
+    shell("hvdlm-dump", "text.txt", "words.h5", "--model-type", "word").ok()
+    shell("hvdlm-dump", "-", "dev.h5", "--tokenizer", "pieces.h5", input="".join(lines[80:])).ok()
+    for name, words in RUNS.items():
+        common = "train.batch_tokens=64", "data.epoch_split=2", "train.epochs=2", "log.tensorboard=false"
+        train(2, *TINY, *common, *words, f"run_dir={name}", "train.stop_after_steps=17", "checkpoint.keep_last=1")
+    os.chdir(copy := shutil.copytree(folder, folder.with_name("scratch")))
+    (folder / "expected.json").write_text(json.dumps({name: observe(name) for name in RUNS}))
+    shutil.rmtree(copy)
+
+
+if __name__ == "__main__":  # python -m tests.checkpoint.test_released_formats tests/fixtures/format-CORPUS-CHECKPOINT-ORDER
+    write_fixture(Path(sys.argv[1]).absolute())

@@ -1,0 +1,91 @@
+"""Faults and probes that a test sets up inside one rank, before its command starts."""
+
+import hashlib
+import itertools
+import json
+import os
+import resource
+import signal
+import sys
+import time
+
+import torch
+
+from hvdlm.checkpoint import format
+from hvdlm.training import feed, job
+from hvdlm.training.backprop import Backprop
+
+
+def _before_pass(action):
+    original, count = Backprop.__call__, itertools.count(1)
+    Backprop.__call__ = lambda self, packed, scale: original(self, packed, action(next(count), scale))
+
+
+def nan(first, last):
+    """Non-finite gradients in these passes."""
+    _before_pass(lambda number, scale: scale * torch.nan if first <= number <= last else scale)
+
+
+def slow(at, seconds):
+    _before_pass(lambda number, scale: time.sleep(seconds * (number == at)) or scale)
+
+
+def huge_allocation():
+    _before_pass(lambda number, scale: torch.empty(1 << 50))
+
+
+def file_size_limit(size):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
+
+
+def killed_while_saving(step):
+    original = format._checksum
+
+    def checksum(manifest):  # the tensors are written, and the directory is not yet renamed
+        if manifest["step"] >= step:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return original(manifest)
+
+    format._checksum = checksum
+
+
+def trace(path):
+    """Write down the sentences that this rank gathers, and its weights and rate after each step."""
+    gather, account = feed.gather, job.Job.account
+
+    def note(**fields):
+        with open(path, "a") as file:
+            file.write(json.dumps(fields) + "\n")
+
+    def traced_gather(windows, *rest):
+        note(starts=windows["start"].tolist())
+        return gather(windows, *rest)
+
+    def traced_account(self, outcome, lr, *rest):
+        weights = hashlib.sha256(self.sync.flat.weights.numpy().tobytes()).hexdigest()
+        state = b"".join(tensor.numpy().tobytes() for tensor in self.training_tensors.values())
+        note(
+            step=self.state.step,
+            lr=lr,
+            weights=weights,
+            state=hashlib.sha256(state).hexdigest(),
+            averaged=outcome.drift is not None,
+            threads=torch.get_num_threads(),
+        )
+        return account(self, outcome, lr, *rest)
+
+    feed.gather, job.Job.account = traced_gather, traced_account
+
+
+def read_trace(path):
+    """The starts of each batch, and the notes of each step."""
+    notes = [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
+    return [note["starts"] for note in notes if "starts" in note], [note for note in notes if "step" in note]
+
+
+if __name__ == "__main__":  # a traced rank under horovodrun
+    from hvdlm.cli.train import main
+
+    trace(f"trace{os.environ['HOROVOD_RANK']}")
+    sys.exit(main())

@@ -1,0 +1,48 @@
+"""The model written the slow and obvious way: one sentence at a time, in textbook formulas."""
+
+import math
+
+import torch
+import torch.nn.functional as F
+
+
+def log_probs(model, inputs):
+    config, w, n = model.config, dict(model.named_parameters()), len(inputs)
+    device = w["embedding.weight"].device
+
+    def norm(x, name, kind=config.norm):
+        x = x - x.mean(-1, keepdim=True) if kind == "layer" else x
+        return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt() * w[f"{name}.weight"] + w.get(f"{name}.bias", 0)
+
+    def linear(x, name):
+        return x @ w[f"{name}.weight"].T + w.get(f"{name}.bias", 0)
+
+    def angles(dim):
+        return torch.tensor([[t / 10_000 ** (i / dim) for i in range(0, dim, 2)] for t in range(n)], device=device)
+
+    def rotate(x):
+        a, even, odd = angles(x.shape[-1]), x[..., 0::2], x[..., 1::2]
+        return torch.cat([even * a.cos() - odd * a.sin(), even * a.sin() + odd * a.cos()], -1)
+
+    x = w["embedding.weight"][torch.tensor(inputs)]
+    if config.position == "sinusoidal":
+        x = x + torch.cat([angles(x.shape[1]).sin(), angles(x.shape[1]).cos()], -1)
+    if "projection.weight" in w:
+        x = linear(x, "projection")
+    for block in (f"blocks.{layer}" for layer in range(config.layers)):
+        qkv = linear(norm(x, f"{block}.attention_norm"), f"{block}.qkv")
+        q, k, v = (part.view(n, config.heads, -1).transpose(0, 1) for part in qkv.chunk(3, -1))
+        if config.qk_norm:
+            q, k = norm(q, f"{block}.q_norm", "rms"), norm(k, f"{block}.k_norm", "rms")
+        if config.position == "rotary":
+            q, k = rotate(q), rotate(k)
+        scores = q @ k.mT / math.sqrt(q.shape[-1]) + torch.full((n, n), -math.inf, device=device).triu(1)
+        x = x + linear((scores.softmax(-1) @ v).transpose(0, 1).reshape(n, -1), f"{block}.out")
+        hidden = linear(norm(x, f"{block}.ffn_norm"), f"{block}.up")
+        hidden = (
+            hidden.relu()
+            if config.activation == "relu"
+            else F.silu(hidden[:, : config.ffn_dim]) * hidden[:, config.ffn_dim :]
+        )
+        x = x + linear(hidden, f"{block}.down")
+    return (norm(x, "norm") @ model.output_weight.T + w.get("output_bias", 0)).log_softmax(-1)

@@ -1,0 +1,146 @@
+import numpy as np
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from hvdlm.config import ModelConfig, TrainConfig
+from hvdlm.data.batches import Batch
+from hvdlm.model.attention import Varlen, varlen_works
+from hvdlm.model.loss import backpropagate
+from hvdlm.model.transformer import Transformer
+from hvdlm.training.backprop import Backprop, static_size
+from hvdlm.training.optimizer import FlatParameters
+from tests.model import reference
+
+SHAPES = {
+    "llama": {"qk_norm": False},
+    "qwen, tied": {"qk_norm": True, "tie_embeddings": True},
+    "2019": {
+        "norm": "layer",
+        "position": "sinusoidal",
+        "activation": "relu",
+        "bias": True,
+        "embed_dim": 8,
+        "qk_norm": False,
+    },
+}
+
+
+def make(device="cpu", vocab=2101, **shape):
+    model = Transformer(ModelConfig(layers=2, dim=32, heads=2, ffn_dim=40, max_len=128, **shape), vocab)
+    model.initialize(0)
+    flat = FlatParameters(model.to(device))
+    flat.weights += 0.1 * torch.randn(len(flat.weights), generator=torch.Generator().manual_seed(1)).to(device)
+    return model, flat
+
+
+def batch_of(lengths, seed=0):
+    inputs, targets = np.random.default_rng(seed).integers(0, 2101, (2, sum(lengths)))
+    return Batch(inputs, targets, np.array(lengths), len(lengths))
+
+
+def assert_matches_plain(model, flat, backprop, batch, tolerance):
+    flat.grads.zero_()
+    loss = backprop(backprop.pack(batch), torch.tensor(0.5, device=backprop.device))
+    grads, expected = flat.grads.clone(), 0
+    flat.grads.zero_()
+    cuts = batch.lengths.cumsum()[:-1]
+    for inputs, targets in zip(np.split(batch.inputs, cuts), np.split(batch.targets, cuts), strict=True):
+        expected = expected - reference.log_probs(model, inputs)[range(len(inputs)), targets].sum()
+    (0.5 * expected).backward()
+    assert loss.item() == pytest.approx(expected.item(), rel=tolerance)
+    for name, fast in flat.views(grads).items():
+        plain = flat.named[name].grad
+        assert (fast - plain).norm() <= 10 * tolerance * plain.norm(), name
+
+
+LENGTHS = [100, 3, 70, 1, 64, 40, 9, 9]  # several attention groups, and two chunks of the loss
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_the_packed_model_equals_the_plain_one(shape, recompute):
+    model, flat = make(**SHAPES[shape])
+    backprop = Backprop(model, TrainConfig(activation_checkpointing=recompute), torch.float32, 1)
+    assert_matches_plain(model, flat, backprop, batch_of(LENGTHS), 1e-5)
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-2), (torch.float16, 3e-3)])
+@pytest.mark.parametrize("shape", ["llama", "2019"])
+def test_16_bits_with_a_padded_vocabulary(dtype, tolerance, shape):
+    model, flat = make(**SHAPES[shape])
+    assert_matches_plain(model, flat, Backprop(model, TrainConfig(), dtype, 1), batch_of([30, 7]), tolerance)
+
+
+def test_compiled_once_for_fifty_length_patterns():
+    from torch._dynamo.utils import counters
+
+    torch.compiler.reset()
+    counters.clear()
+    model, flat = make()
+    names = list(model.state_dict())
+    backprop = Backprop(model, TrainConfig(compile=True, batch_tokens=320), torch.float32, 1)
+    compiled, random = counters["stats"]["unique_graphs"], np.random.default_rng(0)
+    assert backprop.capacity == 320 and 3 <= compiled <= 6
+    for seed in range(50):
+        backprop(backprop.pack(batch_of(random.integers(1, 40, 4 + seed % 14).tolist(), seed)), torch.tensor(0.5))
+    assert backprop.pack(batch_of(LENGTHS)).rows.shape[1] == 320
+    assert_matches_plain(model, flat, backprop, batch_of(LENGTHS), 1e-5)
+    assert counters["stats"]["unique_graphs"] == compiled and list(model.state_dict()) == names
+
+
+def test_what_does_not_work_falls_back_and_says_so(caplog):
+    from torch._inductor import config
+
+    torch.compiler.reset()
+    model, flat = make(qk_norm=False)
+    with config.patch({"cpp.cxx": ("/no/compiler",), "force_disable_caches": True}):
+        backprop = Backprop(model, TrainConfig(compile=True, cuda_graphs=True), torch.float32, 1)
+    assert not varlen_works(torch.device("cpu"), torch.float32, 16)
+    for what in ("compilation", "a CUDA graph", "variable-length attention"):
+        assert f"{what} does not work here" in caplog.text
+    assert backprop.capacity is None and not flat.grads.any()
+    assert_matches_plain(model, flat, backprop, batch_of(LENGTHS), 1e-5)
+
+
+@pytest.mark.parametrize(
+    ("batch", "share", "cap", "size"),
+    [(2048, 1, None, 2048), (2048, 0.25, None, 520), (32768, 1, 8192, 8192), (10000, 1, 8192, 5000), (100, 1, 7, 7)],
+)
+def test_the_static_size(batch, share, cap, size):
+    assert static_size(batch, share, cap) == size
+
+
+def test_the_whole_logits_matrix_never_exists():
+    class Largest(TorchDispatchMode):
+        size = 0
+
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **(kwargs or {}))
+            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+            return result
+
+    hidden, weight = torch.ones(8192, 2, requires_grad=True), torch.zeros(200_002, 2, requires_grad=True)
+    with Largest() as largest:
+        loss = backpropagate(hidden, weight, None, torch.arange(8192), torch.tensor(1.0))
+    assert loss.item() == pytest.approx(8192 * np.log(200_002), rel=1e-4) and largest.size <= 8192 * 200_002 / 16
+    assert weight.grad[[0, -1], 0].tolist() == pytest.approx([8192 / 200_002 - 1, 8192 / 200_002], rel=1e-3)
+
+
+@pytest.mark.cuda
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize(("compiled", "graphs"), [(False, False), (True, False), (True, True)])
+def test_cuda_paths_equal_the_plain_one_and_never_wait(shape, compiled, graphs, caplog):
+    if torch.cuda.get_device_capability() < (8, 0):
+        pytest.skip("needs Ampere or later")
+    torch.compiler.reset()
+    model, flat = make("cuda", **SHAPES[shape])
+    backprop = Backprop(model, TrainConfig(compile=compiled, cuda_graphs=graphs, batch_tokens=320), torch.bfloat16, 1)
+    packed, scale = backprop.pack(batch_of(LENGTHS)), torch.ones((), device="cuda")
+    assert "does not work" not in caplog.text and isinstance(packed.attention, Varlen)
+    assert_matches_plain(model, flat, backprop, batch_of(LENGTHS), 1e-2)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        backprop(packed, scale)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")

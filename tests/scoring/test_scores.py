@@ -1,0 +1,183 @@
+import math
+import subprocess
+from itertools import pairwise
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+import hvdlm
+from hvdlm.checkpoint import store
+from hvdlm.scoring.sampling import draw
+from tests.model import reference
+from tests.support import SHARED, needs_shared, records, shell, train
+
+
+def by_steps(lm, sentence):
+    states, total, ids = [lm.start()], 0, [lm.bos_id, *lm.encode(sentence), lm.eos_id]
+    for token, target in pairwise(ids):
+        log_probs, states = lm.step(states, [token])
+        total += log_probs[0, target].item()
+    return total
+
+
+def test_a_score_ignores_neighbours_and_later_words(run, data):
+    lm, sentence = hvdlm.load(run), "the value of the name"
+    ids = [lm.bos_id, *lm.encode(sentence), lm.eos_id]
+    plain = reference.log_probs(lm._model, ids[:-1])[range(len(ids) - 1), ids[1:]].tolist()
+    crowd = [" ".join(data.lines[:9]), sentence, "the value of the object", "the value", "", sentence]
+    together = lm.score_tokens(crowd)
+    assert together[1] == pytest.approx(plain, abs=1e-4) and together[2][:4] == pytest.approx(plain[:4], abs=1e-4)
+    assert lm.score(crowd) == pytest.approx([lm.score([text])[0] for text in crowd], abs=1e-4)
+    assert len(together[4]) == 1 and lm.score([]) == []
+
+
+@pytest.mark.parametrize("max_len", [2, 7, 16])
+def test_a_sliding_window_scores_every_token_as_stepping_does(cli, data, max_len):
+    cli(
+        "train", *data.words, f"model.max_len={max_len}", "run_dir=run", "model.position=sinusoidal", "optim.lr=0.02"
+    ).ok()
+    lm, line = hvdlm.load("run"), " ".join(data.lines[:2])
+    assert len(lm.score_tokens([line])[0]) == len(lm.encode(line)) + 1 > 32
+    assert lm.score([line])[0] == pytest.approx(by_steps(lm, line), abs=1e-3)
+    assert lm.generate([line], temperature=0, max_tokens=3)[0].startswith(line)
+
+
+def test_states_fork_and_differ_in_length(run):
+    lm = hvdlm.load(run)
+    _, (short,) = lm.step([lm.start()], [lm.bos_id])
+    _, (long,) = lm.step([short], [300])
+    before = long.cache.clone()
+    log_probs, _ = lm.step([long, lm.start(), short, long], [301, lm.bos_id, 302, 303])
+    for row, prefix in zip(log_probs, [[300, 301], [], [302], [300, 303]], strict=True):
+        torch.testing.assert_close(row, reference.log_probs(lm._model, [lm.bos_id, *prefix])[-1], atol=1e-4, rtol=0)
+    assert torch.equal(long.cache, before)
+    with pytest.raises(hvdlm.UserError, match="vocabulary"):
+        lm.step([short], [lm.vocab_size])
+
+
+def test_five_sentences_on_1_2_and_6_ranks(data, run, corpus_of):
+    corpus = corpus_of(data.lines[:5])
+    rows = [row for size in (1, 2, 6) for row in train(size, run, corpus, "corpus.txt", "--json", command="ppl").json]
+    assert rows[0]["sentences"] == 5
+    assert all({**row, "file": 0} == pytest.approx({**rows[0], "file": 0}, 1e-6) for row in rows)
+    train(6, *data.words, f"data.dev={corpus}", "run_dir=six", "train.batch_tokens=4000")
+    assert records("six")[0]["dev_ppl"] == pytest.approx(hvdlm.load("six").perplexity(corpus).ppl, 1e-6)
+
+
+@pytest.mark.parametrize("kind", ["char", "word"])
+def test_word_perplexity_counts_words_and_ends(cli, data, corpus_of, kind):
+    corpus = corpus_of(["a b", "c"], "abc", "--model-type", kind)
+    cli("train", *data.words, f"data.train={corpus}", "data.dev=null", "run_dir=run").ok()
+    row = cli("ppl", "run", "abc.txt", "--json").json
+    assert (row["words"], row["sentences"], row["tokens"]) == (3, 2, 8 if kind == "char" else 5)
+    assert row["word_ppl"] == pytest.approx(math.exp(row["nll"] / 5))
+    assert row["ppl"] == pytest.approx(math.exp(row["nll"] / row["tokens"]))
+    assert row["bits_per_byte"] == pytest.approx(row["nll"] / math.log(2) / 6)
+
+
+def test_missing_and_empty_text(cli, run):
+    Path("empty.txt").write_text("\n")
+    cli("ppl", run, "empty.txt").refused("empty.txt", "no sentence")
+    cli("ppl", run, "missing.txt").refused("missing.txt")
+    cli("score", run, "missing.txt").refused("missing.txt")
+    cli("ppl", run, "empty.txt", "--device", "cuda:9").refused("cuda:9")
+
+
+def test_score_keeps_order_ids_and_empty_lines(cli, run):
+    expected = hvdlm.load(run).score_tokens(["the value", "", "a name"])
+    Path("plain").write_text("the value\n\na name\n")
+    Path("kaldi").write_text("u1 the value\nu2\nu3 a name\n")
+    assert list(map(float, cli("score", run, "plain").out.splitlines())) == pytest.approx(
+        list(map(sum, expected)), abs=1e-4
+    )
+    lines = [line.split() for line in cli("score", run, "kaldi", "--kaldi", "--per-token").out.splitlines()]
+    for line, name, scores in zip(lines, ["u1", "u2", "u3"], expected, strict=True):
+        assert line[0] == name and list(map(float, line[1:])) == pytest.approx(scores, abs=1e-4)
+
+
+def test_score_answers_a_pipe_line_by_line(run):
+    with subprocess.Popen(["hvdlm-score", run], stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+        for line in ("the value", "a name"):
+            print(line, file=process.stdin, flush=True)
+            assert float(process.stdout.readline()) == pytest.approx(hvdlm.load(run).score([line])[0], abs=1e-4)
+    assert process.returncode == 0
+
+
+def test_sampling(cli, run):
+    first, again, other = (cli("sample", run, "The", "--count", 3, "--seed", seed).out for seed in (1, 1, 2))
+    assert first == again != other and [line[:3] for line in first.splitlines()] == ["The"] * 3
+    lm = hvdlm.load(run)
+    assert lm.generate(["The", "a"], temperature=0, max_tokens=9) == lm.generate(["The", "a"], top_p=0, max_tokens=9)
+    drawn = draw(torch.tensor([[0.1, 0.6, 0.3]]).log().expand(3000, 3), 1, 0.8, torch.Generator().manual_seed(0))
+    assert np.bincount(drawn) / 3000 == pytest.approx([0, 2 / 3, 1 / 3], abs=0.03)
+
+
+def test_averaging(cli, data, run):
+    paths = store.listed(run)[:2]
+    cli("average", *paths, "mean").ok()
+    a, b, mean = (store.find(path).tensors("model.safetensors") for path in [*paths, "mean"])
+    torch.testing.assert_close(mean, {name: (a[name] + b[name]) / 2 for name in a})
+    assert cli("ppl", "mean", data.dev, "--json").json["ppl"] < 300
+    cli("average", *paths, "mean").refused("exists")
+    cli("train", *data.words, "run_dir=other", "train.stop_after_steps=1").ok()
+    cli("average", run, "other", "mixed").refused("model.layers")
+
+
+def assert_export_agrees(cli, data, corpus_of, lines, dump_flags, words):
+    corpus = corpus_of(lines, "text", *dump_flags)
+    words = [
+        *words,
+        f"data.train={corpus}",
+        "data.dev=null",
+        "run_dir=run",
+        "train.stop_after_steps=12",
+        "optim.lr=0.03",
+    ]
+    cli("train", *data.words, "optim.warmup=0", *words).ok()
+    assert "warning" not in cli("export", "run", "hf", "--format", "hf").ok().err
+    model, tokenizer, lm = (
+        AutoModelForCausalLM.from_pretrained("hf"),
+        AutoTokenizer.from_pretrained("hf"),
+        hvdlm.load("run"),
+    )
+    assert [tokenizer(line).input_ids for line in lines] == [[lm.bos_id, *lm.encode(line)] for line in lines]
+    Path("test.txt").write_text("\n".join(tests := [*lines[:6], "  unseen 猫 ü  text "]))
+    scores = list(map(float, cli("score", "run", "test.txt").out.split()))
+    assert -sum(scores) == pytest.approx(cli("ppl", "run", "test.txt", "--json").json["nll"], abs=0.01)
+    for line, score in zip(tests, scores, strict=True):
+        ids = torch.tensor([[*tokenizer(line).input_ids, tokenizer.eos_token_id]])
+        assert -model(ids, labels=ids).loss.item() * (ids.shape[1] - 1) == pytest.approx(score, abs=0.01)
+        assert by_steps(lm, line) == pytest.approx(score, abs=0.01)
+
+
+@pytest.mark.parametrize(
+    ("kind", "words"),
+    [("bpe", []), ("unigram", ["model.qk_norm=false"]), ("char", []), ("word", ["model.tie_embeddings=true"])],
+)
+def test_score_step_and_transformers_agree(cli, data, corpus_of, kind, words):
+    lines = ["Größe und Maß, 大小", *data.train_text.read_text().splitlines()]
+    assert_export_agrees(cli, data, corpus_of, lines, ["--model-type", kind], words)
+
+
+@needs_shared
+@pytest.mark.parametrize("kind", ["bpe", "unigram"])
+@pytest.mark.parametrize("language", ["de", "zh", "hi"])
+def test_they_agree_in_other_languages(cli, data, corpus_of, kind, language):
+    lines = (SHARED / f"multilingual/{language}.txt").read_text().splitlines()[:400]
+    assert_export_agrees(cli, data, corpus_of, lines, ["--model-type", kind], [])
+
+
+@needs_shared
+@pytest.mark.parametrize("name", ["librispeech-bpe1k", "wenet-unigram5k"])
+def test_they_agree_with_given_tokenizers(cli, data, corpus_of, name):
+    lines = shell("gzip", "-dc", SHARED / "librispeech/dev-clean.txt.gz").out.splitlines()
+    assert_export_agrees(cli, data, corpus_of, lines, ["--tokenizer", SHARED / f"tokenizers/{name}.model"], [])
+
+
+def test_export_refuses_a_shape_without_a_stock_class(cli, data):
+    cli("train", *data.words, "run_dir=run", "model.activation=relu", "train.stop_after_steps=1").ok()
+    cli("export", "run", "hf", "--format", "hf").refused("model.activation=relu")
+    assert not Path("hf").exists()

@@ -1,0 +1,152 @@
+"""Real jobs for tests. Ranks with hand-set variables fork from a server that has imported torch, so they start fast."""
+
+import json
+import multiprocessing
+import os
+import socket
+import subprocess
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parents[1]
+SHARED = ROOT.parent / "shared" / "data"
+needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs the public corpora beside the checkout")
+
+TINY = ["model.layers=1", "model.dim=16", "model.heads=2", "model.ffn_dim=24", "train.batch_tokens=256"]
+SGD = ["optim.name=sgd", "optim.lr=0.3", "optim.clip=null"]
+TRAIN = [sys.executable, "-m", "hvdlm.train"]
+
+_FORK = multiprocessing.get_context("forkserver")
+_FORK.set_forkserver_preload(["hvdlm.training.run", "hvdlm.cli.train", "hvdlm.scoring.lm", "tests.support"])
+
+
+@dataclass
+class Result:
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        assert self.status == 0, self.err
+        rows = [json.loads(line[line.index("{") :]) for line in self.out.splitlines() if "{" in line]
+        return rows[0] if len(rows) == 1 else rows
+
+    def ok(self):
+        assert self.status == 0 and "Traceback" not in self.err, self.err
+        return self
+
+    def refused(self, *words, status=2):
+        assert self.status == status, self.err
+        assert self.err.count("error: ") == 1 and "Traceback" not in self.err, self.err
+        for word in words:
+            assert str(word) in self.err
+        return self
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
+
+
+def _rank_main(command, words, env, cwd, folder, prepare):
+    os.chdir(cwd)
+    os.environ.update(env)
+    for number, name in [(1, "out"), (2, "err")]:
+        os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), number)
+    if prepare:
+        getattr(import_module("tests.faults"), prepare[0])(*prepare[1:])
+    status = import_module(f"hvdlm.cli.{command}").main(words)
+    sys.stdout.flush()
+    os._exit(status)
+
+
+class Rank:
+    """One process of a command. `prepare` names a function in tests/faults.py and its arguments."""
+
+    def __init__(self, words, env=None, cwd=None, command="train", prepare=None):
+        self._folder = tempfile.TemporaryDirectory()
+        arguments = command, list(map(str, words)), env or {}, cwd or os.getcwd(), self._folder.name, prepare
+        self.process = _FORK.Process(target=_rank_main, args=arguments, daemon=True)
+        self.process.start()
+
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def wait(self, timeout=120):
+        self.process.join(timeout)
+        if self.process.exitcode is None:
+            self.process.kill()
+            pytest.fail(f"still running after {timeout} s:\n{Path(self._folder.name, 'err').read_text()}")
+        return Result(self.process.exitcode, *(Path(self._folder.name, name).read_text() for name in ("out", "err")))
+
+
+def rank_env(size):
+    common = {"WORLD_SIZE": str(size), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    return [{**common, "RANK": str(rank)} for rank in range(size)]
+
+
+def start_ranks(size, *words, command="train", each=None, prepare=None, cwds=None):
+    """`each`, `prepare` and `cwds` are by rank."""
+    return [
+        Rank([*words, *(each or {}).get(r, [])], env, (cwds or {}).get(r), command, (prepare or {}).get(r))
+        for r, env in enumerate(rank_env(size))
+    ]
+
+
+def run_ranks(size, *words, **options):
+    return [rank.wait() for rank in start_ranks(size, *words, **options)]
+
+
+def train(size, *words, **options):
+    """Train on `size` ranks of the torch engine, and return rank 0's result."""
+    first, *_ = (result.ok() for result in run_ranks(size, *words, **options))
+    return first
+
+
+def shell(*command, timeout=300, **options):
+    done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options)
+    return Result(done.returncode, done.stdout, done.stderr)
+
+
+def horovodrun(size, *words):
+    return shell("horovodrun", "-np", size, *TRAIN, *words).ok()
+
+
+def records(run_dir, event="sub_epoch"):
+    lines = Path(run_dir, "metrics.jsonl").read_text().splitlines()
+    return [record for record in map(json.loads, lines) if record["event"] == event]
+
+
+def total(run_dir, key):
+    return sum(record[key] for record in records(run_dir))
+
+
+def tensors(run_dir, name="model.safetensors"):
+    from hvdlm.checkpoint import store
+
+    return store.newest(Path(run_dir)).tensors(name)
+
+
+def same_weights(first, second, tolerance=1e-5):
+    import torch
+
+    torch.testing.assert_close(tensors(first), tensors(second), atol=tolerance, rtol=0)
+
+
+def wait_until(condition, timeout=90):
+    end = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < end, "the condition never came true"
+        time.sleep(0.02)
+
+
+def wait_for_steps(run_dir):
+    path = Path(run_dir, "metrics.jsonl")
+    wait_until(lambda: path.exists() and '"step"' in path.read_text())

@@ -1,0 +1,138 @@
+import re
+import sys
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import yaml
+
+import hvdlm
+from hvdlm import overrides
+from tests.support import ROOT, shell
+
+COMMANDS = [
+    "average",
+    "doctor",
+    "dump",
+    "export",
+    "info",
+    "install_horovod",
+    "ppl",
+    "rescore",
+    "sample",
+    "score",
+    "train",
+]
+DOCS = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def test_defaults_then_file_then_overrides(cli):
+    Path("c.yaml").write_bytes(b"\xef\xbb\xbfseed: 3\r\nmodel: {dim: 64, layers: 2}\r\noptim:\r\n  lr: 1e-3\r\n")
+    words = "c.yaml", "model.dim=96", "--print-config", "model.dim=32", "data.train=[a.h5, {path: b.h5, weight: 3}]"
+    config = yaml.safe_load(cli("train", *words).ok().out)
+    assert (config["seed"], config["model"]["dim"], config["model"]["layers"], config["optim"]["lr"]) == (
+        3,
+        32,
+        2,
+        0.001,
+    )
+    assert config["data"]["train"] == [{"path": "a.h5", "weight": 1}, {"path": "b.h5", "weight": 3}]
+    assert list(Path().iterdir()) == [Path("c.yaml")]
+
+
+@pytest.mark.parametrize("name", ["2024_01", "${HOME}", "1e5", "no", "a: b", "007", "runs/lr=0.1", "a #b"])
+def test_a_path_stays_text(name):
+    config = overrides.build(overrides.from_words([f"run_dir={name}"]))
+    Path("c.yaml").write_text(overrides.to_yaml(config))
+    assert config.run_dir == name and overrides.build(overrides.from_file(Path("c.yaml"))) == config
+
+
+@pytest.mark.parametrize(
+    ("word", "hint"),
+    [
+        ("train.epoch=2", "train.epochs"),
+        ("sync_step=2", "sync.sync_step"),
+        ("data.partition_epoch=2", "data.epoch_split"),
+        ("param_sync_step=2", "sync.sync_step"),
+        ("horovod_dataset_distribution=shard", "sync.reduce_type"),
+        ("model.layers=many", "model.layers"),
+        ("model.heads=3", "model.dim"),
+        ("optim.lr=nan", "optim.lr"),
+        ("sync.reduce_type=params", "'grad' or 'param'"),
+        ("model=3", "model.layers"),
+        ("data.train=[{path: a, wait: 2}]", "weight"),
+        ("missing.yaml", "missing.yaml"),
+        ("data.train=missing.h5", "missing.h5"),
+    ],
+)
+def test_mistakes_are_refused_before_any_work(cli, word, hint):
+    cli("train", word).refused(hint)
+    assert not list(Path().iterdir())
+
+
+@pytest.mark.parametrize(
+    ("text", "hint"),
+    [("seed: 1\nseed: 2\n", "line 2"), ("model:\n\tdim: 2\n", "line 2"), ("seed: !!python/name:os.getcwd\n", "line 1")],
+)
+def test_bad_yaml_is_named_by_line(cli, text, hint):
+    Path("c.yaml").write_text(text)
+    cli("train", "c.yaml").refused("c.yaml", hint)
+
+
+@pytest.mark.parametrize("path", sorted((ROOT / "configs").glob("*.yaml")), ids=lambda path: path.stem)
+def test_shipped_configs_load(cli, path):
+    published = {"librispeech-bpe-24x512": 82e6, "librispeech-bpe-24x1024": 314e6, "librispeech-word-96x512": 431e6}
+    count = cli("info", path, "--vocab-size", 200_002 if "word" in path.stem else 10_025, "--json").json["parameters"]
+    assert count == pytest.approx(published[path.stem], rel=0.01) if path.stem in published else count > 1e6
+
+
+def test_help_has_an_example_and_needs_no_torch():
+    script = (
+        "import sys, importlib\n"
+        f"for name in {COMMANDS}:\n"
+        "    try: importlib.import_module('hvdlm.cli.' + name).main(['--help'])\n"
+        "    except SystemExit as exit: assert exit.code == 0\n"
+        "assert 'torch' not in sys.modules"
+    )
+    text = shell(sys.executable, "-c", script).ok().out
+    assert text.count("\nexample:\n") == len(COMMANDS)
+    assert all(f"  {key} = " in text for key in overrides.FIELDS)
+
+
+def test_the_public_surface():
+    assert sorted(hvdlm.__all__) == ["LanguageModel", "RunError", "UserError", "__version__", "fit", "load"]
+    assert all(getattr(hvdlm, name) for name in hvdlm.__all__)
+
+
+def test_the_config_reference_has_every_key_and_default():
+    text = (ROOT / "docs/config.md").read_text()
+    assert [key for key, default, _ in overrides.reference() if f"| `{key}` | `{default}` |" not in text] == []
+
+
+@pytest.mark.parametrize("page", DOCS, ids=lambda path: path.name)
+def test_the_docs_name_only_what_exists(page):
+    text = page.read_text()
+    flags = {name: set(import_module(f"hvdlm.cli.{name}").parser()._option_string_actions) for name in COMMANDS}
+    for name, rest in re.findall(r"hvdlm[-.]([a-z-]+) ([^`|\n]*)", text.replace("\\\n", " ")):
+        if known := flags.get(name.replace("-", "_")):
+            assert set(re.findall(r"(?<!\S)--[a-z-]+", rest)) <= known
+    scripts = "".join(
+        path.read_text() for path in (ROOT / "tools").rglob("*") if path.suffix in (".py", ".sh", ".sbatch")
+    )
+    others = {"--mpi", "--network-interface"}  # horovodrun's
+    for flag in re.findall(r"`(--[a-z-]+)", text):
+        assert flag in set().union(others, *flags.values()) or flag in scripts
+    for key in re.findall(r"(?<![\w/.-])(?:data|model|train|optim|sync|checkpoint|log)\.[a-z_0-9]+", text):
+        assert key in overrides.FIELDS or key.split(".")[1] in {
+            "h5",
+            "txt",
+            "md",
+            "log",
+            "json",
+            "safetensors",
+            "sbatch",
+            "py",
+            "hdf",
+        }
+    for link in re.findall(r"\]\(([^)#:]+)[)#]", text):
+        assert (page.parent / link).exists()

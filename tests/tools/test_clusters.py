@@ -1,0 +1,121 @@
+import os
+import re
+import shlex
+import shutil
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from tests.support import ROOT, TRAIN, Result, records, shell, total, train, wait_until
+from tools.netns import INTERFACE, two_hosts
+from tools.slurm_cluster import slurm
+
+pytestmark = pytest.mark.root
+
+
+def on_both(hosts, command_for):
+    """Run a command on each host, in a directory of its own."""
+    jobs = []
+    for rank, host in enumerate(hosts):
+        Path(host.name).mkdir(exist_ok=True)
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+        jobs.append(subprocess.Popen(host.command(*command_for(rank)), cwd=host.name, **pipes))
+    outputs = [job.communicate(timeout=200) for job in jobs]
+    return [Result(job.returncode, *output).ok() for job, output in zip(jobs, outputs, strict=True)]
+
+
+def test_two_desktops_train_stop_and_resume_with_no_shared_disk(data):
+    train(1, *data.words, "run_dir=alone")
+    with two_hosts() as hosts:
+        for host in hosts:
+            Path(host.name).mkdir()
+            shutil.copy(data.train, f"{host.name}/train.h5")
+        words = [
+            *data.words,
+            "data.train=train.h5",
+            "run_dir=run",
+            "train.stop_after_steps=6",
+            "sync.timeout_seconds=60",
+        ]
+        flags = ["--nproc", 1, "--nodes", 2, "--master", "n1", "--node-rank"]  # n1 is 127.0.1.1 to itself
+        first, _ = on_both(hosts, lambda rank: ["hvdlm-train", *words, *flags, rank])
+        assert re.search(rf"0 +n1 +cpu +\d+ +{INTERFACE}\n +1 +n2 +cpu +\d+ +{INTERFACE}", first.err)
+
+        variables = ["env", "WORLD_SIZE=2", "LOCAL_RANK=0"]
+        masters = ["localhost", hosts[0].address]
+        first, _ = on_both(
+            hosts, lambda r: [*variables, f"NODE_RANK={r}", f"MASTER_ADDR={masters[r]}", *TRAIN, "run_dir=run"]
+        )
+    assert "step 6\n" in first.err and os.listdir("n2") == ["train.h5"] and total("n1/run", "sentences") == 300
+    assert records("n1/run")[0]["dev_ppl"] == pytest.approx(records("alone")[0]["dev_ppl"], 1e-4)
+
+
+@pytest.mark.parametrize("backend", ["horovod", "torch"])
+def test_horovodrun_across_hosts(data, backend):
+    """Only the login is stood in for: `ssh` enters the other host's namespace."""
+    with two_hosts() as (first, second):
+        enter = shlex.join(second.command("sh", "-c"))
+        Path("bin").mkdir()
+        Path("bin/ssh").write_text(f'#!/bin/sh\nfor last; do :; done\nexec {enter} "$last"\n')
+        Path("bin/ssh").chmod(0o755)
+        launcher = ["horovodrun", "-np", 2, "-H", "n1:1,n2:1", "--network-interface", INTERFACE, "--disable-cache"]
+        env = {**os.environ, "PATH": f"{Path('bin').absolute()}:{os.environ['PATH']}"}
+        result = shell(
+            *first.command(*launcher, *TRAIN, *data.words, f"sync.backend={backend}", "run_dir=run"), env=env
+        ).ok()
+    assert " n2 " in result.err and (records("run")[0]["backend"], total("run", "sentences")) == (backend, 300)
+
+
+def test_a_wrong_address_ends_with_a_message():
+    with two_hosts() as (_, host):
+        for address in ("localhost", "10.77.0.1"):
+            command = ["env", "RANK=1", "WORLD_SIZE=2", f"MASTER_ADDR={address}", *TRAIN, "sync.timeout_seconds=2"]
+            shell(*host.command(*command), timeout=60).refused(address, "MASTER_ADDR", status=1)
+
+
+def test_the_doctor_recognises_a_slow_link():
+    with two_hosts("20mbit") as hosts:
+        flags = ["--nproc", 1, "--nodes", 2, "--master", hosts[0].address, "--node-rank"]
+        row = on_both(hosts, lambda rank: ["hvdlm-doctor", "--json", "--vocab-size", 1000, *flags, rank])[0].json
+    assert row["bandwidth_mbit"] < 25 and row["reduce_type"] == "param" and row["interfaces"] == [INTERFACE] * 2
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    with slurm() as command:
+        yield command
+
+
+def test_srun_gives_the_same_perplexity(data, cluster):
+    train(1, *data.words, "run_dir=alone")
+    result = shell(*cluster("srun", "-N2", "--ntasks-per-node=2", "hvdlm-train", *data.words, "run_dir=run")).ok()
+    assert "4 ranks (slurm" in result.err
+    assert records("run")[0]["dev_ppl"] == pytest.approx(records("alone")[0]["dev_ppl"], 1e-4)
+
+
+def test_sbatch_without_srun_runs_alone_and_says_so(data, cluster):
+    shell(*cluster("sbatch", "--wait", "-n4", "-o", "log", "--wrap", " ".join(["hvdlm-train", *data.words]))).ok()
+    assert "runs alone" in Path("log").read_text() and records("runs/demo")[0]["world_size"] == 1
+
+
+def test_the_job_script_is_cut_short_requeues_and_finishes(data, cluster):
+    script = (ROOT / "tools/slurm/train.sbatch").read_text()
+    Path("job.sbatch").write_text(re.sub(r"#SBATCH --gpus.*\n", "", script))
+    run = Path("a run; $HOME")
+    words = [*data.words, f"run_dir={run}", "train.epochs=3", "train.max_minutes=0.001", "train.batch_tokens=9000"]
+    shell(*cluster("sbatch", "--ntasks-per-node=1", "--cpus-per-task=1", "-o", "log", "job.sbatch", *words)).ok()
+    wait_until(lambda: not shell(*cluster("sh", "-c", "sleep 1; squeue --noheader")).out, 400)
+    log = Path("log").read_text()
+    assert "for the time limit" in log and "Resuming from" in log and "Finished" in log
+    assert [(r["sentences"], r["tokens"], r["world_size"]) for r in records(run)] == [(300, data.tokens, 2)] * 3
+
+
+def test_the_job_script_knows_when_its_time_is_up(cluster):
+    Path("bin").mkdir()
+    Path("bin/hvdlm-train").write_text('#!/bin/sh\necho "left $((SLURM_JOB_END_TIME - $(date +%s)))"\n')
+    Path("bin/hvdlm-train").chmod(0o755)
+    Path("job.sbatch").write_text(re.sub(r"#SBATCH --gpus.*\n", "", (ROOT / "tools/slurm/train.sbatch").read_text()))
+    flags = ["--wait", "-N1", "--ntasks-per-node=1", "--cpus-per-task=1", "--time=60", "-o", "log"]
+    shell(*cluster("env", f"PATH={Path('bin').absolute()}:{os.environ['PATH']}", "sbatch", *flags, "job.sbatch")).ok()
+    assert 3000 < int(Path("log").read_text().split()[-1]) <= 3600

@@ -1,0 +1,1 @@
+"""Benchmarks. Each runs us and its baselines in turn, and prints JSON lines. Run nothing else beside them."""

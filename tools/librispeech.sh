@@ -1,0 +1,44 @@
+#!/bin/bash
+# From the LibriSpeech LM corpus to a test perplexity. Run it again to resume.
+#
+#   tools/librispeech.sh WORK_DIR CONFIG.yaml [key=value ...]
+#
+# TRAIN, DEV and TEST name local text files, one sentence a line; those not given are downloaded from OpenSLR.
+# LAUNCH starts training (default: "hvdlm-train --nproc auto"), and VOCAB_SIZE and MODEL_TYPE set the tokenizer
+# (default: 10025, bpe; the word recipe takes 200002, word).
+
+set -euo pipefail
+
+if (($# < 2)) || [[ $1 == -* ]]; then
+    sed -n '2,8s/^# \?//p' "$0" >&2
+    exit 2
+fi
+work=$1 config=$2
+shift 2
+mkdir -p "$work"
+
+fetch() {
+    [[ -e $work/${1##*/} ]] && return
+    curl --fail --location --continue-at - --output "$work/download" "https://www.openslr.org/resources/$1"
+    mv "$work/download" "$work/${1##*/}"
+}
+
+# The transcripts of the clean and the other set together, without their ids.
+transcripts() {
+    for part in "$1-clean" "$1-other"; do fetch "12/$part.tar.gz"; done
+    for part in "$1-clean" "$1-other"; do
+        tar -xzOf "$work/$part.tar.gz" --wildcards '*.trans.txt' | cut -d ' ' -f 2-
+    done >"$work/$1.txt"
+}
+
+[[ -n ${TRAIN:-} ]] || fetch 11/librispeech-lm-norm.txt.gz
+[[ -n ${DEV:-} ]] || transcripts dev
+[[ -n ${TEST:-} ]] || transcripts test
+
+[[ -e $work/train.h5 ]] || hvdlm-dump "${TRAIN:-$work/librispeech-lm-norm.txt.gz}" "$work/train.h5" \
+    --vocab-size "${VOCAB_SIZE:-10025}" --model-type "${MODEL_TYPE:-bpe}"
+[[ -e $work/dev.h5 ]] || hvdlm-dump "${DEV:-$work/dev.txt}" "$work/dev.h5" --tokenizer "$work/train.h5"
+
+read -ra launch <<<"${LAUNCH:-hvdlm-train --nproc auto}"
+"${launch[@]}" "$config" "run_dir=$work/run" "data.train=$work/train.h5" "data.dev=$work/dev.h5" "$@"
+hvdlm-ppl "$work/run" "${TEST:-$work/test.txt}"
