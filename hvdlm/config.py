@@ -75,7 +75,7 @@ class TrainConfig(Section):
         default=None, ge=1, description="Save and leave at this step of the run; the schedule is unchanged."
     )
     max_minutes: float | None = Field(
-        default=None, gt=0, description="Save and leave in time; by default from SLURM_JOB_END_TIME."
+        default=None, gt=0, description="Save and leave in time. SLURM_JOB_END_TIME does the same; the earlier counts."
     )
     max_skipped_steps: int = Field(default=20, ge=1, description="Give up after so many non-finite steps in a row.")
 

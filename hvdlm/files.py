@@ -16,6 +16,7 @@ PARTIAL = ".partial"
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a temporary name beside `path`. The file or flat directory made there is synced, then renamed."""
+    path = path.resolve()  # a link is written through, not replaced
     temporary = partial_name(path)
     try:
         yield temporary
@@ -45,6 +46,8 @@ def remove(path: Path) -> None:
 
 def prepare_output(path: Path, replace: bool = False) -> None:
     """Refuse an output that cannot or should not be written, before the work that would fill it."""
+    if not path.name or path.parent in (Path("/dev"), Path("/dev/fd")) or path.is_fifo() or path.is_char_device():
+        raise UserError(f"cannot write {path}: name a regular file, or a new directory")
     if path.exists() and not replace and not (path.is_dir() and not any(path.iterdir())):
         raise UserError(f"{path} exists already; remove it or choose another name")
     try:

@@ -30,5 +30,7 @@ def test_the_librispeech_script_on_local_files(data):
 @pytest.mark.parametrize("name", ["bpe-24x512", "word-96x512"])
 def test_the_2019_settings_train(cli, data, name):
     words = [word for word in data.words if not word.startswith(("model.heads", "model.dim"))]
-    cli("train", ROOT / f"configs/librispeech-{name}.yaml", *words, "model.dim=32", "train.epochs=1", "run_dir=run").ok()
+    cli(
+        "train", ROOT / f"configs/librispeech-{name}.yaml", *words, "model.dim=32", "train.epochs=1", "run_dir=run"
+    ).ok()
     assert records("run")[-1]["dev_ppl"] < 0.9 * records("run")[0]["dev_ppl"]

@@ -43,19 +43,12 @@ class Contents:
 
 def write(path: Path, contents: Contents) -> None:
     """The directory appears whole and synced, or not at all."""
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
-
     with files.atomic(path) as folder:
         folder.mkdir()
         (folder / TOKENIZER).write_bytes(contents.tokenizer.data)
         for name, tensors in [(WEIGHTS, contents.weights), (TRAINING, contents.training)]:
             if tensors is not None:
-                try:
-                    save_file(dict(tensors), folder / name)
-                except SafetensorError as error:
-                    raise OSError(str(error)) from error
-                (folder / name).chmod((folder / TOKENIZER).stat().st_mode)  # safetensors ignores the umask
+                write_tensors(folder / name, tensors)
         manifest = {
             "format": FORMAT,
             "format_version": VERSION,
@@ -68,6 +61,17 @@ def write(path: Path, contents: Contents) -> None:
             "files": {file.name: files.sha256(file) for file in sorted(folder.iterdir())},
         }
         (folder / MANIFEST).write_text(json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1))
+
+
+def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
+    from safetensors import SafetensorError
+    from safetensors.torch import save_file
+
+    try:
+        save_file(dict(tensors), path, {"format": "pt"})
+    except SafetensorError as error:
+        raise OSError(None, str(error).rpartition("error: ")[2], str(path)) from error
+    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
 
 
 def _checksum(manifest: Mapping[str, Any]) -> str:

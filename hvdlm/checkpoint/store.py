@@ -13,6 +13,8 @@ from hvdlm.errors import UserError
 
 log = logging.getLogger(__name__)
 
+RUN_HEADER = "# An hvdlm run."
+
 
 def path_for(run_dir: Path, step: int) -> Path:
     return run_dir / "checkpoints" / f"step-{step:09d}"
@@ -74,7 +76,10 @@ def find(model: str | Path) -> Checkpoint:
 
 
 def is_run(path: Path) -> bool:
-    return (path / "checkpoints").is_dir() and ((path / "config.yaml").exists() or bool(listed(path)))
+    """Other tools make a config.yaml and a checkpoints/ too."""
+    config = path / "config.yaml"
+    marked = config.is_file() and config.read_bytes().startswith(RUN_HEADER.encode())
+    return marked or any((checkpoint / MANIFEST).exists() for checkpoint in listed(path))
 
 
 def tidy(run_dir: Path, step: int) -> None:

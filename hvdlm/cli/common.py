@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+import gc
 import json
 import math
 import os
@@ -134,6 +135,16 @@ def _report(error: Error) -> None:
         print(f"error: {error}\n", end="", file=sys.stderr, flush=True)
     else:
         time.sleep(2)  # for the rank that prints to get there
+
+
+def import_torch() -> None:
+    """The collector would scan torch's many lasting objects again and again, while importing and ever after."""
+    if "torch" not in sys.modules:
+        gc.disable()
+        import torch  # noqa: F401
+
+        gc.freeze()
+        gc.enable()
 
 
 def warn_of_mismatch(lm: "LanguageModel", name: str, texts: Sequence[str]) -> None:

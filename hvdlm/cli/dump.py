@@ -11,7 +11,6 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from hvdlm.checkpoint import store
 from hvdlm.cli.common import Parser, command, number, print_rows, text_format
 from hvdlm.data.corpus import Corpus, is_hdf5
 from hvdlm.data.dump import Recipe, dump
@@ -68,6 +67,10 @@ def _tokenizer(args: argparse.Namespace) -> Tokenizer | Recipe:
         return Recipe(**recipe)
     if recipe:
         raise UserError("--vocab-size and --model-type train a tokenizer, but --tokenizer gives one; drop either")
+    if args.tokenizer.is_dir():
+        from hvdlm.checkpoint import store  # its imports take as long as a small dump
+
+        return store.find(args.tokenizer).tokenizer()
     if stored:
-        return store.find(args.tokenizer).tokenizer() if args.tokenizer.is_dir() else Corpus(args.tokenizer).tokenizer
+        return Corpus(args.tokenizer).tokenizer
     return loading.from_file(args.tokenizer, specials, args.bpe_codes)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdlm import overrides
-from hvdlm.cli.common import Parser, number
+from hvdlm.cli.common import Parser, import_torch, number
 from hvdlm.config import Config
 from hvdlm.errors import UserError
 
@@ -35,6 +35,7 @@ def parse_job(parser: Parser, argv: Sequence[str] | None) -> tuple[argparse.Name
 def spawn_ranks(
     args: argparse.Namespace, module: str, flags: list[str], config: Config, status: Path | None = None
 ) -> int:
+    import_torch()
     from hvdlm.cluster.spawn import Layout, spawn
 
     layout = Layout(args.nproc, args.nodes, args.node_rank, args.master)

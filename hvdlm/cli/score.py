@@ -41,7 +41,7 @@ def main(argv: Sequence[str] | None) -> None:
             warn_of_mismatch(lm, display_name(args.text), texts)
         for (name, text), scores in zip(pairs, lm.score_tokens(texts), strict=True):
             if args.json:
-                row = {**({"id": name} if form.kaldi else {}), "log_prob": sum(scores)}
+                row: dict[str, object] = {**({"id": name} if form.kaldi else {}), "log_prob": sum(scores)}
                 if args.per_token:
                     row.update(pieces=[lm.pieces[i] for i in [*lm.encode(text), lm.eos_id]], log_probs=scores)
                 print(json.dumps(row, ensure_ascii=False))

@@ -13,9 +13,9 @@ from pathlib import Path
 import psutil
 
 from hvdlm import files, overrides
-from hvdlm.cli.common import Parser, command
+from hvdlm.cli.common import Parser, command, import_torch
 from hvdlm.cli.launching import add_launch_flags, parse_job, spawn_ranks
-from hvdlm.cluster.launch import detect
+from hvdlm.cluster.launch import Launch, detect
 from hvdlm.training.requests import Signals
 
 
@@ -31,24 +31,26 @@ def parser() -> Parser:
 
 @command
 def main(argv: Sequence[str] | None) -> int:
-    signals = Signals()
+    signals = Signals(leave=lambda: os._exit(128 + signal.SIGINT))  # not even waiting for a checkpoint
     with signals.caught(signal.SIGUSR1):  # a scheduler's warning must not kill a job that is still starting
         args, given = parse_job(parser(), argv)
         if args.print_config:
             _print_config(given)
             return 0
-        if args.status_file:
+        launch = detect(os.environ) if not args.nproc else Launch()
+        tells = args.status_file and (launch.local_rank if launch.launcher == "torchrun" else launch.rank) == 0
+        if tells:
             files.prepare_output(args.status_file, replace=True)
+            args.status_file.unlink(missing_ok=True)  # or a failure would leave an earlier job's word there
         if args.nproc:
             with tempfile.TemporaryDirectory(prefix="hvdlm-") as folder:
                 status = args.status_file or Path(folder, "status")
-                status.unlink(missing_ok=True)
                 return spawn_ranks(args, "hvdlm.train", [f"--status-file={status}"], overrides.build(given), status)
+        import_torch()
         from hvdlm.training.run import run
 
         reason = run(given, os.environ, signals, psutil.Process().create_time())
-    launch = detect(os.environ)
-    if args.status_file and (launch.local_rank if launch.launcher == "torchrun" else launch.rank) == 0:
+    if tells:
         files.write_text(args.status_file, reason + "\n")
     if launch.size > 1:  # the run is safe, and a launcher's late SIGTERM should not turn that into a failure
         signal.signal(signal.SIGTERM, signal.SIG_IGN)

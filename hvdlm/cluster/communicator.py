@@ -148,7 +148,7 @@ class Communicator:
                 self._lost = f"another rank is frozen or cut off (sync.timeout_seconds={self.timeout:g})"
             except (RuntimeError, ValueError):
                 self._lost = self._lost or "another rank died or lost its connection"
-            if not self._closing.wait(max(1.0, 0.2 * self.timeout)):
+            if not self._closing.wait(min(max(1.0, 0.2 * self.timeout), 30.0)):
                 abandon(self.loss_error())
 
         if self.engine:

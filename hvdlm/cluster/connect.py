@@ -49,7 +49,7 @@ class Cluster:
 def connect(
     env: Mapping[str, str], backend: str = "auto", timeout: float = 1800, device: torch.device | None = None
 ) -> Iterator[Cluster]:
-    launch = detect(env, torch.cuda.device_count())
+    launch = detect(env, hosts.gpu_count())
     device = device or (torch.device("cpu") if launch.gpu is None else torch.device("cuda", launch.gpu))
     if device.type == "cuda":
         torch.cuda.set_device(device)  # before anything else makes a context on GPU 0
@@ -96,6 +96,10 @@ def _choose_route(
             log.info("This Horovod has no NCCL, so the GPUs talk through torch's")
         _hand_over_to_torch(comm, launch)
         comm.direct = nccl and comm.engine.enable_gpu(device)
+    if comm.direct:  # NCCL connects on first use, and a failure then should not look like a lost rank's
+        comm.remedy = "NCCL could not connect the GPUs: run with NCCL_DEBUG=INFO to see why"
+        comm.start_sum(torch.zeros(1, device=device), "nccl")().item()
+        comm.remedy = "start the job again"
 
 
 def _hand_over_to_torch(comm: Communicator, launch: Launch) -> None:

@@ -114,7 +114,8 @@ class HorovodEngine:
     def __init__(self, launch: Launch, timeout: float) -> None:
         defaults = {
             "HOROVOD_FUSION_THRESHOLD": 0,  # fusion goes by timing, so it would vary the order of sums
-            "HOROVOD_CYCLE_TIME": 3,  # ms; at the default of 1 an idle rank 0 takes a sixth of a core
+            # In ms. Each collective waits about a cycle, and each cycle takes time from a core that may be computing.
+            "HOROVOD_CYCLE_TIME": 10 if launch.gpu is None else 2,
             "HOROVOD_GLOO_TIMEOUT_SECONDS": max(60, round(timeout)),  # bounds the start; the heartbeat does the rest
             "HOROVOD_STALL_CHECK_TIME_SECONDS": round(stall_limit(timeout) / 2),
             "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": round(stall_limit(timeout)),

@@ -11,6 +11,8 @@ from pathlib import Path
 import psutil
 import torch
 
+from hvdlm.errors import UserError
+
 
 @dataclass(frozen=True)
 class Member:
@@ -41,6 +43,16 @@ def describe_self(device: torch.device, interface: str) -> Member:
         visible_gpus=torch.cuda.device_count(),
         interface=interface,
     )
+
+
+def gpu_count() -> int:
+    """`torch.cuda.device_count` also counts cards that this torch cannot use."""
+    if (count := torch.cuda.device_count()) and not torch.cuda.is_available():
+        raise UserError(
+            f"there are GPUs, but torch {torch.__version__} cannot use them: install a torch that suits the driver "
+            "(see nvidia-smi), or set CUDA_VISIBLE_DEVICES= to use the CPU"
+        )
+    return count
 
 
 def usable_cpus() -> list[int]:

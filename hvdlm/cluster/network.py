@@ -53,9 +53,8 @@ def meet(launch: Launch, timeout: float, noun: str = "rank") -> tuple[Store, str
     advice = f"check that it runs, and that MASTER_ADDR (or --master) is {noun} 0's address as this host sees it"
     address = "127.0.0.1" if serves else waiting.until(lambda: _knock(launch, noun), advice)
     try:
-        server = TCPStore(
-            address, launch.port, is_master=serves, timeout=timedelta(seconds=timeout), wait_for_workers=False
-        )
+        limit = timedelta(seconds=timeout)
+        server = TCPStore(address, launch.port, None, serves, limit, wait_for_workers=False, multi_tenant=True)
     except RuntimeError as error:
         raise UserError(
             f"cannot {'listen on' if serves else 'use'} {place}: another program or job seems to have that port; "
@@ -67,13 +66,16 @@ def meet(launch: Launch, timeout: float, noun: str = "rank") -> tuple[Store, str
             raise UserError(f"{noun} {launch.rank} has joined {place} twice; give each its own RANK or --node-rank")
         store.set(f"member/{launch.rank}", json.dumps([source_address(address), launch.size]))
         if (size := json.loads(store.get("member/0"))[1]) != launch.size:
-            raise UserError(f"{noun} 0 expects {size} {noun}s and this one {launch.size}; match WORLD_SIZE or --nodes")
-        keys = [f"member/{rank}" for rank in range(launch.size)]
+            store.set("refusal", f"{noun} 0 expects {size} {noun}s, and {noun} {launch.rank} {launch.size}")
+        else:
+            store.set(f"ready/{launch.rank}", "")
 
         def everyone() -> list[str]:
-            if missing := [str(rank) for rank, key in enumerate(keys) if not store.check([key])]:
+            if store.check(["refusal"]):
+                raise UserError(f"{store.get('refusal').decode()}; give all the same WORLD_SIZE or --nodes")
+            if missing := [str(rank) for rank in range(launch.size) if not store.check([f"ready/{rank}"])]:
                 raise _NotYet(f"{noun} {', '.join(missing)} to join at {place}")
-            return [json.loads(store.get(key))[0] for key in keys]
+            return [json.loads(store.get(f"member/{rank}"))[0] for rank in range(launch.size)]
 
         addresses = waiting.until(everyone, f"start every {noun} with this host's address and port, past any firewall")
     except RuntimeError as error:

@@ -15,7 +15,7 @@ import torch
 
 from hvdlm.cluster import hosts, launch, network
 from hvdlm.cluster.launch import Launch
-from hvdlm.errors import UserError
+from hvdlm.errors import RunError, UserError
 
 
 @dataclass(frozen=True)
@@ -59,13 +59,15 @@ def spawn(layout: Layout, command: Sequence[str], status: Path | None, env: Mapp
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+    from torch.distributed.elastic.rendezvous import RendezvousError
 
     ranks, node = plan(layout, env, torch.cuda.device_count())
     if node.size == 1:
         with socket.create_server(("127.0.0.1", 0)) as probe:
             node = replace(node, master="127.0.0.1", port=probe.getsockname()[1])
     else:
-        _wait_for_hosts(node, timeout)
+        # torchrun would wait in silence, and end in a traceback. So meet first; it then shares the open store.
+        _meeting = network.meet(node, timeout, "node")
     for name in [name for name in os.environ if name.startswith("PET_")]:
         del os.environ[name]  # torchrun would take them for flags
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, hosts.usable_cores() // ranks)))  # torchrun would set 1
@@ -73,6 +75,7 @@ def spawn(layout: Layout, command: Sequence[str], status: Path | None, env: Mapp
     with tempfile.TemporaryDirectory(prefix="hvdlm-") as folder:
         flags = {"nnodes": node.size, "node-rank": node.rank, "nproc-per-node": ranks, "master-addr": node.master}
         flags.update({"master-port": node.port, "log-dir": folder, "signals-to-handle": "SIGTERM,SIGINT,SIGUSR1"})
+        flags["rdzv-conf"] = f"timeout={max(60, round(timeout))}"
         try:
             run.run(run.parse_args([*(f"--{name}={value}" for name, value in flags.items()), "-m", *command]))
         except ChildFailedError as error:
@@ -83,15 +86,8 @@ def spawn(layout: Layout, command: Sequence[str], status: Path | None, env: Mapp
                     with suppress(psutil.Error):
                         child.send_signal(signal.SIGKILL)
                 return 128 + error.sigval
+        except (RuntimeError, RendezvousError) as error:
+            raise RunError(f"another host left while the job was starting ({error}); see its message") from error
         finally:
             logging.disable(logging.NOTSET)
     return 0
-
-
-def _wait_for_hosts(node: Launch, timeout: float) -> None:
-    """torchrun would wait in silence, and end in a traceback. So meet first, and then leave the port to it."""
-    store, _ = network.meet(node, timeout, "node")
-    with suppress(RuntimeError):  # host 0 may close the store as soon as it has read this
-        store.set(f"left/{node.rank}", "")
-    if node.rank == 0:
-        store.wait([f"left/{rank}" for rank in range(node.size)])

@@ -28,15 +28,16 @@ class Batch:
 
 
 def divide(lengths: NDArray[np.int64], weights: Sequence[float]) -> NDArray[np.int64]:
-    """The rank of each sequence: longest first, each to the rank with the least tokens for its weight."""
+    """The rank of each sequence: longest first, each to the rank that would be done with it soonest."""
     owners = np.zeros(len(lengths), np.int64)
     if len(weights) > 1:
-        loads = [(0.0, -weight, rank) for rank, weight in enumerate(weights)]
-        heapq.heapify(loads)
-        for index in np.argsort(-lengths, kind="stable").tolist():
-            load, tie, rank = loads[0]
+        heaps = {weight: [(0, rank) for rank, w in enumerate(weights) if w == weight] for weight in weights}
+        order = np.argsort(-lengths, kind="stable")
+        for index, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
+            _, weight = min(((heap[0][0] + length) / weight, weight) for weight, heap in heaps.items())
+            load, rank = heaps[weight][0]
+            heapq.heapreplace(heaps[weight], (load + length, rank))
             owners[index] = rank
-            heapq.heapreplace(loads, (load + int(lengths[index]) / weights[rank], tie, rank))
     return owners
 
 

@@ -6,12 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 from torch import Tensor
 
 from hvdlm import files
-from hvdlm.checkpoint.format import WEIGHTS, Checkpoint
+from hvdlm.checkpoint.format import WEIGHTS, Checkpoint, write_tensors
 from hvdlm.config import ModelConfig
 from hvdlm.errors import UserError
 from hvdlm.model.layers import EPSILON, THETA
@@ -40,11 +38,7 @@ def export_hf(checkpoint: Checkpoint, output: Path) -> None:
         (folder / "tokenizer.json").write_text(converted.to_str(), encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(_tokenizer_config(config, tokenizer), indent=1))
         (folder / "config.json").write_text(json.dumps(_model_config(config, tokenizer), indent=1))
-        try:
-            save_file(_weights(checkpoint.tensors(WEIGHTS), config), folder / WEIGHTS, {"format": "pt"})
-        except SafetensorError as error:
-            raise OSError(f"cannot write {output}: {error}") from error
-        (folder / WEIGHTS).chmod((folder / "config.json").stat().st_mode)
+        write_tensors(folder / WEIGHTS, _weights(checkpoint.tensors(WEIGHTS), config))
 
 
 def _model_config(config: ModelConfig, tokenizer: Tokenizer) -> dict[str, Any]:

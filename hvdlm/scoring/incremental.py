@@ -64,7 +64,8 @@ def read(model: Transformer, tokens: Sequence[int], start: int = 0) -> State:
     def attend(qkv: Tensor, layer: int) -> Tensor:
         by_head = qkv.permute(1, 2, 0, 3)
         layers.append(by_head[1:])
-        return F.scaled_dot_product_attention(*by_head[:, None], is_causal=True)[0].transpose(0, 1).flatten(1)
+        q, k, v = by_head[:, None]
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True)[0].transpose(0, 1).flatten(1)
 
     if not tokens:
         return State(start=start)

@@ -12,6 +12,7 @@ from torch import Tensor
 from hvdlm.checkpoint import store
 from hvdlm.checkpoint.models import load_model
 from hvdlm.cluster.communicator import Communicator
+from hvdlm.cluster.hosts import gpu_count
 from hvdlm.errors import UserError
 from hvdlm.model.transformer import Transformer
 from hvdlm.scoring import incremental, perplexity, sampling
@@ -29,7 +30,7 @@ def load(model: str | os.PathLike[str], device: str | torch.device | None = None
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
-    gpus = torch.cuda.device_count()
+    gpus = 0 if str(name) == "cpu" else gpu_count()
     text = str(name or ("cuda" if gpus else "cpu"))
     text = f"cuda:{torch.cuda.current_device()}" if text == "cuda" and gpus else text
     if text not in (known := ["cpu", *(f"cuda:{index}" for index in range(gpus))]):

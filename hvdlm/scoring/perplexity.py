@@ -1,6 +1,7 @@
 """Perplexity, divided among the ranks of a job."""
 
 import math
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import astuple, dataclass
 from itertools import islice
@@ -78,12 +79,13 @@ def of_file(
 ) -> Perplexity:
     """Of text, or of an HDF5 corpus. `owner` names the model in errors."""
     sample: list[str] = []
+    regular = path != "-" and os.path.isfile(path)
 
     def blocks() -> Iterator[Encoded]:
         if is_hdf5(path):
             yield from read_hdf5(path, tokenizer, owner, comm.rank, comm.size)
-        elif path != "-" or comm.rank == 0:  # launchers give standard input to one rank at most
-            step = 1 if path == "-" else comm.size
+        elif regular or comm.rank == 0:  # a pipe can have one reader only
+            step = comm.size if regular else 1
             for chunk in chunks(islice(read_records(path, form), comm.rank, None, step)):
                 sample[:] = sample or chunk
                 yield tokenizer.encode_all(chunk)

@@ -25,7 +25,7 @@ def header(tokenizer: Tokenizer) -> dict[str, Any]:
 
 def restore(stored: dict[str, Any], data: bytes) -> Tokenizer:
     ids = Ids(stored["bos"], stored["eos"], stored["unk"], stored["size"])
-    return _KINDS[stored["kind"]](data, ids)  # type: ignore[abstract]
+    return _KINDS[stored["kind"]](data, ids)
 
 
 def from_file(path: Path, specials: Specials, codes: Path | None = None) -> Tokenizer:
@@ -34,6 +34,12 @@ def from_file(path: Path, specials: Specials, codes: Path | None = None) -> Toke
         data = path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot read the tokenizer {path}: {error.strerror}; check --tokenizer") from error
+    if codes:
+        vocabulary = _text_lines(path)
+        if vocabulary and vocabulary[0].startswith("#version:"):
+            raise UserError(f"{path} holds BPE codes; give it as --bpe-codes, and the vocabulary as --tokenizer")
+        table = parse_table(vocabulary, str(path))
+        return SubwordNmt.from_codes(_text_lines(codes) or [""], str(codes), table, specials)
     if re.match(rb"\n.\n.{1,100}?\x15", data, re.DOTALL):  # protobuf: the first piece, then its score
         try:
             return SentencePieces(data, specials)
@@ -53,8 +59,6 @@ def from_file(path: Path, specials: Specials, codes: Path | None = None) -> Toke
     if text.startswith('{"subword-nmt": true'):
         return SubwordNmt(json.dumps(json.loads(text), ensure_ascii=False).encode(), specials)
     table = parse_table(lines, str(path))
-    if codes:
-        return SubwordNmt.from_codes(_text_lines(codes) or [""], str(codes), table, specials)
     for mark, remedy in [("▁", "give its sentencepiece .model"), ("@@", "add its merges with --bpe-codes")]:
         if sum(mark in piece for piece in table) > len(table) / 10:
             raise UserError(f"{path} lists subword pieces, but not how to split words into them; {remedy}")

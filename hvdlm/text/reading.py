@@ -2,11 +2,9 @@
 
 import codecs
 import json
-import lzma
 import os
 import re
 import sys
-import zlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass
@@ -80,17 +78,12 @@ def read_lines(path: str, encoding: str = "utf-8", progress: Progress | None = N
                 yield line
         except UnicodeError as error:
             raise UserError(f"{name} is not {encoding} at or after line {number + 1}; check --encoding") from error
-        except Exception as error:
-            # Each of xopen's optional decompressors has an error class of its own.
-            if isinstance(error, EOFError | OSError | lzma.LZMAError | zlib.error) or _is_codec_error(error):
-                raise UserError(
-                    f"{name} is truncated or damaged after line {number} ({error}); fetch or compress it again"
-                ) from error
+        except UserError:
             raise
-
-
-def _is_codec_error(error: Exception) -> bool:
-    return any(library in type(error).__module__ for library in ("zstd", "isal", "zlib"))
+        except Exception as error:  # each of xopen's decompressors has an error class of its own
+            raise UserError(
+                f"{name} is truncated or damaged after line {number} ({error}); fetch or compress it again"
+            ) from error
 
 
 def _open(path: str) -> BinaryIO:

@@ -117,7 +117,8 @@ class Tokenizer(ABC):
     @cached_property
     def pieces(self) -> list[str]:
         """A name for each id."""
-        names = {self.ids.unk: "<unk>", self.ids.eos: "</s>", **{i: piece for piece, i in self.table.items()}}
+        names = {self.ids.unk: "<unk>", self.ids.eos: "</s>"}
+        names.update((i, piece) for piece, i in self.table.items())
         return [names.get(i, f"<unused{i}>") for i in range(self.ids.size)]
 
     @cached_property
@@ -151,7 +152,10 @@ class Tokenizer(ABC):
                 skipped += 1
                 continue
             word_count += len(words)
-            byte_count += len(" ".join(words).encode()) + 1
+            try:
+                byte_count += len(" ".join(words).encode()) + 1
+            except UnicodeEncodeError:
+                raise UserError(f"{record[:40]!r} is not valid Unicode; give the text as UTF-8") from None
             ids = b"".join(map(lookup, words)) if self.by_word else array("i", self._encode_words(words)).tobytes()
             packed.append(ids + end)
         lengths = np.fromiter(map(len, packed), np.int64, len(packed)) // len(end)

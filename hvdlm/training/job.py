@@ -16,6 +16,7 @@ from hvdlm.model.transformer import Transformer
 from hvdlm.scoring.perplexity import measure
 from hvdlm.training.corpora import Corpora
 from hvdlm.training.feed import Feed
+from hvdlm.training.lock import RunLock
 from hvdlm.training.meter import Meter
 from hvdlm.training.report import Reporter, rates
 from hvdlm.training.requests import Watch
@@ -33,6 +34,7 @@ class Lead:
     watch: Watch
     reporter: Reporter
     profiler: torch.profiler.profile | None
+    lock: RunLock
 
 
 @dataclass
@@ -82,8 +84,10 @@ class Job:
         state.totals = Totals()
         history = [record["dev_ppl"] for record in state.records if "dev_ppl" in record]
         state.lr_factor = newbob(self.config.optim, state.lr_factor, history)
-        if self.lead:
-            self.lead.reporter.sub_epoch(record)
+        with self.comm.together():
+            if self.lead:
+                self.lead.lock.check()
+                self.lead.reporter.sub_epoch(record)
         return record.get("dev_ppl")
 
     def _evaluate(self) -> list[dict[str, Any]]:

@@ -98,8 +98,8 @@ class RunLock:
 
     def check(self) -> None:
         """A job that was frozen for long may find that another has taken over."""
-        if self._held() and not self._is_mine():
-            raise RunError(f"another job has taken {self._run_dir} over while this one was frozen; let that one go on")
+        if not self._is_mine():
+            raise RunError(f"{self._run_dir} was deleted, or taken over by another job; resume whichever is left")
 
     def release(self) -> None:
         self._released.set()

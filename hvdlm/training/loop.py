@@ -34,7 +34,7 @@ def train(job: Job) -> str:
                 reason = "finished"
             dev_ppl = job.end_sub_epoch(lr) if step.ends_sub_epoch else None
             # Amid non-finite steps the weights are suspect, and must not push good checkpoints out.
-            if reason or not outcome.failing or Request.SAVE_FAILED in outcome.requests:
+            if reason or step.ends_sub_epoch or not outcome.failing or Request.SAVE_FAILED in outcome.requests:
                 job.save(dev_ppl, wait=bool(reason))
             if reason:
                 return reason

@@ -27,6 +27,7 @@ class _Usage:
     waited: float = 0.0
     tokens: int = 0
     padding: int = 0
+    all_tokens: int = 0
 
 
 class Meter:
@@ -49,6 +50,7 @@ class Meter:
             self._usage.data += time.perf_counter() - asked
             self._usage.tokens += work.tokens
             self._usage.padding += work.padding
+            self._usage.all_tokens += work.step.tokens
             yield work
             asked = time.perf_counter()
 
@@ -60,7 +62,7 @@ class Meter:
         return Totals(seconds=now[0] - before[0], bytes_sent=now[2] - before[2], collectives=now[3] - before[3])
 
     def usage(self) -> dict[str, Any]:
-        """This rank's figures since the last call."""
+        """Since the last call: the tokens of all ranks, and where this rank's time went."""
         usage, self._usage = self._usage, _Usage()
         data, waited = (min(1.0, part / usage.seconds) for part in (usage.data, usage.waited))
         if self._device.type == "cuda":
@@ -68,6 +70,8 @@ class Meter:
         else:
             memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
         return {
+            "tokens": usage.all_tokens,
+            "tokens_per_second": usage.all_tokens / usage.seconds,
             "data_share": data,
             "compute_share": max(0.0, 1 - data - waited),
             "wait_share": waited,

@@ -2,7 +2,6 @@
 
 import logging
 import time
-from typing import Any
 
 from tqdm import tqdm
 
@@ -41,27 +40,30 @@ class Reporter:
         self._start = time.monotonic(), done
         self._next_line, self._lines = self._start[0] + _FIRST_LINE, 0
         self._recent, self._recorded_step, self._advised = Totals(), 0, False
+        self._bytes_sent, self._recorded_at = 0, self._start[0]
         self._bar = tqdm(total=1.0, initial=done, disable=None, leave=False, dynamic_ncols=True,
                          bar_format="{percentage:3.0f}%|{bar}| {desc}")  # fmt: skip
 
     def step(self, state: RunState, outcome: Outcome, lr: float, done: float, pausing: bool) -> None:
         self._recent.add(outcome.totals)
+        self._bytes_sent += outcome.totals.bytes_sent
         if outcome.totals.skipped_steps:
             log.warning("step %d: skipped %d non-finite step(s)", state.step, outcome.totals.skipped_steps)
         now, every = time.monotonic(), self._config.log.every_steps
         line_due = now > self._next_line
-        due = pausing or line_due or state.step // every > self._recorded_step // every
+        due = pausing or state.step // every > self._recorded_step // every
+        due |= line_due and now - self._recorded_at > _FIRST_LINE  # slow steps must not leave the user in the dark
         self._bar.update(done - self._bar.n)
         if not due or not outcome.totals.tokens:
             return
-        record = {"event": "step", "step": state.step, "progress": done, "lr": lr, "tokens": self._recent.tokens}
-        record.update(rates(self._recent), **self._meter.usage())
+        record: Record = {"event": "step", "step": state.step, "progress": done, "lr": lr, **rates(self._recent)}
+        record.update(self._meter.usage())
         if outcome.drift is not None:
             record["drift"] = outcome.drift
         if self._peak_rate:
-            record["mfu"] = self._recent.tokens / self._recent.seconds / self._peak_rate
+            record["mfu"] = record["tokens_per_second"] / self._peak_rate
         self._metrics.write(record)
-        self._recent, self._recorded_step = Totals(), state.step
+        self._recent, self._recorded_step, self._recorded_at = Totals(), state.step, now
         left = (now - self._start[0]) * (1 - done) / max(done - self._start[1], 1e-12)
         headline = "step {step:,}  loss {train_loss:.3f}  {tokens_per_second:,.0f} tokens/s".format(**record)
         headline += f"  {duration(left)} left"
@@ -70,15 +72,15 @@ class Reporter:
             self._line(f"{done:4.0%}  {headline}", record, now - self._start[0] + left)
             self._next_line, self._lines = now + min(_BETWEEN_LINES, 10 * (self._lines + 1)), self._lines + 1
 
-    def _line(self, headline: str, record: dict[str, Any], seconds: float) -> None:
+    def _line(self, headline: str, record: Record, seconds: float) -> None:
         if not self._lines:
             log.info("Expected duration: about %s", duration(seconds))
         details = "data {data_share:.0%}, compute {compute_share:.0%}, waiting {wait_share:.0%}".format(**record)
         details += f"; peak {record['peak_memory_bytes'] / 1e9:.2f} GB"
         if "mfu" in record:
             details += f"; MFU {record['mfu']:.0%}"
-        if record["bytes_sent"]:
-            details += f"; sent {record['bytes_sent'] / 1e6:,.1f} MB"
+        if self._bytes_sent:
+            details += f"; {self._bytes_sent / 1e6:,.0f} MB sent"
         if "drift" in record:
             details += f"; drift {record['drift']:.2f}"
         log.info("%s  (%s)", headline, details, extra={"beside_bar": not self._bar.disable})

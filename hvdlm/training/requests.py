@@ -5,7 +5,7 @@ import signal
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
@@ -26,7 +26,8 @@ STOPS = (Request.STOP_FILE, Request.SIGNAL, Request.TIME)
 class Signals:
     """Turns SIGTERM, SIGINT and SIGUSR1 into a flag. A second SIGINT leaves at once."""
 
-    def __init__(self) -> None:
+    def __init__(self, leave: Callable[[], object] = lambda: None) -> None:
+        self._leave = leave
         self.received: list[int] = []
 
     @contextmanager
@@ -43,6 +44,7 @@ class Signals:
     def _handle(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT:
             if number in self.received:
+                self._leave()
                 raise KeyboardInterrupt
             os.write(2, b"\nStopping after a checkpoint; press Ctrl-C again to leave at once\n")
         self.received.append(number)

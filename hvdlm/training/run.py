@@ -38,8 +38,8 @@ def run(given: Settings, env: Mapping[str, str], signals: Signals, started: floa
             return reason
         job = start.prepare(config, deadline(config.train.max_minutes, started, env))
         reason = train(job)
-        if job.lead and job.lead.watch.stop_file.exists():
-            job.lead.watch.stop_file.unlink()
+        if job.lead and reason in (Request.STOP_FILE.value, "finished"):
+            job.lead.watch.stop_file.unlink(missing_ok=True)
         if cluster.leads_host and reason == "finished":
             log.info("Finished at step %d. The model is in %s", job.state.step, config.run_dir)
         elif cluster.leads_host:

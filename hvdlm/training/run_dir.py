@@ -32,9 +32,10 @@ class RunDir:
         stack.callback(self.lock.release)
 
     def begin(self, config: Config, state: RunState) -> None:
-        (self.path / "checkpoints").mkdir(exist_ok=True)
         store.tidy(self.path, state.step)
-        files.write_text(self.path / "config.yaml", overrides.to_yaml(config))
+        header = f"{store.RUN_HEADER} These were the settings of its latest start; a resume reads the checkpoint's.\n"
+        files.write_text(self.path / "config.yaml", header + overrides.to_yaml(config))
+        (self.path / "checkpoints").mkdir(exist_ok=True)
         metrics.restore(self.path, state.step, state.records)
         self._notes.open(self.path / "train.log")
 

@@ -43,18 +43,19 @@ class Start:
                 self.folder = RunDir(self.run_dir, self.stack)
                 self.checkpoint = store.newest(self.run_dir)
                 base = resume.inherited(self.run_dir, self.checkpoint, given)
-                if len(base.get("sync.rank_weights") or []) != comm.size:  # they were for other ranks
-                    base.pop("sync.rank_weights", None)
         base, stored = comm.broadcast_json([base, self.checkpoint and self.checkpoint.run], "stored")
         with comm.together():
             config = overrides.build({**base, **given})
+            if len(weights := config.sync.rank_weights) != comm.size and weights == base.get("sync.rank_weights"):
+                config = overrides.build({**base, **given, "sync.rank_weights": []})  # they were for other ranks
             if self.checkpoint:
                 resume.check_settings(config, self.checkpoint)
             config.check()
         self.state = RunState.from_json(stored) if stored else RunState()
         comm.timeout = config.sync.timeout_seconds
         comm.remedy = f"run the same command again, or with just {shlex.quote(f'run_dir={config.run_dir}')}, to resume"
-        if self.state.step and self._is_finished(config) and not given.keys() & {"data.train", "data.dev"}:
+        idle = self._is_finished(config) and not given.keys() & {"data.train", "data.dev"}
+        if all(comm.gather_json(idle, "idle")):
             return config  # its corpus may be long gone
         scratch = Path(self.stack.enter_context(tempfile.TemporaryDirectory(prefix="hvdlm-")))
         self.corpora = open_corpora(config, comm, scratch)
@@ -118,7 +119,9 @@ class Start:
         reporter = Reporter(config, records, job.meter, job.feed.order.done(state.position), peak_rate)
         self.stack.callback(reporter.close)
         profiler = self.stack.enter_context(_profiler(run_dir / "trace.json")) if config.log.profile else None
-        return Lead(saver, Watch(run_dir / "STOP", config.checkpoint.every_minutes, end), reporter, profiler)
+        return Lead(
+            saver, Watch(run_dir / "STOP", config.checkpoint.every_minutes, end), reporter, profiler, self.folder.lock
+        )
 
     def _requests(self) -> set[Request]:
         requests = {Request.SIGNAL} if self.signals.received else set()

@@ -21,7 +21,13 @@ VERSIONS = sorted((ROOT / "tests/fixtures").glob("format-*"))
 SENTENCES = ["the red fox sees a stone", "a café hides the river", ""]
 RUNS = {
     "grad": ["data.train=[pieces.h5, {path: dev.h5, weight: 1.5}]", "data.dev=dev.h5", "model.max_len=16"],
-    "param": ["data.train=words.h5", "sync.reduce_type=param", "optim.name=adamw", "model.norm=layer", "model.bias=true"],
+    "param": [
+        "data.train=words.h5",
+        "sync.reduce_type=param",
+        "optim.name=adamw",
+        "model.norm=layer",
+        "model.bias=true",
+    ],
 }
 
 
@@ -60,7 +66,9 @@ def test_todays_format_has_a_fixture():
 
 def write_fixture(folder):
     choose = random.Random(0).choice
-    things = [f"{a} {b}{c}" for a in ("the", "a") for b in ("", "red ", "old ") for c in ("fox", "stone", "river", "café")]
+    things = [
+        f"{a} {b}{c}" for a in ("the", "a") for b in ("", "red ", "old ") for c in ("fox", "stone", "river", "café")
+    ]
     lines = [f"{choose(things)} {choose(['sees', 'hides', 'follows'])} {choose(things)}\n" for _ in range(90)]
     folder.mkdir()
     os.chdir(folder)
@@ -76,5 +84,7 @@ def write_fixture(folder):
     shutil.rmtree(copy)
 
 
-if __name__ == "__main__":  # python -m tests.checkpoint.test_released_formats tests/fixtures/format-CORPUS-CHECKPOINT-ORDER
+if (
+    __name__ == "__main__"
+):  # python -m tests.checkpoint.test_released_formats tests/fixtures/format-CORPUS-CHECKPOINT-ORDER
     write_fixture(Path(sys.argv[1]).absolute())

@@ -83,6 +83,18 @@ def test_an_absent_peer_is_named(rank, missing):
     assert f"Waiting for {missing}" in result.err
 
 
+def test_ranks_that_expect_other_sizes_all_leave():
+    first, second = rank_env(2)
+    for rank in [Rank([], first), Rank([], {**second, "WORLD_SIZE": "3"})]:
+        assert "WORLD_SIZE" in (result := rank.wait(30)).err or "rank 0" in result.err
+        assert result.status
+
+
+def test_a_finished_run_with_a_path_given_on_one_host_only(data):
+    train(2, *data.words)
+    assert "Nothing to do" in train(2, each={1: [f"data.train={data.train}"]}).err
+
+
 def test_an_absent_host_and_a_taken_port():
     flags = ["--nproc", 1, "--nodes", 2, "--node-rank", 1, "--master", f"127.0.0.1:{free_port()}"]
     Rank([*flags, "sync.timeout_seconds=1"]).wait(30).refused("node 0 at", "--master", status=1)

@@ -1,4 +1,5 @@
 import math
+import os
 import subprocess
 from itertools import pairwise
 from pathlib import Path
@@ -82,6 +83,7 @@ def test_missing_and_empty_text(cli, run):
     Path("empty.txt").write_text("\n")
     cli("ppl", run, "empty.txt").refused("empty.txt", "no sentence")
     cli("ppl", run, "missing.txt").refused("missing.txt")
+    cli("sample", run, "caf\udce9").refused("UTF-8")
     cli("score", run, "missing.txt").refused("missing.txt")
     cli("ppl", run, "empty.txt", "--device", "cuda:9").refused("cuda:9")
 
@@ -122,6 +124,9 @@ def test_averaging(cli, data, run):
     torch.testing.assert_close(mean, {name: (a[name] + b[name]) / 2 for name in a})
     assert cli("ppl", "mean", data.dev, "--json").json["ppl"] < 300
     cli("average", *paths, "mean").refused("exists")
+    os.mkfifo("pipe")
+    for output in (".", "pipe"):
+        cli("average", *paths, output).refused("cannot write")
     cli("train", *data.words, "run_dir=other", "train.stop_after_steps=1").ok()
     cli("average", run, "other", "mixed").refused("model.layers")
 

@@ -119,6 +119,7 @@ def test_subword_nmt_agrees_with_the_original(cli, data, corpus_of):
         corpus.words == len(" ".join(lines).split())
         and corpus.tokenizer.decode(corpus.tokenizer.encode(lines[0])) == lines[0]
     )
+    cli("dump", "out.txt", "swapped.h5", "--tokenizer", "codes", "--bpe-codes", "vocab").refused("--bpe-codes")
     alone = Corpus(corpus_of(lines, "alone", "--tokenizer", "codes")).tokenizer
     assert [alone.pieces[i] for i in alone.encode("the statement")] == original.process_line("the statement").split()
     cli("export", "out.h5", "written", "--format", "tokenizer").ok()

@@ -21,7 +21,11 @@ def on_both(hosts, command_for):
         Path(host.name).mkdir(exist_ok=True)
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
         jobs.append(subprocess.Popen(host.command(*command_for(rank)), cwd=host.name, **pipes))
-    outputs = [job.communicate(timeout=200) for job in jobs]
+    try:
+        outputs = [job.communicate(timeout=200) for job in jobs]
+    finally:
+        for job in jobs:
+            job.terminate()
     return [Result(job.returncode, *output).ok() for job, output in zip(jobs, outputs, strict=True)]
 
 

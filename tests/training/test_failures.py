@@ -195,9 +195,9 @@ def test_a_holder_on_another_host_is_judged_by_its_signs_of_life(monkeypatch):
         lock.RunLock(Path())
     holder._released.set()  # it falls silent
     successor = lock.RunLock(Path())
-    with pytest.raises(RunError, match="taken"):
-        holder.check()
     successor.release()
+    with pytest.raises(RunError, match="taken over"):
+        holder.check()
 
 
 def test_a_file_system_without_locks(data, tmp_path):

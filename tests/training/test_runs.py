@@ -108,6 +108,7 @@ def test_two_tokenizers_of_one_size_are_never_mixed(cli, data, run, corpus_of):
 
 def test_a_directory_of_the_users_is_not_overwritten(cli):
     Path("config.yaml").write_text("seed: 1 # mine\n")
+    Path("checkpoints").mkdir()
     cli("train", "config.yaml", "run_dir=.").refused("config.yaml")
     assert Path("config.yaml").read_text() == "seed: 1 # mine\n"
 

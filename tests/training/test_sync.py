@@ -140,6 +140,7 @@ def test_rank_weights_set_the_shares_and_keep_grad_exact(data):
     ends = dict(zip(data.corpus.offsets, data.corpus.offsets[1:], strict=False))
     assert sum(ends[start] - start for start in starts[0]) / data.tokens == pytest.approx(0.75, abs=0.03)
     same_weights("one", "two")
+    assert "rank_weights changes" in train(3, "run_dir=two", "sync.rank_weights=[3, 1]", "train.epochs=2").err
 
 
 def test_newbob_decides_alike_on_all_ranks(data, corpus_of):

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
@@ -89,3 +90,13 @@ def returnn_python() -> Path:
         (next(home.glob("lib/*/site-packages")) / "ours.pth").write_text(ours)
         subprocess.run([python, "-m", "pip", "install", "--quiet", RETURNN, "dm-tree"], check=True, stdout=sys.stderr)
     return python
+
+
+def returnn_tool(name: str) -> Path:
+    """RETURNN's tools come only in its source archive."""
+    home = returnn_python().parents[1]
+    if not any(home.glob("returnn-*/tools")):
+        options = ["--quiet", "--no-deps", "--no-binary=returnn", "--no-build-isolation", f"--dest={home}"]
+        subprocess.run([sys.executable, "-m", "pip", "download", *options, RETURNN], check=True, stdout=sys.stderr)
+        shutil.unpack_archive(next(home.glob("returnn-*.tar.gz")), home)
+    return next(home.glob("returnn-*/tools")) / name

@@ -17,7 +17,18 @@ import numpy as np
 import psutil
 
 from hvdlm.text.reading import read_lines
-from tools.bench.common import parser, pinned, ratio, report, returnn_python, run_together, scratch, script, spread
+from tools.bench.common import (
+    parser,
+    pinned,
+    ratio,
+    report,
+    returnn_python,
+    returnn_tool,
+    run_together,
+    scratch,
+    script,
+    spread,
+)
 
 _SENTENCEPIECE = """
 import sys, time, sentencepiece
@@ -53,7 +64,7 @@ def speed(text: Path, model: Path, folder: Path, rounds: int, with_returnn: bool
     }
     if with_returnn:
         python, vocabulary = returnn_python(), {"class": "SentencePieces", "model_file": str(model), "add_eos": True}
-        tool = next(python.parents[1].glob("lib/*/site-packages/returnn/tools/hdf_dump.py"))
+        tool = returnn_tool("hdf_dump.py")
         dataset = {
             "class": "LmDataset",
             "corpus_file": str(text),

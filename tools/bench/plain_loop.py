@@ -19,7 +19,7 @@ from hvdlm.data.corpus import Corpus
 def batches(corpus: Corpus, size: int) -> list[list[torch.Tensor]]:
     """Of up to `size` real tokens, as ours are."""
     offsets, bos = corpus.offsets[:200_001].tolist(), corpus.tokenizer.ids.bos
-    sentences = [torch.tensor([bos, *corpus.tokens[a:b][:512]]) for a, b in pairwise(offsets)]
+    sentences = [torch.tensor([bos, *corpus.tokens[a:b][:512].tolist()]) for a, b in pairwise(offsets)]
     result: list[list[torch.Tensor]] = [[]]
     tokens = 0
     for sentence in sorted(sentences, key=len):

@@ -55,7 +55,7 @@ def returnn_command(corpus: Corpus, folder: Path, steps: int) -> list[object]:
     count = int(np.searchsorted(corpus.offsets, 2048 * (steps + 3)))
     with h5py.File(folder / "train.hdf", "w") as file:
         lengths = np.diff(corpus.offsets[: count + 1])
-        file["seqLengths"] = np.stack([0 * lengths, lengths], 1).astype(np.int32)
+        file["seqLengths"] = lengths[:, None].astype(np.int32)
         file["seqTags"] = np.array([f"{i}" for i in range(count)], "S8")
         file["targets/data/classes"] = corpus.tokens[: lengths.sum()].astype(np.int32)
         file["targets/labels/classes"] = np.array([f"{i}" for i in range(corpus.tokenizer.ids.size)], "S8")

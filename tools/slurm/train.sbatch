@@ -28,6 +28,6 @@ srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 --wait=0 \
     hvdlm-train --status-file "$status" "$@"
 
 # A STOP file and train.stop_after_steps are the user's wish to stop, and a failure would only repeat.
-case $(<"$status") in
+case $(cat "$status") in
     time_limit | signal) scontrol requeue "$SLURM_JOB_ID" ;;
 esac
