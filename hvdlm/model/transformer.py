@@ -47,7 +47,7 @@ class Block(nn.Module):
             gate, value = hidden.chunk(2, -1)
             hidden = F.silu(gate) * value
         else:
-            hidden = F.relu(hidden)
+            hidden = F.relu(hidden, inplace=True)
         return x + F.dropout(self.down(hidden), self.dropout, self.training)
 
 

@@ -32,7 +32,9 @@ from tools.bench.common import (
 )
 
 SKIP = 5
-MODEL = ["model.layers=4", "model.dim=128", "model.ffn_dim=344", "model.tie_embeddings=true", "model.qk_norm=false"]
+LLAMA = ["model.layers=4", "model.dim=128", "model.ffn_dim=344", "model.tie_embeddings=true", "model.qk_norm=false"]
+#: The baselines' own shape.
+CLASSIC = ["model.ffn_dim=512", "model.activation=relu", "model.norm=layer", "model.position=sinusoidal"]
 
 
 def product_rate() -> float:
@@ -72,13 +74,13 @@ def main() -> None:
     flags.add_argument("--rounds", type=int, default=5)
     flags.add_argument("--steps", type=int, default=40)
     args = flags.parse_args()
-    words = [*MODEL, f"data.train={args.corpus}", "optim.name=adamw", "optim.lr=0.001", f"log.every_steps={SKIP}"]
+    words = [*LLAMA, f"data.train={args.corpus}", "optim.name=adamw", "optim.lr=0.001", f"log.every_steps={SKIP}"]
     words += [f"train.stop_after_steps={args.steps}", "log.tensorboard=false"]
     plain = [sys.executable, "-m", "tools.bench.plain_loop", args.corpus, 4, 128, 4, 512, 2048, SKIP, args.steps]
-    speeds, parameters = defaultdict(list), {}
+    speeds, parameters, waiting = defaultdict(list), {}, []
     for _ in range(args.rounds):
         with scratch() as folder:
-            alone, first, second, pair = ([*TRAIN, *words, f"run_dir={folder / name}"] for name in "abcd")
+            alone, first, second, pair = ([*TRAIN, *words, *CLASSIC, f"run_dir={folder / name}"] for name in "abcd")
             before = product_rate()
             run_together([*pinned(0), *alone])
             model = load_model(store.find(folder / "a"))
@@ -92,15 +94,23 @@ def main() -> None:
                 result = baseline(command)
                 speeds[name].append(result["tokens_per_second"])
                 parameters[name] = int(result["parameters"])
+            run_together([*pinned(0), *TRAIN, *words, f"run_dir={folder / 'e'}"])
+            speeds["llama"].append(steady(folder / "e", SKIP))
             run_together(first, second)
             speeds["two lone jobs"].append(steady(folder / "b", SKIP) + steady(folder / "c", SKIP))
             run_together([*HOROVODRUN, 2, *pair, "train.batch_tokens=4096"])
             speeds["two ranks"].append(steady(folder / "d", SKIP))
+            waiting.append(steady(folder / "d", SKIP, "wait_share"))
     report("tokens a second", **{name: spread(values) for name, values in speeds.items()})
     report(
         "one core, against", **{name: ratio(speeds["hvdlm"], speeds[name]) for name in ("plain", "returnn", "limit")}
     )
-    report("two ranks against two lone jobs", **ratio(speeds["two ranks"], speeds["two lone jobs"]))
+    report("the Llama shape against the plain loop", **ratio(speeds["llama"], speeds["plain"]))
+    report(
+        "two ranks against two lone jobs",
+        **ratio(speeds["two ranks"], speeds["two lone jobs"]),
+        waiting=spread(waiting),
+    )
     report("model", parameters=parameters, padding_share=padding)
 
 
