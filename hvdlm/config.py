@@ -58,6 +58,13 @@ class ModelConfig(Section):
     embed_dim: int | None = Field(default=None, ge=2, description="A narrower embedding, projected up to dim.")
     tie_embeddings: bool = Field(default=False, description="Use the embedding as the output layer.")
 
+    def shape_difference(self, other: "ModelConfig") -> str | None:
+        """The first setting that keeps the two from sharing weights."""
+        for name, value in self:
+            if name not in ("dropout", "max_len") and value != getattr(other, name):
+                return f"model.{name} is {value}, against {getattr(other, name)}"
+        return None
+
 
 class TrainConfig(Section):
     epochs: int = Field(default=1, ge=1, description="Passes over the corpus.")

@@ -6,7 +6,6 @@ from pathlib import Path
 from hvdlm import files
 from hvdlm.checkpoint import format, store
 from hvdlm.checkpoint.format import WEIGHTS, Checkpoint, Contents
-from hvdlm.config import ModelConfig
 from hvdlm.errors import UserError
 from hvdlm.model.transformer import Transformer, outline
 
@@ -18,19 +17,11 @@ def load_model(checkpoint: Checkpoint) -> Transformer:
     return model.eval()
 
 
-def shape_difference(ours: ModelConfig, theirs: ModelConfig) -> str | None:
-    """The first setting that keeps the two from sharing weights."""
-    for name, value in ours:
-        if name not in ("dropout", "max_len") and value != getattr(theirs, name):
-            return f"model.{name} is {value}, against {getattr(theirs, name)}"
-    return None
-
-
 def average(models: Sequence[str], output: Path) -> list[Checkpoint]:
     checkpoints = [store.find(model) for model in models]
     first, tokenizer = checkpoints[0], checkpoints[0].tokenizer()
     for other in checkpoints[1:]:
-        if difference := shape_difference(other.config.model, first.config.model):
+        if difference := other.config.model.shape_difference(first.config.model):
             raise UserError(f"{other.path} differs from {first.path}: {difference}; average checkpoints of one run")
         if other.tokenizer().fingerprint != tokenizer.fingerprint:
             raise UserError(f"{other.path} and {first.path} have different tokenizers; average checkpoints of one run")

@@ -6,7 +6,6 @@ from pathlib import Path
 from hvdlm import overrides
 from hvdlm.checkpoint import store
 from hvdlm.checkpoint.format import Checkpoint
-from hvdlm.checkpoint.models import shape_difference
 from hvdlm.config import Config, flatten
 from hvdlm.data import order
 from hvdlm.errors import UserError
@@ -61,5 +60,5 @@ def check_data(config: Config, state: RunState, now: RunState) -> None:
 
 
 def check_init(config: Config, source: Checkpoint) -> None:
-    if difference := shape_difference(config.model, source.config.model):
+    if difference := config.model.shape_difference(source.config.model):
         raise UserError(f"{difference} in init_from={config.init_from}; leave the model's shape out, to inherit it")
