@@ -15,12 +15,21 @@ def _eager_on_cpu(x: Tensor) -> bool:
     return x.device.type == "cpu" and x.dtype == torch.float32 and not torch.compiler.is_compiling()
 
 
+def in_place(x: Tensor) -> bool:
+    """Whether results may overwrite their inputs, which no derivative needs, and so stay in the CPU's cache."""
+    return _eager_on_cpu(x) and not torch.is_grad_enabled()
+
+
+def inverse_rms(x: Tensor) -> Tensor:
+    return torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(EPSILON).rsqrt_()
+
+
 class _RmsNorm(torch.autograd.Function):
     """A few passes, where the CPU's composite `F.rms_norm` and its derivative make about twenty."""
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
-        scale = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(len(weight)).add_(EPSILON).rsqrt_()
+        scale = inverse_rms(x)
         unit = x * scale
         ctx.save_for_backward(unit, scale, weight)
         return unit * weight
@@ -40,6 +49,8 @@ class RmsNorm(nn.Module):
         self.weight = nn.Parameter(torch.ones(dim))
 
     def forward(self, x: Tensor) -> Tensor:
+        if in_place(x):
+            return (x * inverse_rms(x)).mul_(self.weight)
         if _eager_on_cpu(x):
             return _RmsNorm.apply(x, self.weight)
         return F.rms_norm(x.float(), self.weight.shape, self.weight, EPSILON).to(x.dtype)
@@ -62,8 +73,11 @@ def rotations(positions: Tensor, head_dim: int) -> Tensor:
 
 
 def rotate(qkv: Tensor, rotation: Tensor) -> Tensor:
-    """Rotary positions on adjacent pairs of [tokens, 3, heads, head_dim]."""
+    """Rotary positions on adjacent pairs of [tokens, 3, heads, head_dim], which it may overwrite."""
     pairs = qkv.unflatten(-1, (-1, 2))
+    if in_place(qkv):
+        torch.view_as_complex(pairs[:, :2]).mul_(torch.view_as_complex(rotation[:, :2]))
+        return qkv
     if _eager_on_cpu(qkv):
         return torch.view_as_real(torch.view_as_complex(pairs) * torch.view_as_complex(rotation)).flatten(-2)
     (x, y), (cos, sin) = pairs.unbind(-1), rotation.unbind(-1)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from hvdlm.config import ModelConfig
 from hvdlm.model.attention import Attention
-from hvdlm.model.layers import EPSILON, RmsNorm, rotate, rotations, sinusoids
+from hvdlm.model.layers import EPSILON, RmsNorm, in_place, inverse_rms, rotate, rotations, sinusoids
 
 
 def _norm(config: ModelConfig) -> nn.Module:
@@ -35,7 +35,10 @@ class Block(nn.Module):
     def before(self, x: Tensor, rotation: Tensor | None) -> Tensor:
         """[tokens, dim] to [tokens, 3, heads, head_dim]."""
         qkv = self.qkv(self.attention_norm(x)).unflatten(1, (3, self.heads, -1))
-        if self.q_norm and self.k_norm:
+        if self.q_norm and self.k_norm and in_place(qkv):
+            weights = torch.stack([self.q_norm.weight, self.k_norm.weight])[:, None].repeat(1, self.heads, 1)
+            qkv[:, :2].mul_(inverse_rms(qkv[:, :2])).mul_(weights)
+        elif self.q_norm and self.k_norm:
             q, k, v = qkv.unbind(1)
             qkv = torch.stack([self.q_norm(q), self.k_norm(k), v], 1)
         return qkv if rotation is None else rotate(qkv, rotation)
@@ -45,7 +48,7 @@ class Block(nn.Module):
         hidden = self.up(self.ffn_norm(x))
         if self.gated:
             gate, value = hidden.chunk(2, -1)
-            hidden = F.silu(gate) * value
+            hidden = F.silu(gate, inplace=True).mul_(value) if in_place(gate) else F.silu(gate) * value
         else:
             hidden = F.relu(hidden, inplace=True)
         return x + F.dropout(self.down(hidden), self.dropout, self.training)

@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from hvdlm.model.attention import Grouped, group_slack, positions_of
 from hvdlm.model.loss import log_probabilities
+from hvdlm.model.prefix_tree import PrefixTree
 from hvdlm.model.transformer import Transformer
 
 Array = NDArray[np.int64]
@@ -83,8 +84,9 @@ def _score(
     places = np.repeat(starts, lengths) + positions
     by_row = np.empty((2, rows.max() + 1), np.int64)
     by_row[:, rows] = inputs[places], positions
-    attention = Grouped.plan(lengths, 4 * group_slack(device), rows).moved(lambda tensor: tensor.to(device))
-    hidden = model(*torch.from_numpy(by_row).to(device), attention)
+    shared = len(rows) > 1.25 * by_row.shape[1]  # with less, the tree's masks cost more than they save
+    attention = PrefixTree.plan(lengths, rows) if shared else Grouped.plan(lengths, 4 * group_slack(device), rows)
+    hidden = model(*torch.from_numpy(by_row).to(device), attention.moved(lambda tensor: tensor.to(device)))
     new = places >= np.repeat(firsts, lengths)
     wanted = torch.from_numpy(np.stack([rows[new], targets[places[new]]])).to(device)
     result[places[new]] = log_probabilities(hidden, model.output_weight, model.output_bias, *wanted).cpu().numpy()

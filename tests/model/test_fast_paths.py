@@ -8,6 +8,7 @@ from hvdlm.data.batches import Batch
 from hvdlm.model.attention import Varlen, varlen_works
 from hvdlm.model.loss import backpropagate
 from hvdlm.model.transformer import Transformer
+from hvdlm.scoring.packed import token_log_probs
 from hvdlm.training.backprop import Backprop, static_size
 from hvdlm.training.optimizer import FlatParameters
 from tests.model import reference
@@ -70,6 +71,22 @@ def test_the_packed_model_equals_the_plain_one(shape, recompute):
 def test_16_bits_with_a_padded_vocabulary(dtype, tolerance, shape):
     model, flat = make(**SHAPES[shape])
     assert_matches_plain(model, flat, Backprop(model, TrainConfig(), dtype, 1), batch_of([30, 7]), tolerance)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("batch_tokens", [1, 150, 4096])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
+def test_scoring_shared_prefixes_equals_the_plain_model(shape, batch_tokens, device):
+    model, random = make(device, **SHAPES[shape])[0].eval(), np.random.default_rng(batch_tokens)
+    sentences = [random.integers(2, 2101, 100)]
+    for _ in range(24):  # each forks from an earlier one, and may only repeat or shorten it
+        parent = sentences[random.integers(len(sentences))]
+        stem = parent[: random.integers(len(parent) // 2, len(parent) + 1)]
+        sentences.append(np.concatenate([stem, random.integers(2, 2101, random.choice([0, 1, 40]))])[:127])
+    sentences = [np.append(sentence, 1) for sentence in sentences]
+    tokens, lengths = np.concatenate(sentences).astype(np.int32), np.array([len(s) for s in sentences])
+    plain = [reference.log_probs(model, np.append(0, s[:-1]))[range(len(s)), s].tolist() for s in sentences]
+    assert token_log_probs(model, tokens, lengths, 0, batch_tokens) == pytest.approx(np.concatenate(plain), abs=1e-4)
 
 
 def test_compiled_once_for_fifty_length_patterns():
