@@ -3,8 +3,8 @@
 import json
 import os
 import warnings
-from collections.abc import Callable
-from contextlib import redirect_stdout
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from datetime import timedelta
 from importlib.util import find_spec
@@ -108,6 +108,24 @@ class TorchEngine:
         dist.destroy_process_group()
 
 
+@contextmanager
+def _polite_threads() -> Iterator[None]:
+    """Threads started here do not pre-empt others when they wake.
+
+    On a host with no spare core, Gloo's event thread would pre-empt the holder of a lock, and then spin on that lock.
+    """
+    before = None
+    with suppress(OSError, AttributeError):  # only Linux has this policy, and a container may refuse it
+        if os.sched_getscheduler(0) == os.SCHED_OTHER:
+            os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+            before = os.SCHED_OTHER
+    try:
+        yield
+    finally:
+        if before is not None:
+            os.sched_setscheduler(0, before, os.sched_param(0))
+
+
 class HorovodEngine:
     name = "horovod"
 
@@ -115,7 +133,7 @@ class HorovodEngine:
         defaults = {
             "HOROVOD_FUSION_THRESHOLD": 0,  # fusion goes by timing, so it would vary the order of sums
             # In ms. Each collective waits about a cycle, and each cycle takes time from a core that may be computing.
-            "HOROVOD_CYCLE_TIME": 10 if launch.gpu is None else 2,
+            "HOROVOD_CYCLE_TIME": 3,
             "HOROVOD_GLOO_TIMEOUT_SECONDS": max(60, round(timeout)),  # bounds the start; the heartbeat does the rest
             "HOROVOD_STALL_CHECK_TIME_SECONDS": round(stall_limit(timeout) / 2),
             "HOROVOD_STALL_SHUTDOWN_TIME_SECONDS": round(stall_limit(timeout)),
@@ -125,7 +143,8 @@ class HorovodEngine:
             os.environ.setdefault(variable, str(value))
         self._hvd = hvd = import_horovod()
         self.size, self.interface = launch.size, os.environ.get("HOROVOD_GLOO_IFACE", "chosen by MPI")
-        hvd.init()
+        with _polite_threads():
+            hvd.init()
         if (hvd.rank(), hvd.size()) != (launch.rank, launch.size):
             raise UserError(
                 f"{launch.launcher} started {launch.size} ranks, but Horovod sees {hvd.size()}; "
