@@ -63,23 +63,27 @@ def measure(
 def plot(rows: list[dict[str, Any]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(10, 3.6), layout="constrained")
-    left, right = figure.subplots(1, 2)
-    four = [row for row in rows if row["ranks"] == 4 and not row["settings"]]
-    for mode in dict.fromkeys(row["mode"] for row in four):
-        mine = [row for row in four if row["mode"] == mode]
-        left.plot([row["bytes_sent"] / 1e6 for row in mine], [row["dev_ppl"] for row in mine], "o", label=mode)
-    left.set(xscale="log", xlabel="MB sent by a rank in the epoch", ylabel="Dev perplexity", title="4 ranks")
-    left.legend()
-    left.grid(alpha=0.3)
+    figure = Figure(figsize=(12, 3.6), layout="constrained")
+    by_bytes, by_ranks, by_time = figure.subplots(1, 3)
+    local = sorted((row for row in rows if not row["link"] and row["ranks"] > 1), key=lambda row: row["ranks"])
+    colors = {mode: f"C{index}" for index, mode in enumerate(MODES)}
+    for mode in (mode for mode in MODES if any(row["mode"] == mode for row in local)):
+        four = [(r["bytes_sent"] / 1e6, r["dev_ppl"]) for r in local if r["mode"] == mode and r["ranks"] == 4]
+        first = [(r["ranks"], r["dev_ppl"]) for r in local if r["mode"] == mode and r["seed"] == 0]
+        by_bytes.plot(*zip(*four, strict=True), "o", color=colors[mode], label=mode)
+        by_ranks.plot(*zip(*first, strict=True), "o-", color=colors[mode])
+    by_bytes.set(xscale="log", xlabel="MB sent by a rank in the epoch", ylabel="Dev perplexity", title="On 4 ranks")
+    by_ranks.set(xticks=[2, 4, 8], xlabel="Ranks", title="By the number of ranks")
+    by_bytes.sharey(by_ranks)
+    by_bytes.legend()
+    for axes in (by_bytes, by_ranks):
+        axes.grid(alpha=0.3)
     if linked := [row for row in rows if row["link"]]:
-        names = ["one host" if row["ranks"] == 1 else f"two hosts, {row['mode']}" for row in linked]
-        bars = right.barh(names, [row["seconds"] for row in linked], color="grey")
-        right.bar_label(
-            bars, [f"perplexity {row['dev_ppl']:.1f}" for row in linked], label_type="center", color="white"
-        )
-        right.set(xlabel="Seconds for the epoch", title=f"Over {linked[0]['link']}")
-    figure.savefig(path, dpi=110)
+        names = ["one host" if row["ranks"] == 1 else f"two hosts,\n{row['mode']}" for row in linked]
+        bars = by_time.barh(names, [row["seconds"] for row in linked], color="grey")
+        by_time.bar_label(bars, [f"perplexity {r['dev_ppl']:.1f}" for r in linked], label_type="center", color="white")
+        by_time.set(xlabel="Seconds for the epoch", title=f"Over {linked[0]['link']}")
+    figure.savefig(path, dpi=100)
 
 
 def main() -> None:
@@ -102,7 +106,7 @@ def main() -> None:
                 print(json.dumps(rows[-1]), file=file)
             report("one epoch", **rows[-1])
     if args.plot:
-        plot(rows, args.plot)
+        plot([row for row in rows if row["settings"] == args.set], args.plot)
 
 
 if __name__ == "__main__":
