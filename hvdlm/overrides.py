@@ -74,9 +74,11 @@ def from_file(path: Path) -> Settings:
         content = _parse(path.read_bytes(), str(path))
     except OSError as error:
         raise UserError(f"cannot read the config {path}: {error.strerror}; give a YAML file or key=value") from error
-    if not isinstance(content, dict | None):
+    if content is None:
+        raise UserError(f"the config {path} is empty; write settings into it, or leave it out for the defaults")
+    if not isinstance(content, dict):
         raise UserError(f"{path} is not a config: it should hold `key: value` lines, as --print-config shows")
-    return from_mapping(content or {}, f" in {path}")
+    return from_mapping(content, f" in {path}")
 
 
 def from_mapping(mapping: Mapping[str, Any], where: str = "") -> Settings:

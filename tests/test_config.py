@@ -136,3 +136,8 @@ def test_the_docs_name_only_what_exists(page):
         }
     for link in re.findall(r"\]\(([^)#:]+)[)#]", text):
         assert (page.parent / link).exists()
+
+
+def test_an_empty_config_is_not_taken_for_the_defaults(cli):
+    Path("lost.yaml").write_text("\n")
+    cli("train", "lost.yaml").refused("lost.yaml is empty")

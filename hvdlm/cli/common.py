@@ -3,6 +3,7 @@
 import argparse
 import functools
 import gc
+import io
 import json
 import math
 import os
@@ -102,6 +103,8 @@ def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[...,
 
     @functools.wraps(body)
     def main(argv: Sequence[str] | None = None) -> int:
+        if isinstance(sys.stdout, io.TextIOWrapper):  # what we print is read as UTF-8 again, whatever the locale
+            sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         try:
             with notes():
                 status = body(argv) or 0
@@ -145,6 +148,16 @@ def import_torch() -> None:
 
         gc.freeze()
         gc.enable()
+
+
+def load_model(args: argparse.Namespace) -> "LanguageModel":
+    """Of `Parser.add_model`. A command may tune its process, which `hvdlm.load` must leave alone."""
+    import_torch()
+    from hvdlm.cluster.hosts import keep_freed_memory
+    from hvdlm.scoring.lm import load
+
+    keep_freed_memory()
+    return load(args.model, args.device)
 
 
 def warn_of_mismatch(lm: "LanguageModel", name: str, texts: Sequence[str]) -> None:

@@ -4,7 +4,7 @@ import os
 from collections.abc import Sequence
 
 from hvdlm.checkpoint import store
-from hvdlm.cli.common import Parser, command, print_rows, text_format
+from hvdlm.cli.common import Parser, command, import_torch, print_rows, text_format
 from hvdlm.errors import UserError
 
 
@@ -21,6 +21,7 @@ def parser() -> Parser:
 def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
     form = text_format(args)
+    import_torch()
     from hvdlm.checkpoint.models import load_model
     from hvdlm.cluster.communicator import shared
     from hvdlm.cluster.connect import connect

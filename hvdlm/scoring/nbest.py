@@ -1,8 +1,10 @@
 """Reading n-best lists and references."""
 
+import csv
 import math
 import re
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -36,12 +38,22 @@ def read_nbest(path: str, encoding: str) -> NBest:
 def _tsv_rows(path: str, encoding: str) -> Iterator[tuple[str, str, int, str, str]]:
     for number, line in enumerate(read_lines(path, encoding), 1):
         where = f"{display_name(path)}, line {number}"
-        fields = [field.strip() for field in line.replace("\ufeff", "").split("\t", 3)]
+        fields = [field.strip() for field in _cells(line.replace("\ufeff", ""))]
         if not any(fields) or [field.lower() for field in fields[1:3]] == ["rank", "score"]:
             continue
-        if len(fields) < 3 or len(fields[0].split()) != 1 or not fields[1].isdecimal():
-            raise UserError(f"{where}: expected id, rank, score and words, separated by tabs; mend the line")
-        yield where, fields[0], int(fields[1]), fields[2], "".join(fields[3:])
+        if len(fields) < 3 or len(fields[0].split()) != 1:
+            raise UserError(f"{where}: {line.strip()[:40]!r} is not id, rank, score and words between tabs; mend it")
+        if not fields[1].isdecimal():
+            raise UserError(f"{where}: the rank {fields[1]!r} is not a whole number; write one such as 1")
+        yield where, fields[0], int(fields[1]), fields[2], " ".join(fields[3:])
+
+
+def _cells(line: str) -> list[str]:
+    """R quotes every name, and pandas doubles the quotes in a cell. Other quotes belong to the hypothesis."""
+    if line.startswith('"') or '""' in line:
+        with suppress(csv.Error):
+            return next(csv.reader([line], delimiter="\t", strict=True))
+    return line.split("\t")
 
 
 def _espnet_rows(root: Path, encoding: str) -> Iterator[tuple[str, str, int, str, str]]:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from hvdlm.checkpoint.format import TRAINING, WEIGHTS, Checkpoint
 from hvdlm.cluster.connect import Cluster
-from hvdlm.config import Config
+from hvdlm.config import Config, SyncConfig
 from hvdlm.data.order import Order
 from hvdlm.data.permutation import derive
 from hvdlm.data.readahead import memory_limit, read_ahead
@@ -86,6 +86,10 @@ def summarize(job: Job) -> None:
         f"Plan: {config.train.epochs} epoch(s) of {order.split} sub-epoch(s), {config.train.batch_tokens:,} tokens a "
         f"step over all ranks, about {max(1, config.train.epochs * tokens // config.train.batch_tokens):,} steps"
     )
+    averaging = ("sync_step", "period_growth", "outer_lr", "outer_momentum", "compress_bits")
+    changed = [f"sync.{key}" for key in averaging if getattr(config.sync, key) != getattr(SyncConfig(), key)]
+    if changed and config.sync.reduce_type == "grad" and job.comm.size > 1:
+        log.warning("sync.reduce_type=grad ignores %s; set sync.reduce_type=param to average", ", ".join(changed))
     for corpus, weight, count in zip(order.corpora, job.corpora.weights, order.tokens_by_corpus, strict=True):
         if len(order.corpora) > 1:
             log.info("  %s: weight %g, %.1f%% of the tokens", corpus.path, weight, 100 * count / tokens)

@@ -1,3 +1,5 @@
+import io
+import sys
 import tarfile
 from pathlib import Path
 
@@ -9,6 +11,7 @@ from espnet.nets.scorer_interface import BatchScorerInterface
 from flashlight.lib.text import decoder as flashlight
 
 import hvdlm
+from hvdlm.cli import rescore
 from hvdlm.scoring.adapters.espnet import EspnetScorer
 from hvdlm.scoring.adapters.flashlight import FlashlightLM
 from hvdlm.scoring.adapters.icefall import IcefallLM
@@ -128,6 +131,27 @@ def test_rescoring_names_what_is_wrong(cli, run, nbest):
     for text in ("u1\t1\t-1\ta\nu1 2 -1 b\n", "u1\t1\t-1\ta\nu1\t2\tnan\tb\n", "u1\t1\t-1\ta\nu1\t1\t-2\tb\n"):
         Path("bad.tsv").write_text(text)
         cli("rescore", run, "bad.tsv").refused("bad.tsv, line 2")
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        'u1\t1\t-1\t"no" he said',
+        'u1\t1\t-1\t"""no"" he said"\r',
+        '"id"\t"rank"\t"score"\t"words"\n"u1"\t1\t-1\t"""no"" he said"',
+        '\ufeff"u1"\t"1"\t"-1"\t"""no""\the said"',
+    ],
+)
+def test_a_list_as_r_pandas_or_a_spreadsheet_quotes_it(cli, run, line):
+    Path("quoted.tsv").write_text(f"{line}\n", encoding="utf-8")
+    assert cli("rescore", run, "quoted.tsv").ok().out == 'u1 "no" he said\n'
+
+
+def test_results_are_utf_8_in_any_locale(run, monkeypatch):
+    Path("nbest.tsv").write_text("u1\t1\t-1\tgrüß 你好\n", encoding="utf-8")
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
+    assert rescore.main([str(run), "nbest.tsv"]) == 0
+    assert printed.getvalue().decode() == "u1 grüß 你好\n"
 
 
 @needs_shared

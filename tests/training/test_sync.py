@@ -177,3 +177,8 @@ def test_a_checkpoint_on_rank_0s_host_only(data):
     _, steps = traced(2, "run_dir=run", cwds=hosts)
     assert steps[0] == steps[1] and steps[0][0]["step"] == 6
     assert not list(hosts[1].iterdir()) and total("host0/run", "sentences") == 300
+
+
+def test_settings_that_grad_ignores_are_named(data):
+    train(2, *data.words, "run_dir=run", "sync.sync_step=10", "sync.compress_bits=4", "train.stop_after_steps=1")
+    assert "grad ignores sync.sync_step, sync.compress_bits;" in Path("run/train.log").read_text()
