@@ -27,6 +27,10 @@ def describe(error: OSError) -> str:
     return f"{error.filename}: {reason}" if error.filename else reason
 
 
+def from_os_error(error: OSError) -> UserError:
+    return UserError(f"{describe(error)}; check the path, its permissions and the free space")
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

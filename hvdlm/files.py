@@ -1,12 +1,15 @@
 """Writing files so that a crash leaves the old state or the new one, never a part."""
 
 import hashlib
+import json
+import math
 import os
 import shutil
 import uuid
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
+from typing import Any
 
 from hvdlm.errors import UserError
 
@@ -76,3 +79,9 @@ def _sync(path: Path) -> None:
             raise
     finally:
         os.close(descriptor)
+
+
+def json_line(row: Mapping[str, Any]) -> str:
+    """With null for numbers that JSON lacks."""
+    finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
+    return json.dumps(finite) + "\n"

@@ -1,4 +1,5 @@
 import re
+import shutil
 import sys
 from importlib import import_module
 from pathlib import Path
@@ -106,7 +107,7 @@ def test_the_public_surface():
 
 def test_the_config_reference_has_every_key_and_default():
     text = (ROOT / "docs/config.md").read_text()
-    assert [key for key, default, _ in overrides.reference() if f"| `{key}` | `{default}` |" not in text] == []
+    assert [row[0] for row in overrides.reference() if "| `{}` | `{}` | {} |".format(*row) not in text] == []
 
 
 @pytest.mark.parametrize("page", DOCS, ids=lambda path: path.name)
@@ -141,3 +142,14 @@ def test_the_docs_name_only_what_exists(page):
 def test_an_empty_config_is_not_taken_for_the_defaults(cli):
     Path("lost.yaml").write_text("\n")
     cli("train", "lost.yaml").refused("lost.yaml is empty")
+
+
+def test_info_finds_a_corpus_under_home_or_takes_its_size(cli, data, monkeypatch):
+    monkeypatch.setenv("HOME", str(data.train.parent))
+    Path("home.yaml").write_text("data: {train: ~/train.h5}\n")
+    assert cli("info", "home.yaml", "--json").json["vocab_size"] == data.corpus.tokenizer.ids.size
+    cli("train", *data.words, "run_dir=run", "train.stop_after_steps=1").ok()
+    shutil.rmtree("run/checkpoints")
+    Path("run/config.yaml").write_text(Path("run/config.yaml").read_text().replace("train.h5", "gone.h5"))
+    cli("info", "run").refused("--vocab-size")
+    assert cli("info", "run", "--vocab-size", 77, "--json").json["vocab_size"] == 77

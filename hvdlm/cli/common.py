@@ -4,7 +4,6 @@ import argparse
 import functools
 import gc
 import io
-import json
 import math
 import os
 import signal
@@ -14,9 +13,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from hvdlm.cluster.launch import Launch, detect
-from hvdlm.console import notes
-from hvdlm.errors import Error, UserError, describe
-from hvdlm.text.reading import TextFormat
+from hvdlm.console import aligned, notes
+from hvdlm.errors import Error, UserError, from_os_error
+from hvdlm.files import json_line
+from hvdlm.text.reading import TextFormat, known_encoding
 from hvdlm.text.unknowns import warn_of_unknowns
 from hvdlm.version import VERSION
 
@@ -48,7 +48,7 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
 
     def add_encoding(self) -> None:
-        self.add_argument("--encoding", default="utf-8", help="of the text (default: utf-8)")
+        self.add_argument("--encoding", type=known_encoding, default="utf-8", help="of the text (default: utf-8)")
 
     def add_text_format(self) -> None:
         self.add_argument("--kaldi", action="store_true", help="each line starts with an utterance id")
@@ -74,18 +74,12 @@ def print_rows(rows: Sequence[Mapping[str, Any]], as_json: bool) -> None:
     """Print JSON lines, a list of names and values for one row, or a table for several."""
     if as_json:
         for row in rows:
-            print(json.dumps({key: None if _is_infinite(value) else value for key, value in row.items()}))
+            print(json_line(row), end="")
         return
     cells = [list(rows[0]), *([_cell(value) for value in row.values()] for row in rows)]
     if len(rows) == 1:
         cells = [list(pair) for pair in zip(*cells, strict=True)]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    for line in cells:
-        print("  ".join(map(str.ljust, line, widths)).rstrip())
-
-
-def _is_infinite(value: Any) -> bool:
-    return isinstance(value, float) and not math.isfinite(value)
+    print(*aligned(cells), sep="\n")
 
 
 def _cell(value: Any) -> str:
@@ -117,7 +111,7 @@ def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[...,
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 128 + signal.SIGPIPE
         except OSError as error:
-            print(f"error: {describe(error)}; check the path, its permissions and the free space", file=sys.stderr)
+            print(f"error: {from_os_error(error)}", file=sys.stderr)
             return UserError.status
         except KeyboardInterrupt:
             print("interrupted", file=sys.stderr)
@@ -150,7 +144,7 @@ def import_torch() -> None:
         gc.enable()
 
 
-def load_model(args: argparse.Namespace) -> "LanguageModel":
+def load_lm(args: argparse.Namespace) -> "LanguageModel":
     """Of `Parser.add_model`. A command may tune its process, which `hvdlm.load` must leave alone."""
     import_torch()
     from hvdlm.cluster.hosts import keep_freed_memory

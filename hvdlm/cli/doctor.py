@@ -36,7 +36,7 @@ def main(argv: Sequence[str] | None) -> int:
             cluster.introduce()
         with cluster.comm.together():
             config.check()
-            here = [source.path for source in config.data.train if os.path.exists(source.path)]
+            here = [path for source in config.data.train if os.path.exists(path := os.path.expanduser(source.path))]
             vocab_size = args.vocab_size or (Corpus(here[0]).tokenizer.ids.size if here else 8000)
         row = examine(cluster, config, cluster.comm.broadcast_json(vocab_size, "vocabulary"))
         if cluster.comm.rank == 0:

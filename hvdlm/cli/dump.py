@@ -5,13 +5,13 @@ is trained unless --tokenizer gives one; dump dev text with `--tokenizer TRAIN.h
 """
 
 import argparse
-import os
 import signal
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from hvdlm.cli.common import Parser, command, number, print_rows, text_format
+from hvdlm.cluster.cores import usable_cores
 from hvdlm.data.corpus import Corpus, is_hdf5
 from hvdlm.data.dump import Recipe, dump
 from hvdlm.errors import UserError
@@ -45,10 +45,10 @@ def main(argv: Sequence[str] | None) -> None:
         raise UserError(f"{output} exists and is not an HDF5 file, so it is kept; the last argument names the output")
     if output.exists() and not args.force:
         raise UserError(f"{output} exists already; pass --force to replace it")
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    workers = args.workers or usable_cores()
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
     try:
-        totals, tokenizer = dump(args.text, output, _tokenizer(args), text_format(args), args.workers or cores)
+        totals, tokenizer = dump(args.text, output, _tokenizer(args), text_format(args), workers, str(args.tokenizer))
     finally:
         signal.signal(signal.SIGTERM, before)
     row = {name: getattr(totals, name) for name in ("sentences", "words", "tokens", "skipped_empty", "unknown")}

@@ -1,6 +1,5 @@
 """Describe .h5 corpora, checkpoints, runs or configs, and plot the curves of runs."""
 
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -43,7 +42,7 @@ def _describe(path: Path, vocab_size: int | None) -> Row:
     if is_hdf5(path) or path.suffix in (".h5", ".hdf", ".hdf5"):
         return _corpus(Corpus(path))
     if store.is_run(path):
-        return _run(path)
+        return _run(path, vocab_size)
     if path.is_file() and path.suffix not in (".json", ".safetensors"):
         config = overrides.build(overrides.from_file(path))
         config.check()
@@ -69,18 +68,19 @@ def _model(config: Config, vocab_size: int) -> Row:
 
 
 def _vocab_size(config: Config, path: Path) -> int:
-    first = config.data.train[0].path if config.data.train else path / "builtin/train.h5"
-    if not os.path.exists(first):
+    first = Path(config.data.train[0].path).expanduser() if config.data.train else path / "builtin/train.h5"
+    if not first.exists():
         raise UserError(f"{path} names no corpus that is here, so its vocabulary is unknown; add --vocab-size N")
     return Corpus(first).tokenizer.ids.size
 
 
-def _run(path: Path) -> Row:
+def _run(path: Path, vocab_size: int | None) -> Row:
     newest: Checkpoint | None = store.newest(path, TOKENIZER)
     if not newest or not newest.run:
         config = overrides.build(overrides.from_file(path / "config.yaml"))
         step = max((record["step"] for record in metrics.read(path)), default=0)
-        return {"kind": "run", **_model(config, _vocab_size(config, path)), "finished": False, "step": step}
+        model = _model(config, vocab_size or _vocab_size(config, path))
+        return {"kind": "run", **model, "finished": False, "step": step}
     config, done, best = newest.config, newest.run["position"]["sub_epoch"], store.find(path)
     planned = config.train.epochs * config.data.epoch_split
     row = {"kind": "run", **_model(config, newest.vocab_size), "finished": done >= planned, "step": newest.step}

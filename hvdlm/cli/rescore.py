@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdlm import files
-from hvdlm.cli.common import Parser, command, load_model, number, print_rows, warn_of_mismatch
+from hvdlm.cli.common import Parser, command, load_lm, number, print_rows, warn_of_mismatch
 from hvdlm.errors import UserError
 from hvdlm.scoring.nbest import check_ids, read_nbest, read_table
 from hvdlm.scoring.rescoring import Rescorer, wer
@@ -44,7 +44,7 @@ def main(argv: Sequence[str] | None) -> None:
         if os.path.realpath(args.output) in map(os.path.realpath, [args.nbest, args.ref or ""]) or args.output.is_dir():
             raise UserError(f"--output {args.output} is an input or a directory; name a new file")
         files.prepare_output(args.output, replace=True)
-    lm = load_model(args)
+    lm = load_lm(args)
     warn_of_mismatch(lm, args.nbest, [hypotheses[0].text for hypotheses in nbest.values()])
     rescorer = Rescorer(nbest, lm.score(found.text for hypotheses in nbest.values() for found in hypotheses))
     weight, bonus = _WEIGHT if args.lm_weight is None else args.lm_weight, args.word_bonus or 0.0

@@ -5,7 +5,7 @@ import os
 import sys
 from collections.abc import Sequence
 
-from hvdlm.cli.common import Parser, command, load_model, text_format, warn_of_mismatch
+from hvdlm.cli.common import Parser, command, load_lm, text_format, warn_of_mismatch
 from hvdlm.text.reading import chunks, display_name, read_lines, read_records, refuse_markup, split_id
 from hvdlm.text.streaming import arriving
 
@@ -24,7 +24,7 @@ def parser() -> Parser:
 def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
     form = text_format(args)
-    lm = load_model(args)
+    lm = load_lm(args)
     piped = not os.path.isfile(0 if args.text == "-" else args.text)
     if form.kaldi or (piped and form.field is None):  # a pipe's writer may be waiting for each answer
         records = read_lines(args.text, form.encoding)

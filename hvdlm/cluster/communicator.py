@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from hvdlm.cluster.engines import Engine, Handle
-from hvdlm.errors import Error, RunError, UserError, describe
+from hvdlm.errors import Error, RunError, UserError, from_os_error
 
 Pending = Callable[[], Tensor]
 E = TypeVar("E", bound=Error)
@@ -79,7 +79,7 @@ class Communicator:
         except Error as error:
             mine = error.status, str(error)
         except OSError as error:
-            mine = UserError.status, f"{describe(error)}; check the path, its permissions and the free space"
+            mine = UserError.status, str(from_os_error(error))
         failures = self.gather_json(mine, "together")
         if failed := [rank for rank, failure in enumerate(failures) if failure]:
             status, message = failures[failed[0]]

@@ -142,7 +142,7 @@ class HorovodEngine:
         for variable, value in defaults.items():
             os.environ.setdefault(variable, str(value))
         self._hvd = hvd = import_horovod()
-        self.size, self.interface = launch.size, os.environ.get("HOROVOD_GLOO_IFACE", "chosen by MPI")
+        self.interface = os.environ.get("HOROVOD_GLOO_IFACE", "chosen by MPI")
         with _polite_threads():
             hvd.init()
         if (hvd.rank(), hvd.size()) != (launch.rank, launch.size):

@@ -1,16 +1,15 @@
 """What each rank has, and how ranks on one host share its cores and GPUs."""
 
 import ctypes
-import math
-import os
 import socket
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import psutil
 import torch
 
+from hvdlm.cluster.cores import usable_cores, usable_cpus
+from hvdlm.console import aligned
 from hvdlm.errors import UserError
 
 
@@ -55,19 +54,6 @@ def gpu_count() -> int:
     return count
 
 
-def usable_cpus() -> list[int]:
-    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
-
-
-def usable_cores() -> int:
-    """Hyperthreads do not speed matrix products up, and a container's CPU quota does not show in its affinity."""
-    limits = [len(usable_cpus()), psutil.cpu_count(logical=False) or math.inf]
-    quota = Path("/sys/fs/cgroup/cpu.max")
-    if quota.exists() and (fields := quota.read_text().split())[0].isdecimal():
-        limits.append(int(fields[0]) / int(fields[1]))
-    return max(1, int(min(limits)))
-
-
 def thread_count(members: Sequence[Member], rank: int, env: Mapping[str, str]) -> int:
     """A rank's cores, divided among the ranks that may run on them. An explicit OMP_NUM_THREADS wins."""
     if (explicit := env.get("OMP_NUM_THREADS", "").partition(",")[0]).isdecimal() and int(explicit):
@@ -99,12 +85,11 @@ def gpu_warnings(members: Sequence[Member]) -> list[str]:
 def table(members: Sequence[Member], threads: Sequence[int]) -> str:
     rows = [("rank", "host", "device", "threads", "interface")]
     rows += [(str(r), m.host, m.device, str(threads[r]), m.interface) for r, m in enumerate(members)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+    return "\n".join(f"  {line}" for line in aligned(rows))
 
 
-def keep_freed_memory() -> None:
+def keep_freed_memory(limit: int = 1 << 30) -> None:
     """glibc hands each large freed tensor back to the kernel, and the next step faults it in again, page by page."""
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
-        mallopt(-1, 1 << 30)  # M_TRIM_THRESHOLD
+        mallopt(-1, limit)  # M_TRIM_THRESHOLD
         mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD, at its largest

@@ -27,6 +27,17 @@ class Batch:
     sentences: int
 
 
+def even_lengths(tokens: int, longest: int) -> NDArray[np.int64]:
+    whole, rest = divmod(tokens, longest)
+    return np.array([longest] * whole + [rest] * (rest > 0), np.int64)
+
+
+def made_up(tokens: int, longest: int, vocab_size: int) -> Batch:
+    """For trying or timing a pass."""
+    ids = np.arange(tokens) % vocab_size
+    return Batch(ids, ids, even_lengths(tokens, longest), 0)
+
+
 def divide(lengths: NDArray[np.int64], weights: Sequence[float]) -> NDArray[np.int64]:
     """The rank of each sequence: longest first, each to the rank that would be done with it soonest."""
     owners = np.zeros(len(lengths), np.int64)

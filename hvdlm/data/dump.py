@@ -12,15 +12,15 @@ from collections.abc import Iterable, Iterator, Sequence
 from concurrent.futures import Future, ProcessPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import chain, islice
+from itertools import chain
 from pathlib import Path
 
 from tqdm import tqdm
 
 from hvdlm import files
-from hvdlm.data.corpus import Corpus, is_hdf5, is_returnn, open_hdf5
-from hvdlm.data.returnn import read_returnn
-from hvdlm.data.writer import Totals, no_sentences, write_corpus
+from hvdlm.data.corpus import is_hdf5
+from hvdlm.data.hdf5 import read_hdf5
+from hvdlm.data.writer import Statistics, no_sentences, write_corpus
 from hvdlm.errors import UserError, describe
 from hvdlm.text import sentencepieces
 from hvdlm.text.reading import TextFormat, chunks, clean, display_name, read_records
@@ -41,9 +41,14 @@ class Recipe:
 
 
 def dump(
-    paths: Sequence[str], output: Path, tokenizer: Tokenizer | Recipe, form: TextFormat, workers: int = 1
-) -> tuple[Totals, Tokenizer]:
-    """Write the corpus. Its bytes do not depend on `workers`."""
+    paths: Sequence[str],
+    output: Path,
+    tokenizer: Tokenizer | Recipe,
+    form: TextFormat,
+    workers: int = 1,
+    owner: str = "the tokenizer",
+) -> tuple[Statistics, Tokenizer]:
+    """Write the corpus. Its bytes do not depend on `workers`. `owner` is where a given tokenizer came from."""
     for path in paths:
         if path != "-" and (not os.path.exists(path) or os.path.isdir(path)):
             raise UserError(f"{path} is not a file; check the path (for a directory, name its files: DIR/*.txt)")
@@ -59,7 +64,7 @@ def dump(
             tokenizer = _train(text, tokenizer, source)
         encoder = _Encoder(tokenizer, workers, stack)
         blocks = chain.from_iterable(
-            read_hdf5(path, tokenizer, "--tokenizer") if is_hdf5(path) else encoder(_read(path, form, "encoding"))
+            read_hdf5(path, tokenizer, owner) if is_hdf5(path) else encoder(_read(path, form, "encoding"))
             for path, form in inputs
         )
         try:
@@ -68,19 +73,6 @@ def dump(
             raise UserError(f"cannot write {output}: {describe(error)}; free some space there") from error
     warn_of_unknowns(source, totals.unknown, totals.words, tokenizer, encoder.sample)
     return totals, tokenizer
-
-
-def read_hdf5(path: str, tokenizer: Tokenizer, owner: str, part: int = 0, parts: int = 1) -> Iterator[Encoded]:
-    """One of `parts` shares of a corpus of ours or of RETURNN's. `owner` names the tokenizer in errors."""
-    with open_hdf5(path) as (file, _):
-        foreign = is_returnn(file)
-    if foreign:
-        yield from islice(read_returnn(path, tokenizer), part, None, parts)
-        return
-    corpus = Corpus(path)
-    tokenizer.require_same(owner, corpus.tokenizer, path)
-    corpus.verify()
-    yield from corpus.blocks(part, parts)
 
 
 def _read(path: str, form: TextFormat, action: str) -> Iterator[list[str]]:

@@ -10,12 +10,14 @@ from hvdlm.errors import UserError
 from hvdlm.text.tokenizer import Encoded, Tokenizer
 
 _SENTENCES = 4096
+_REMEDY = "it can be read only with the tokenizer that made it"
 
 
-def read_returnn(path: str, tokenizer: Tokenizer) -> Iterator[Encoded]:
+def read_returnn(path: str, tokenizer: Tokenizer, owner: str) -> Iterator[Encoded]:
+    """`owner` names the tokenizer in errors."""
     with open_hdf5(path) as (file, _):
         tokens, column, labels = _locate(file, path)
-        _check_labels(labels, tokenizer, path)
+        _check_labels(labels, tokenizer, path, owner)
         start = 0
         for first in range(0, len(file["seqLengths"]), _SENTENCES):
             lengths = file["seqLengths"][first : first + _SENTENCES, column].astype(np.int64)
@@ -23,7 +25,7 @@ def read_returnn(path: str, tokenizer: Tokenizer) -> Iterator[Encoded]:
             if len(ids) != lengths.sum():
                 raise ValueError("the lengths do not match the tokens")
             if ids.size and not 0 <= ids.min() <= ids.max() < tokenizer.ids.size:
-                raise UserError(f"{path} holds ids beyond the tokenizer's {tokenizer.ids.size}; give its --tokenizer")
+                raise UserError(f"{path} holds ids beyond the {tokenizer.ids.size} of {owner}; {_REMEDY}")
             start += len(ids)
             yield _block([part.tolist() for part in np.split(ids, lengths.cumsum()[:-1])], tokenizer)
 
@@ -39,15 +41,13 @@ def _locate(file: h5py.File, path: str) -> tuple[h5py.Dataset, int, list[bytes]]
     return tokens, targets.index(name) - len(targets) if name else 0, [] if labels is None else list(labels[()])
 
 
-def _check_labels(labels: list[bytes], tokenizer: Tokenizer, path: str) -> None:
+def _check_labels(labels: list[bytes], tokenizer: Tokenizer, path: str, owner: str) -> None:
     if len(labels) < 2:  # RETURNN writes a placeholder where it knows none
         return
     for i, label in enumerate(label.decode(errors="replace") for label in labels):
         if tokenizer.table.get(label) != i:
             ours = tokenizer.pieces[i] if i < tokenizer.ids.size else "nothing"
-            raise UserError(
-                f"id {i} is {label} in {path} but {ours} in the tokenizer; give the --tokenizer that made it"
-            )
+            raise UserError(f"id {i} is {label} in {path} but {ours} in {owner}; {_REMEDY}")
 
 
 def _block(sentences: list[list[int]], tokenizer: Tokenizer) -> Encoded:

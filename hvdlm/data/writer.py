@@ -22,7 +22,7 @@ _LONG = 1 << 16
 
 
 @dataclass
-class Totals:
+class Statistics:
     sentences: int = 0
     words: int = 0
     tokens: int = 0
@@ -77,9 +77,9 @@ class _Spool:
             self.file.truncate(end := begin)
 
 
-def write_corpus(path: Path, blocks: Iterable[Encoded], tokenizer: Tokenizer, source: str) -> Totals:
+def write_corpus(path: Path, blocks: Iterable[Encoded], tokenizer: Tokenizer, source: str) -> Statistics:
     """Write `blocks` to `path`, which appears whole or not at all. `source` names them in errors."""
-    totals = Totals()
+    totals = Statistics()
     with tempfile.TemporaryFile(dir=path.parent) as first, tempfile.TemporaryFile(dir=path.parent) as second:
         offsets, tokens = _Spool(first, "<i8"), _Spool(second, "<u2" if tokenizer.ids.size <= 1 << 16 else "<u4")
         offsets.append(np.zeros(1))

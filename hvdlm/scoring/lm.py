@@ -75,7 +75,8 @@ class LanguageModel:
     def _token_scores(self, sentences: Iterable[str]) -> Iterator[NDArray[np.float32]]:
         for chunk in chunks(_texts(sentences), 1 << 20):
             block = self._tokenizer.encode_all(chunk, keep_empty=True)
-            scores = token_log_probs(self._model, block.tokens, block.lengths, self.bos_id)
+            with self._in_float32():
+                scores = token_log_probs(self._model, block.tokens, block.lengths, self.bos_id)
             yield from np.split(scores, block.lengths.cumsum()[:-1])
 
     def perplexity(
@@ -89,7 +90,8 @@ class LanguageModel:
     ) -> Perplexity:
         """Of a text or `.h5` file. The result has `hvdlm-ppl`'s figures as attributes: `ppl`, `word_ppl`, ..."""
         form = TextFormat(encoding, kaldi, text_field, plain)
-        return perplexity.of_file(self._model, self._tokenizer, self._name, os.fspath(file), form, Communicator())
+        with self._in_float32():
+            return perplexity.of_file(self._model, self._tokenizer, self._name, os.fspath(file), form, Communicator())
 
     def start(self) -> State:
         """The state before any token. Step it with `bos_id` first."""
@@ -104,7 +106,8 @@ class LanguageModel:
             raise UserError(f"step got {len(states)} states and {len(ids)} tokens; give one token for each state")
         if not ids:
             return torch.empty(0, self.vocab_size, device=self.device), []
-        return incremental.step(self._model, states, ids)
+        with self._in_float32():
+            return incremental.step(self._model, states, ids)
 
     def generate(
         self,
@@ -121,10 +124,16 @@ class LanguageModel:
         random = torch.Generator()
         random.manual_seed(random.seed() if seed is None else seed)
         encoded, texts = [self.encode(prompt) for prompt in _texts(prompts)], []
+        symbols = self._tokenizer.ids
         for first in range(0, len(encoded), 64):
             batch = encoded[first : first + 64]
-            texts += sampling.complete(self._model, self._tokenizer.ids, batch, max_tokens, temperature, top_p, random)
+            with self._in_float32():
+                texts += sampling.complete(self._model, symbols, batch, max_tokens, temperature, top_p, random)
         return [self.decode(ids) for ids in texts]
+
+    def _in_float32(self) -> torch.autocast:
+        """Also inside a decoder that runs under autocast."""
+        return torch.autocast(self.device.type, enabled=False)
 
     def _checked(self, ids: Iterable[int]) -> list[int]:
         result = [int(i) for i in ids]

@@ -41,7 +41,7 @@ def _tsv_rows(path: str, encoding: str) -> Iterator[tuple[str, str, int, str, st
         fields = [field.strip() for field in _cells(line.replace("\ufeff", ""))]
         if not any(fields) or [field.lower() for field in fields[1:3]] == ["rank", "score"]:
             continue
-        if len(fields) < 3 or len(fields[0].split()) != 1:
+        if len(fields) < 3 or len(fields[0].split()) != 1 or '"' in fields[0]:
             raise UserError(f"{where}: {line.strip()[:40]!r} is not id, rank, score and words between tabs; mend it")
         if not fields[1].isdecimal():
             raise UserError(f"{where}: the rank {fields[1]!r} is not a whole number; write one such as 1")
@@ -49,10 +49,10 @@ def _tsv_rows(path: str, encoding: str) -> Iterator[tuple[str, str, int, str, st
 
 
 def _cells(line: str) -> list[str]:
-    """R quotes every name, and pandas doubles the quotes in a cell. Other quotes belong to the hypothesis."""
+    """R quotes all text and escapes inner quotes, and pandas doubles them. Other quotes belong to the hypothesis."""
     if line.startswith('"') or '""' in line:
         with suppress(csv.Error):
-            return next(csv.reader([line], delimiter="\t", strict=True))
+            return next(csv.reader([line], delimiter="\t", escapechar="\\" if '\\"' in line else None, strict=True))
     return line.split("\t")
 
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from hvdlm.cluster.communicator import Communicator, shared
 from hvdlm.data.corpus import is_hdf5
-from hvdlm.data.dump import read_hdf5
+from hvdlm.data.hdf5 import read_hdf5
 from hvdlm.data.writer import no_sentences
 from hvdlm.model.transformer import Transformer
 from hvdlm.scoring.packed import token_log_probs

@@ -35,10 +35,15 @@ class TextFormat:
     def __post_init__(self) -> None:
         if self.kaldi + self.plain + (self.field is not None) > 1:
             raise UserError("--kaldi, --text-field and --plain exclude each other; give one")
-        try:
-            "a".encode(self.encoding)
-        except LookupError:
-            raise UserError(f"--encoding {self.encoding} is unknown; use a name such as latin-1 or utf-16") from None
+        known_encoding(self.encoding)
+
+
+def known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError:
+        raise UserError(f"--encoding {name} is unknown; use a name such as latin-1 or utf-16") from None
+    return name
 
 
 def clean(line: str) -> list[str]:

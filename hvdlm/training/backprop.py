@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from hvdlm.config import TrainConfig
-from hvdlm.data.batches import Batch
+from hvdlm.data.batches import Batch, even_lengths, made_up
 from hvdlm.errors import UserError
 from hvdlm.model.attention import Grouped, Move, Varlen, choose_kernel, positions_of
 from hvdlm.model.loss import IGNORE, backpropagate, softmax_gradient
@@ -73,8 +73,7 @@ class Backprop:
         lengths, tokens = batch.lengths, len(batch.inputs)
         padding = self._static - tokens if self._static and self._static / 2 < tokens < self._static else 0
         if padding:
-            whole, rest = divmod(padding, longest := int(lengths.max()))
-            lengths = np.concatenate([lengths, [longest] * whole + [rest] * (rest > 0)])
+            lengths = np.concatenate([lengths, even_lengths(padding, int(lengths.max()))])
         rows = np.zeros((3, tokens + padding), np.int64)
         rows[0, :tokens], rows[1], rows[2, :tokens] = batch.inputs, positions_of(lengths), batch.targets
         rows[2, tokens:] = IGNORE
@@ -102,9 +101,7 @@ class Backprop:
     def _try(self, what: str, attempt: Callable[[Packed, Tensor], None], size: int) -> None:
         """Set a fast path up on a made-up batch, so that its failure costs speed and not the run."""
         before = self._fast, self._graph, self._static
-        whole, rest = divmod(size, longest := min(64, self.model.config.max_len))
-        ids = np.arange(size) % self.model.vocab_size
-        batch = Batch(ids, ids, np.array([longest] * whole + [rest] * (rest > 0)), 0)
+        batch = made_up(size, min(64, self.model.config.max_len), self.model.vocab_size)
         try:
             self._static = size
             attempt(self.pack(batch).moved(lambda t: t.to(self.device)), torch.full((), 1 / size, device=self.device))

@@ -7,12 +7,11 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 import torch
 
 from hvdlm.cluster.connect import Cluster
 from hvdlm.config import Config
-from hvdlm.data.batches import Batch
+from hvdlm.data.batches import made_up
 from hvdlm.model.transformer import Transformer
 from hvdlm.training.backprop import Backprop, choose_dtype
 
@@ -73,12 +72,9 @@ def _link(cluster: Cluster) -> tuple[float, float]:
 
 def _step_seconds(model: Transformer, config: Config, dtype: torch.dtype, ranks: int) -> float:
     """Of a rank's share of a step, uncompiled, scaled up from one pass over made-up sentences."""
-    share, length = config.train.batch_tokens / ranks, min(32, config.model.max_len)
-    count = max(1, int(min(share, config.train.micro_batch_tokens or 4096)) // length)
+    share = config.train.batch_tokens / ranks
+    tokens = math.ceil(min(share, config.train.micro_batch_tokens or 4096))
     backprop = Backprop(model, config.train.model_copy(update={"compile": False, "cuda_graphs": False}), dtype, 1)
-    ids = np.arange(count * length) % model.vocab_size
-    packed, scale = (
-        backprop.pack(Batch(ids, ids, np.full(count, length), count)),
-        torch.ones((), device=backprop.device),
-    )
-    return _median_seconds(lambda: backprop(packed, scale), backprop.device, 3) * share / len(ids)
+    packed = backprop.pack(made_up(tokens, min(32, config.model.max_len), model.vocab_size))
+    scale = torch.ones((), device=backprop.device)
+    return _median_seconds(lambda: backprop(packed, scale), backprop.device, 3) * share / tokens

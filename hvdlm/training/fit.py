@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 
+from hvdlm.cluster.hosts import keep_freed_memory
 from hvdlm.console import notes
 from hvdlm.overrides import build, from_file, from_mapping
 from hvdlm.training.requests import Signals
@@ -26,4 +27,5 @@ def fit(config: str | os.PathLike[str] | None = None, overrides: Mapping[str, An
             run(given, os.environ, Signals(), time.time())
     finally:
         torch.set_num_threads(threads)
+        keep_freed_memory(1 << 26)  # as much as glibc would keep by itself
     return Path(build(given).run_dir).expanduser()

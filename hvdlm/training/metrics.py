@@ -2,7 +2,6 @@
 
 import json
 import logging
-import math
 import time
 from contextlib import suppress
 from importlib.util import find_spec
@@ -31,15 +30,9 @@ def restore(run_dir: Path, step: int, sub_epochs: list[Record]) -> None:
     """Make the file say what the checkpoint at `step` says: later steps will be trained, and logged, again."""
     found = read(run_dir)
     kept = [record for record in found if record["event"] != "sub_epoch" and record["step"] <= step]
-    text = "".join(map(_line, sorted(kept + sub_epochs, key=lambda record: record["step"])))
+    text = "".join(map(files.json_line, sorted(kept + sub_epochs, key=lambda record: record["step"])))
     if not (run_dir / FILE).exists() or (run_dir / FILE).read_bytes() != text.encode():
         files.write_text(run_dir / FILE, text)
-
-
-def _line(record: Record) -> str:
-    return (
-        json.dumps({k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in record.items()}) + "\n"
-    )
 
 
 class Metrics:
@@ -50,7 +43,7 @@ class Metrics:
     def write(self, record: Record) -> None:
         try:
             with open(self._path, "a", encoding="utf-8") as file:
-                file.write(_line(record))
+                file.write(files.json_line(record))
             if self._board:
                 self._board.write(record)
         except OSError as error:  # the checkpoint holds the records that matter, and its failure ends the run

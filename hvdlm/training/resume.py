@@ -31,6 +31,14 @@ def inherited(run_dir: Path, checkpoint: Checkpoint | None, given: Settings) -> 
     return {key: value for key, value in stored.items() if key not in _NOT_INHERITED}
 
 
+def layered(base: Settings, given: Settings, ranks: int) -> Config:
+    """`given` over `base`, without stored weights that were for another number of ranks."""
+    config = overrides.build({**base, **given})
+    if len(weights := config.sync.rank_weights) != ranks and weights == base.get("sync.rank_weights"):
+        return overrides.build({**base, **given, "sync.rank_weights": []})
+    return config
+
+
 def _refuse(run_dir: str, what: str) -> UserError:
     return UserError(
         f"{run_dir} cannot resume with {what}; choose a new run_dir, with init_from={run_dir} to keep the weights"

@@ -43,7 +43,8 @@ def run(given: Settings, env: Mapping[str, str], signals: Signals, started: floa
         if cluster.leads_host and reason == "finished":
             log.info("Finished at step %d. The model is in %s", job.state.step, config.run_dir)
         elif cluster.leads_host:
-            log.info("Saved and stopped at step %d for %s; %s", job.state.step, _STOPPED[reason], cluster.comm.remedy)
+            remedy = "raise it or set it to null to go on" if reason == "step_limit" else cluster.comm.remedy
+            log.info("Saved and stopped at step %d for %s; %s", job.state.step, _STOPPED[reason], remedy)
         return reason
 
 

@@ -8,14 +8,13 @@ from pathlib import Path
 
 import torch
 
-from hvdlm import overrides
 from hvdlm.checkpoint import store
 from hvdlm.checkpoint.format import Checkpoint
 from hvdlm.cluster.connect import Cluster
 from hvdlm.config import Config
 from hvdlm.overrides import Settings
 from hvdlm.training import metrics, resume
-from hvdlm.training.assemble import assemble, summarize
+from hvdlm.training.assemble import assemble
 from hvdlm.training.corpora import Corpora, open_corpora
 from hvdlm.training.job import Job, Lead
 from hvdlm.training.meter import peak_flops
@@ -24,6 +23,7 @@ from hvdlm.training.requests import Request, Signals, Watch
 from hvdlm.training.run_dir import RunDir
 from hvdlm.training.saver import Saver
 from hvdlm.training.state import RunState
+from hvdlm.training.summary import summarize
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +45,7 @@ class Start:
                 base = resume.inherited(self.run_dir, self.checkpoint, given)
         base, stored = comm.broadcast_json([base, self.checkpoint and self.checkpoint.run], "stored")
         with comm.together():
-            config = overrides.build({**base, **given})
-            if len(weights := config.sync.rank_weights) != comm.size and weights == base.get("sync.rank_weights"):
-                config = overrides.build({**base, **given, "sync.rank_weights": []})  # they were for other ranks
+            config = resume.layered(base, given, comm.size)
             if self.checkpoint:
                 resume.check_settings(config, self.checkpoint)
             config.check()

@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from hvdlm.cluster import horovod_build
+from hvdlm.cluster.cores import usable_cores
 from hvdlm.cluster.engines import import_horovod
-from hvdlm.cluster.hosts import usable_cores
 from hvdlm.errors import UserError
 from tests.faults import read_trace
 from tests.support import TRAIN, Rank, free_port, rank_env, records, run_ranks, shell, train

@@ -185,7 +185,7 @@ def test_librispeech_counts_and_returnn_files(cli):
         cli("dump", SHARED / "returnn" / name, "imported.h5", "--force", *model).ok()
         assert Path("imported.h5").read_bytes() == Path("dev.h5").read_bytes()
     wrong = SHARED / "tokenizers/wenet-unigram5k.model"
-    cli("dump", SHARED / "returnn/dev-clean.hdf", "x.h5", "--tokenizer", wrong).refused("dev-clean.hdf", "--tokenizer")
+    cli("dump", SHARED / "returnn/dev-clean.hdf", "x.h5", "--tokenizer", wrong).refused("dev-clean.hdf", wrong)
 
 
 def test_a_returnn_file_of_our_own_making(cli, data):

@@ -4,6 +4,7 @@ import math
 
 import torch
 import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 
 def log_probs(model, inputs):
@@ -46,3 +47,14 @@ def log_probs(model, inputs):
         )
         x = x + linear(hidden, f"{block}.down")
     return (norm(x, "norm") @ model.output_weight.T + w.get("output_bias", 0)).log_softmax(-1)
+
+
+class Largest(TorchDispatchMode):
+    """Notes the most elements that any operation returns."""
+
+    size = 0
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result

@@ -1,14 +1,16 @@
+from unittest.mock import Mock
+
 import numpy as np
 import pytest
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 
 from hvdlm.config import ModelConfig, TrainConfig
 from hvdlm.data.batches import Batch
 from hvdlm.model.attention import Varlen, varlen_works
 from hvdlm.model.loss import backpropagate
+from hvdlm.model.prefix_tree import PrefixTree
 from hvdlm.model.transformer import Transformer
-from hvdlm.scoring.packed import token_log_probs
+from hvdlm.scoring.packed import token_log_probs, window_start
 from hvdlm.training.backprop import Backprop, static_size
 from hvdlm.training.optimizer import FlatParameters
 from tests.model import reference
@@ -27,8 +29,8 @@ SHAPES = {
 }
 
 
-def make(device="cpu", vocab=2101, **shape):
-    model = Transformer(ModelConfig(layers=2, dim=32, heads=2, ffn_dim=40, max_len=128, **shape), vocab)
+def make(device="cpu", vocab=2101, max_len=128, **shape):
+    model = Transformer(ModelConfig(layers=2, dim=32, heads=2, ffn_dim=40, max_len=max_len, **shape), vocab)
     model.initialize(0)
     flat = FlatParameters(model.to(device))
     flat.weights += 0.1 * torch.randn(len(flat.weights), generator=torch.Generator().manual_seed(1)).to(device)
@@ -74,10 +76,11 @@ def test_16_bits_with_a_padded_vocabulary(dtype, tolerance, shape):
 
 
 @pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize("batch_tokens", [1, 150, 4096])
+@pytest.mark.parametrize(("batch_tokens", "max_len"), [(1, 128), (150, 128), (4096, 128), (4096, 50)])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
-def test_scoring_shared_prefixes_equals_the_plain_model(shape, batch_tokens, device):
-    model, random = make(device, **SHAPES[shape])[0].eval(), np.random.default_rng(batch_tokens)
+def test_scoring_shared_prefixes_equals_the_plain_model(shape, batch_tokens, max_len, device, monkeypatch):
+    model, random = make(device, max_len=max_len, **SHAPES[shape])[0].eval(), np.random.default_rng(batch_tokens)
+    monkeypatch.setattr(PrefixTree, "plan", planned := Mock(wraps=PrefixTree.plan))
     sentences = [random.integers(2, 2101, 100)]
     for _ in range(24):  # each forks from an earlier one, and may only repeat or shorten it
         parent = sentences[random.integers(len(sentences))]
@@ -85,8 +88,15 @@ def test_scoring_shared_prefixes_equals_the_plain_model(shape, batch_tokens, dev
         sentences.append(np.concatenate([stem, random.integers(2, 2101, random.choice([0, 1, 40]))])[:127])
     sentences = [np.append(sentence, 1) for sentence in sentences]
     tokens, lengths = np.concatenate(sentences).astype(np.int32), np.array([len(s) for s in sentences])
-    plain = [reference.log_probs(model, np.append(0, s[:-1]))[range(len(s)), s].tolist() for s in sentences]
-    assert token_log_probs(model, tokens, lengths, 0, batch_tokens) == pytest.approx(np.concatenate(plain), abs=1e-4)
+    plain = []
+    for sentence in sentences:
+        inputs, starts = np.append(0, sentence[:-1]), [window_start(i, max_len) for i in range(len(sentence))]
+        windows = {start: reference.log_probs(model, inputs[start : start + max_len]) for start in set(starts)}
+        plain += [windows[start][i - start, sentence[i]].item() for i, start in enumerate(starts)]
+    assert token_log_probs(model, tokens, lengths, 0, batch_tokens) == pytest.approx(plain, abs=1e-4)
+    assert planned.called == (batch_tokens > 1)
+    with torch.autocast(device, torch.bfloat16):
+        assert token_log_probs(model, tokens, lengths, 0, batch_tokens) == pytest.approx(plain, abs=0.1)
 
 
 def test_compiled_once_for_fifty_length_patterns():
@@ -129,18 +139,10 @@ def test_the_static_size(batch, share, cap, size):
 
 
 def test_the_whole_logits_matrix_never_exists():
-    class Largest(TorchDispatchMode):
-        size = 0
-
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
-            result = function(*args, **(kwargs or {}))
-            self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
-            return result
-
     for device, tokens in [("meta", 8192), ("cpu", 600)]:  # the meta device takes a GPU's chunks, without the work
         hidden = torch.ones(tokens, 2, requires_grad=True, device=device)
         weight = torch.zeros(200_002, 2, requires_grad=True, device=device)
-        with Largest() as largest:
+        with reference.Largest() as largest:
             loss = backpropagate(hidden, weight, None, torch.arange(tokens, device=device), torch.tensor(1.0))
         assert largest.size <= min(8192 / 12, tokens / 2) * 200_002
     assert loss.item() == pytest.approx(600 * np.log(200_002), rel=1e-4)

@@ -124,6 +124,7 @@ def test_rescoring_names_what_is_wrong(cli, run, nbest):
     Path("other").write_text("u1 x\nu3 y\n")
     cli("rescore", run, "nbest.tsv", "--ref", "other").refused("(u2)", "(u3)")
     cli("rescore", run, "nbest.tsv", "--tune").refused("--ref")
+    cli("rescore", run, "nbest.tsv", "--encoding", "bogus").refused("--encoding bogus")
     cli("rescore", run, "nbest.tsv", "--output", "nbest.tsv").refused("input")
     Path("upper.tsv").write_text(f"u1\t1\t-1\t{GOOD.upper()}\nu2\t1\t0\t\n")
     warnings = cli("rescore", run, "upper.tsv", "--ref", "ref").ok().err
@@ -131,6 +132,8 @@ def test_rescoring_names_what_is_wrong(cli, run, nbest):
     for text in ("u1\t1\t-1\ta\nu1 2 -1 b\n", "u1\t1\t-1\ta\nu1\t2\tnan\tb\n", "u1\t1\t-1\ta\nu1\t1\t-2\tb\n"):
         Path("bad.tsv").write_text(text)
         cli("rescore", run, "bad.tsv").refused("bad.tsv, line 2")
+    Path("bad.tsv").write_text('"u1"\t1\t-1\t"a"b"\n')
+    cli("rescore", run, "bad.tsv").refused("bad.tsv, line 1")
 
 
 @pytest.mark.parametrize(
@@ -138,7 +141,7 @@ def test_rescoring_names_what_is_wrong(cli, run, nbest):
     [
         'u1\t1\t-1\t"no" he said',
         'u1\t1\t-1\t"""no"" he said"\r',
-        '"id"\t"rank"\t"score"\t"words"\n"u1"\t1\t-1\t"""no"" he said"',
+        '"id"\t"rank"\t"score"\t"words"\n"u1"\t1\t-1\t"\\"no\\" he said"',
         '\ufeff"u1"\t"1"\t"-1"\t"""no""\the said"',
     ],
 )

@@ -35,6 +35,17 @@ def test_a_score_ignores_neighbours_and_later_words(run, data):
     assert len(together[4]) == 1 and lm.score([]) == []
 
 
+def test_a_callers_autocast_changes_nothing(run, data):
+    lm, line = hvdlm.load(run), data.lines[0]
+
+    def results():
+        return lm.score([line]), by_steps(lm, line), lm.generate([line], seed=0), lm.perplexity(data.dev).nll
+
+    with torch.autocast("cpu", torch.bfloat16):
+        inside = results()
+    assert inside == results()
+
+
 @pytest.mark.parametrize("max_len", [2, 7, 16])
 def test_a_sliding_window_scores_every_token_as_stepping_does(cli, data, max_len):
     cli(

@@ -164,8 +164,10 @@ def test_a_kill_while_saving_and_a_damaged_checkpoint(cli, data):
 
 def test_a_failing_disk_leaves_earlier_checkpoints_whole(data):
     train(2, *data.words, "run_dir=run", "train.stop_after_steps=3")
-    for result in run_ranks(2, "run_dir=run", "data.epoch_split=1", prepare={0: ("file_size_limit", 50_000)}):
+    results = run_ranks(2, "run_dir=run", "data.epoch_split=1", prepare={0: ("file_size_limit", 50_000)})
+    for result in results:
         result.refused("run/checkpoints/step-", "File too large", status=1)
+    assert results[0].err.count("trying again") == 2
     assert [path.name for path in Path("run/checkpoints").iterdir()] == ["step-000000003"]
     train(2, "run_dir=run")
     assert total("run", "sentences") == 300

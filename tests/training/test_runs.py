@@ -16,6 +16,7 @@ from hvdlm.config import Config
 from hvdlm.data.corpus import Corpus
 from hvdlm.training.meter import peak_flops
 from hvdlm.training.report import advise
+from tests.model.reference import Largest
 from tests.support import ROOT, TINY, TRAIN, horovodrun, records, same_weights, tensors, total, train
 
 
@@ -141,7 +142,11 @@ def test_mixtures_and_several_dev_sets(cli, data):
 def test_a_line_of_100000_tokens(cli, data, corpus_of):
     corpus = corpus_of(["the value", " ".join(["the"] * 99_999), "the"])
     words = f"data.train={corpus}", "model.max_len=64", "train.batch_tokens=4096", "run_dir=run"
-    assert "1 sentence(s) beyond" in cli("train", *data.words, *words, "train.stop_after_steps=9").ok().err
+    with Largest() as largest:
+        assert "1 sentence(s) beyond" in cli("train", *data.words, *words, "train.stop_after_steps=9").ok().err
+        _, scores, _ = hvdlm.load("run").score_tokens(Path("corpus.txt").read_text().splitlines())
+    assert largest.size < 1 << 20  # a hidden state of the whole line would have 1.6 million numbers
+    assert len(scores) == 100_000 and scores[-33] == pytest.approx(scores[-65], abs=1e-4) and max(scores) < 0
     cli("train", "run_dir=run").ok()
     assert (total("run", "sentences"), total("run", "tokens"), records("run")[0]["step"]) == (3, 100_005, 25)
     assert cli("ppl", "run", "corpus.txt", "--json").json["tokens"] == 100_005

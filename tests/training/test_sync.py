@@ -4,6 +4,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from hvdlm.checkpoint import store
 from hvdlm.data.corpus import Corpus
 from tests.faults import read_trace
 from tests.support import ROOT, SGD, horovodrun, records, same_weights, shell, tensors, total, train
@@ -157,12 +158,13 @@ def test_newbob_decides_alike_on_all_ranks(data, corpus_of):
 @pytest.mark.parametrize("reduce_type", ["grad", "param"])
 def test_stop_on_2_ranks_and_resume_on_3(data, reduce_type):
     words = [*data.words, *SGD, f"sync.reduce_type={reduce_type}", "data.epoch_split=2"]
-    _, (whole,) = traced(1, *words, "run_dir=whole")
+    (order,), (whole,) = traced(1, *words, "run_dir=whole")
     traced(2, *words, "run_dir=cut", "train.stop_after_steps=5")
+    done = store.find("cut").run["position"]
     starts, steps = traced(3, "run_dir=cut")
     assert [(step["step"], step["lr"]) for step in steps[2]] == [(step["step"], step["lr"]) for step in whole[5:]]
     resumed = [start for rank in starts for start in rank]
-    assert len(resumed) == len(set(resumed)) < 300
+    assert done["sub_epoch"] == 0 < done["slot"] and sorted(resumed) == sorted(order[done["slot"] :])
     for key in ("step", "sentences", "tokens"):
         assert [record[key] for record in records("cut")] == [record[key] for record in records("whole")]
     if reduce_type == "grad":
