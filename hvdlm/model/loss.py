@@ -6,13 +6,16 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hvdlm.model.linear import linear
+
 #: The target of a padding token.
 IGNORE = -1
 
 
 def chunk_rows(vocab_size: int, device: torch.device) -> int:
     """Enough for efficient products; beyond that a CPU wants to stay in its cache."""
-    return max(256, (1 << 19) // vocab_size) if device.type == "cpu" else max(512, (1 << 27) // vocab_size)
+    fewest, logits = (256, 1 << 19) if device.type == "cpu" else (512, 1 << 27)
+    return max(fewest, logits // vocab_size // 64 * 64)
 
 
 def _output_layer(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
@@ -50,9 +53,9 @@ class _ChunkedLoss(torch.autograd.Function):
         total, rows = hidden.new_zeros(()), chunk_rows(len(weight), hidden.device)
         for start in range(0, len(hidden), rows):
             chunk = hidden[start : start + rows].to(dtype)
-            loss, grad = gradient(F.linear(chunk, matrix, offset), targets[start : start + rows], scale)
+            loss, grad = gradient(linear(chunk, matrix, offset), targets[start : start + rows], scale)
             total += loss
-            grad_hidden[start : start + rows] = grad @ matrix
+            grad_hidden[start : start + rows] = linear(grad, matrix.T)
             if dtype == torch.float32:
                 grad_weight.addmm_(grad.T, chunk)
             else:
@@ -92,6 +95,6 @@ def log_probabilities(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows:
     bounds = torch.searchsorted(rows, starts).tolist()
     for chunk, start in enumerate(range(0, len(hidden), size)):
         if (mine := slice(bounds[chunk], bounds[chunk + 1])).start < mine.stop:
-            log_probs = F.linear(hidden[start : start + size], weight, bias).log_softmax(-1, dtype=torch.float32)
+            log_probs = linear(hidden[start : start + size], weight, bias).log_softmax(-1, dtype=torch.float32)
             result[order[mine]] = log_probs[rows[mine] - start, targets[order[mine]]]
     return result

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 from hvdlm.config import ModelConfig
 from hvdlm.model.attention import Attention
 from hvdlm.model.layers import EPSILON, RmsNorm, in_place, inverse_rms, rotate, rotations, sinusoids
+from hvdlm.model.linear import Linear
 
 
 def _norm(config: ModelConfig) -> nn.Module:
@@ -24,13 +25,13 @@ class Block(nn.Module):
         super().__init__()
         self.heads, self.dropout, self.gated = config.heads, config.dropout, config.activation == "swiglu"
         self.attention_norm = _norm(config)
-        self.qkv = nn.Linear(config.dim, 3 * config.dim, bias=False)
+        self.qkv = Linear(config.dim, 3 * config.dim, bias=False)
         self.q_norm = RmsNorm(config.dim // config.heads) if config.qk_norm else None
         self.k_norm = RmsNorm(config.dim // config.heads) if config.qk_norm else None
-        self.out = nn.Linear(config.dim, config.dim, bias=False)
+        self.out = Linear(config.dim, config.dim, bias=False)
         self.ffn_norm = _norm(config)
-        self.up = nn.Linear(config.dim, (1 + self.gated) * config.ffn_dim, config.bias)  # the gate's rows come first
-        self.down = nn.Linear(config.ffn_dim, config.dim, config.bias)
+        self.up = Linear(config.dim, (1 + self.gated) * config.ffn_dim, config.bias)  # the gate's rows come first
+        self.down = Linear(config.ffn_dim, config.dim, config.bias)
 
     def before(self, x: Tensor, rotation: Tensor | None) -> Tensor:
         """[tokens, dim] to [tokens, 3, heads, head_dim]."""
@@ -76,7 +77,7 @@ class Transformer(nn.Module):
         self.config, self.vocab_size = config, vocab_size
         width = config.embed_dim or config.dim
         self.embedding = nn.Embedding(vocab_size, width, _weight=torch.empty(vocab_size, width))
-        self.projection = nn.Linear(width, config.dim, bias=False) if width != config.dim else None
+        self.projection = Linear(width, config.dim, bias=False) if width != config.dim else None
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
         self.norm = _norm(config)
         self.output = None if config.tie_embeddings else nn.Parameter(torch.empty(vocab_size, config.dim))

@@ -7,6 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from hvdlm.model.attention import Grouped, group_slack, positions_of
+from hvdlm.model.linear import padding_rows
 from hvdlm.model.loss import log_probabilities
 from hvdlm.model.prefix_tree import PrefixTree
 from hvdlm.model.transformer import Transformer
@@ -82,10 +83,15 @@ def _score(
     lengths = ends - starts
     positions = positions_of(lengths)
     places = np.repeat(starts, lengths) + positions
-    by_row = np.empty((2, rows.max() + 1), np.int64)
+    count = int(rows.max()) + 1
+    padding = padding_rows(count, device)  # one more sequence, whose scores nobody reads
+    by_row = np.zeros((2, count + padding), np.int64)
     by_row[:, rows] = inputs[places], positions
-    shared = len(rows) > 1.25 * by_row.shape[1]  # with less, the tree's masks cost more than they save
-    attention = PrefixTree.plan(lengths, rows) if shared else Grouped.plan(lengths, 4 * group_slack(device), rows)
+    all_lengths, all_rows = np.append(lengths, padding) if padding else lengths, np.r_[rows, count : count + padding]
+    if len(rows) > 1.25 * count:  # with less sharing, the tree's masks cost more than they save
+        attention: PrefixTree | Grouped = PrefixTree.plan(all_lengths, all_rows)
+    else:
+        attention = Grouped.plan(all_lengths, 4 * group_slack(device), all_rows)
     hidden = model(*torch.from_numpy(by_row).to(device), attention.moved(lambda tensor: tensor.to(device)))
     new = places >= np.repeat(firsts, lengths)
     wanted = torch.from_numpy(np.stack([rows[new], targets[places[new]]])).to(device)

@@ -13,6 +13,7 @@ from hvdlm.config import TrainConfig
 from hvdlm.data.batches import Batch, even_lengths, made_up
 from hvdlm.errors import UserError
 from hvdlm.model.attention import Grouped, Move, Varlen, choose_kernel, positions_of
+from hvdlm.model.linear import padding_rows
 from hvdlm.model.loss import IGNORE, backpropagate, softmax_gradient
 from hvdlm.model.transformer import Kernels, Transformer
 
@@ -71,7 +72,10 @@ class Backprop:
     def pack(self, batch: Batch) -> Packed:
         """The host's part of the work, which the prefetching thread does."""
         lengths, tokens = batch.lengths, len(batch.inputs)
-        padding = self._static - tokens if self._static and self._static / 2 < tokens < self._static else 0
+        if self._static and self._static / 2 < tokens <= self._static:
+            padding = self._static - tokens
+        else:
+            padding = padding_rows(tokens, self.device)
         if padding:
             lengths = np.concatenate([lengths, even_lengths(padding, int(lengths.max()))])
         rows = np.zeros((3, tokens + padding), np.int64)

@@ -6,6 +6,7 @@ import torch
 
 from hvdlm.config import ModelConfig, TrainConfig
 from hvdlm.data.batches import Batch
+from hvdlm.model import linear
 from hvdlm.model.attention import Varlen, varlen_works
 from hvdlm.model.loss import backpropagate
 from hvdlm.model.prefix_tree import PrefixTree
@@ -37,8 +38,8 @@ def make(device="cpu", vocab=2101, max_len=128, **shape):
     return model, flat
 
 
-def batch_of(lengths, seed=0):
-    inputs, targets = np.random.default_rng(seed).integers(0, 2101, (2, sum(lengths)))
+def batch_of(lengths, seed=0, vocab=2101):
+    inputs, targets = np.random.default_rng(seed).integers(0, vocab, (2, sum(lengths)))
     return Batch(inputs, targets, np.array(lengths), len(lengths))
 
 
@@ -68,6 +69,17 @@ def test_the_packed_model_equals_the_plain_one(shape, recompute):
     assert_matches_plain(model, flat, backprop, batch_of(LENGTHS), 1e-5)
 
 
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("recompute", [False, True])
+def test_products_by_onednn_equal_the_plain_ones(shape, recompute, monkeypatch):
+    monkeypatch.setattr(linear, "ONEDNN", True)  # whatever the CPU
+    monkeypatch.setattr(linear._OneDnnLinear, "apply", used := Mock(wraps=linear._OneDnnLinear.apply))
+    model, flat = make(vocab=900, **SHAPES[shape])
+    backprop = Backprop(model, TrainConfig(activation_checkpointing=recompute), torch.float32, 1)
+    assert_matches_plain(model, flat, backprop, batch_of([*LENGTHS, *LENGTHS, 5], vocab=900), 1e-5)
+    assert {len(call.args[0]) for call in used.call_args_list} == {608, 576}  # 597 tokens, and a chunk of the loss
+
+
 @pytest.mark.parametrize(("dtype", "tolerance"), [(torch.bfloat16, 1e-2), (torch.float16, 5e-3)])
 @pytest.mark.parametrize("shape", ["llama", "2019"])
 def test_16_bits_with_a_padded_vocabulary(dtype, tolerance, shape):
@@ -80,6 +92,8 @@ def test_16_bits_with_a_padded_vocabulary(dtype, tolerance, shape):
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
 def test_scoring_shared_prefixes_equals_the_plain_model(shape, batch_tokens, max_len, device, monkeypatch):
     model, random = make(device, max_len=max_len, **SHAPES[shape])[0].eval(), np.random.default_rng(batch_tokens)
+    monkeypatch.setattr(linear, "ONEDNN", True)  # with passes padded for it, whatever the CPU
+    monkeypatch.setattr(linear, "_FEWEST_ROWS", 100)
     monkeypatch.setattr(PrefixTree, "plan", planned := Mock(wraps=PrefixTree.plan))
     sentences = [random.integers(2, 2101, 100)]
     for _ in range(24):  # each forks from an earlier one, and may only repeat or shorten it
