@@ -50,7 +50,7 @@ sys.exit(hvdlm.cli.train.main(sys.argv[1:]))
 """
 
 
-def speed(text: Path, model: Path, folder: Path, rounds: int, with_returnn: bool) -> None:
+def speed(text: Path, model: Path, folder: Path, rounds: int) -> None:
     seconds = defaultdict(list)
     for _ in range(rounds):
         dump = [script("hvdlm-dump"), text, folder / "speed.h5", "--tokenizer", model, "--workers", 1, "--force"]
@@ -62,18 +62,18 @@ def speed(text: Path, model: Path, folder: Path, rounds: int, with_returnn: bool
         "seconds": spread(seconds["hvdlm"]),
         "against_sentencepiece": ratio(seconds["sentencepiece"], seconds["hvdlm"]),
     }
-    if with_returnn:
-        python, vocabulary = returnn_python(), {"class": "SentencePieces", "model_file": str(model), "add_eos": True}
-        tool = returnn_tool("hdf_dump.py")
-        dataset = {
-            "class": "LmDataset",
-            "corpus_file": str(text),
-            "orth_vocab": vocabulary,
-            "seq_end_symbol": None,
-            "unknown_symbol": None,
-        }
-        theirs = run_together([*pinned(0), python, tool, repr(dataset), folder / "speed.hdf"])[0]
-        figures["against_returnn"] = ratio([theirs] * rounds, seconds["hvdlm"])
+    python, vocabulary = returnn_python(), {"class": "SentencePieces", "model_file": str(model), "add_eos": True}
+    tool = returnn_tool("hdf_dump.py")
+    dataset = {
+        "class": "LmDataset",
+        "corpus_file": str(text),
+        "orth_vocab": vocabulary,
+        "seq_end_symbol": None,
+        "unknown_symbol": None,
+    }
+    theirs = run_together([*pinned(0), python, tool, repr(dataset), folder / "speed.hdf"])[0]
+    (folder / "speed.hdf").unlink()
+    figures["against_returnn"] = ratio([theirs] * rounds, seconds["hvdlm"])
     report("the whole dump, one worker", megabytes=text.stat().st_size / 1e6, **figures)
 
 
@@ -132,9 +132,9 @@ def main() -> None:
         text, content = folder / "text.txt", "".join(read_lines(args.text))
         if args.rounds:
             text.write_text(content)
-            speed(text, args.model, folder, args.rounds, with_returnn=True)
+            speed(text, args.model, folder, args.rounds)
             write_lines(text, content.split(), 400_000)
-            speed(text, args.model, folder, min(2, args.rounds), with_returnn=False)
+            speed(text, args.model, folder, args.rounds)
         for lines in args.lines:
             write_lines(text, content.split(), lines)
             scale(text, lines, folder)
