@@ -13,7 +13,7 @@ _ROW_MULTIPLE, _FEWEST_ROWS = 16, 512
 def _onednn_is_faster() -> bool:
     if not torch.backends.mkldnn.is_available() or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         return False
-    cpu = getattr(torch.cpu, "get_capabilities", dict)()
+    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
     return bool(cpu.get("avx512_f") and cpu.get("sse4a"))  # only AMD has SSE4a
 
 
