@@ -5,6 +5,6 @@ train: {epochs: 1, batch_tokens: 2048}
 optim: {name: muon, lr: 0.01}
 sync:
   reduce_type: param
-  sync_step: 4
+  sync_step: 12
   compress_bits: 4
   outer_momentum: 0.5
