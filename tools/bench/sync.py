@@ -80,8 +80,9 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
         axes.grid(alpha=0.3)
     if linked := [row for row in rows if row["link"]]:
         names = ["one host" if row["ranks"] == 1 else f"two hosts,\n{row['mode']}" for row in linked]
-        bars = by_time.barh(names, [row["seconds"] for row in linked], color="grey")
-        by_time.bar_label(bars, [f"perplexity {r['dev_ppl']:.1f}" for r in linked], label_type="center", color="white")
+        bars = by_time.barh(names, [row["wall_seconds"] for row in linked], color="grey")
+        by_time.bar_label(bars, [f"perplexity\n{row['dev_ppl']:.2f}" for row in linked], padding=4)
+        by_time.margins(x=0.3)
         by_time.set(xlabel="Seconds for the epoch", title=f"Over {linked[0]['link']}")
     figure.savefig(path, dpi=100)
 
