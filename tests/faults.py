@@ -8,11 +8,12 @@ import resource
 import signal
 import sys
 import time
+from contextlib import contextmanager
 
 import torch
 
 from hvdlm.checkpoint import format
-from hvdlm.training import feed, job
+from hvdlm.training import feed, job, run
 from hvdlm.training.backprop import Backprop
 
 
@@ -48,6 +49,21 @@ def killed_while_saving(step):
         return original(manifest)
 
     format._checksum = checksum
+
+
+def terminated_while_leaving():
+    """The launcher's SIGTERM comes when training is over, and before the last message."""
+    original = run.connect
+
+    @contextmanager
+    def connect(*arguments):
+        with original(*arguments) as cluster:
+            try:
+                yield cluster
+            finally:
+                os.kill(os.getpid(), signal.SIGTERM)
+
+    run.connect = connect
 
 
 def trace(path):

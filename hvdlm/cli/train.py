@@ -38,6 +38,8 @@ def main(argv: Sequence[str] | None) -> int:
             _print_config(given)
             return 0
         launch = detect(os.environ) if not args.nproc else Launch()
+        if launch.size > 1:  # a launcher's late SIGTERM should neither fail a safe run nor cut off the last message
+            signals.ignored_afterwards.add(signal.SIGTERM)
         tells = args.status_file and (launch.local_rank if launch.launcher == "torchrun" else launch.rank) == 0
         if tells:
             files.prepare_output(args.status_file, replace=True)
@@ -52,8 +54,6 @@ def main(argv: Sequence[str] | None) -> int:
         reason = run(given, os.environ, signals, psutil.Process().create_time())
     if tells:
         files.write_text(args.status_file, reason + "\n")
-    if launch.size > 1:  # the run is safe, and a launcher's late SIGTERM should not turn that into a failure
-        signal.signal(signal.SIGTERM, signal.SIG_IGN)
     return 0
 
 

@@ -29,6 +29,8 @@ class Signals:
     def __init__(self, leave: Callable[[], object] = lambda: None) -> None:
         self._leave = leave
         self.received: list[int] = []
+        #: Signals that go from caught straight to ignored, with no moment in which they would kill.
+        self.ignored_afterwards: set[signal.Signals] = set()
 
     @contextmanager
     def caught(self, *numbers: signal.Signals) -> Iterator[None]:
@@ -39,7 +41,8 @@ class Signals:
             yield
         finally:
             for number, handler in before.items():
-                signal.signal(number, handler or signal.SIG_DFL)
+                after = signal.SIG_IGN if number in self.ignored_afterwards else handler
+                signal.signal(number, after or signal.SIG_DFL)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT:

@@ -121,6 +121,18 @@ def test_the_same_under_horovodrun(data, number):
         assert "to resume" in job.communicate(timeout=50)[1] and job.returncode
 
 
+def test_a_late_sigterm_does_not_silence_a_survivor(data):
+    survivor, victim = start_ranks(2, *data.words, *ENDLESS, prepare={0: ("terminated_while_leaving",)})
+    wait_for_steps("run")
+    victim.signal(signal.SIGKILL)
+    victim.wait()
+    survivor.wait().refused("to resume", status=1)
+
+
+def test_a_late_sigterm_does_not_fail_a_finished_run(data):
+    assert "Finished" in train(2, *data.words, "run_dir=run", prepare={0: ("terminated_while_leaving",)}).err
+
+
 def test_a_slow_rank_ends_nothing(data):
     train(2, *data.words, "run_dir=run", "sync.timeout_seconds=2", prepare={1: ("slow", 3, 5)})
     assert total("run", "sentences") == 300
