@@ -1,6 +1,7 @@
 """Build and install Horovod for the PyTorch in this environment, and prove it with a two-rank allreduce.
 
 The wheel is cached in $XDG_CACHE_HOME/hvdlm (by default ~/.cache/hvdlm), so only the first run compiles.
+CC and CXX choose the compilers.
 """
 
 import os
@@ -22,5 +23,4 @@ def parser() -> Parser:
 def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_args(argv)
     cache = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache").absolute() / "hvdlm"
-    target = horovod_build.install(os.environ, cache, args.source, args.force)
-    print(f"Horovod {horovod_build.VERSION} ({target.engines}) works with torch {target.torch_version} on two ranks.")
+    print(horovod_build.install(os.environ, cache, args.source, args.force))

@@ -11,7 +11,6 @@ import sysconfig
 import tarfile
 import tempfile
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
 
@@ -19,136 +18,69 @@ import psutil
 from tqdm import tqdm
 
 from hvdlm import files
+from hvdlm.cluster.horovod_edits import VERSION, edits
+from hvdlm.cluster.toolchain import WITHOUT_HOROVOD, Toolchain, find_toolchain
 from hvdlm.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 
-VERSION = "0.28.1"
 SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 # horovodrun imports distutils, which only setuptools provides from Python 3.12 on.
 REQUIREMENTS = ["setuptools", "wheel", "cffi", "cloudpickle", "packaging", "psutil", "pyyaml"]
 PIP = [sys.executable, "-m", "pip"]
+_CAUSE = re.compile(r"(^|\s)error( \w+)?:|^\w+Error:|undefined reference|ld: cannot find|nvcc fatal|No space left")
 _PROOF = """
 import torch, horovod.torch as hvd
 hvd.init()
 total = hvd.allreduce(torch.tensor([hvd.rank() + 1.0]), op=hvd.Sum, name="proof").item()
 assert (hvd.size(), total) == (2, 3.0), (hvd.size(), total)
+built = {"Gloo": hvd.gloo_built(), "NCCL": hvd.nccl_built(), "MPI": hvd.mpi_built()}
+print("engines: " + ", ".join(name for name in built if built[name]), flush=True)
 hvd.barrier()
 """
 
 
-@dataclass(frozen=True)
-class Edit:
-    path: str
-    old: str
-    new: str
-
-    def apply(self, root: Path) -> None:
-        text = (root / self.path).read_text(encoding="utf-8")
-        if (count := text.count(self.old)) != 1:
-            raise UserError(f"{self.path} holds {self.old!r} {count} times, not once; use Horovod {VERSION}'s source")
-        (root / self.path).write_text(text.replace(self.old, self.new), encoding="utf-8")
+class BuildFailed(RunError):
+    def __init__(self, log_path: Path) -> None:
+        self.cause = f"{first_error(log_path.read_text(encoding='utf-8'))}\nThe whole output is in {log_path}"
+        super().__init__(
+            f"Horovod did not build: {self.cause}\nTry another compiler in CC and CXX, or {WITHOUT_HOROVOD}"
+        )
 
 
-def edits(torch_version: str) -> list[Edit]:
-    release = tuple(int(part) for part in torch_version.split(".")[:2])
-    standard = f"CMAKE_CXX_STANDARD {20 if release >= (2, 14) else 17}"
-    process_set = "  assert(global_context.IsEnabled());\n"
-    parse = "    args = parser.parse_args()\n"
-    return [
-        # torch's headers need it. With only the second file changed, linking fails on a duplicate Gloo symbol.
-        Edit("CMakeLists.txt", "CMAKE_CXX_STANDARD 14", standard),
-        Edit("horovod/torch/CMakeLists.txt", "CMAKE_CXX_STANDARD 14", standard),
-        # Else the chosen interface is ignored, and hosts whose name resolves to loopback cannot be reached.
-        Edit(
-            "horovod/common/gloo/gloo_context.cc",
-            process_set,
-            process_set + "  gloo_iface_ = global_context.gloo_iface_;\n",
-        ),
-        # Else the stall inspector sees no ranks, and a stalled job hangs for ever.
-        Edit("horovod/common/gloo/gloo_controller.cc", "global_ranks_.reserve(", "global_ranks_.resize("),
-        # Else a build with MPI turns plain horovodrun into mpirun, which spins while it waits and leaves a
-        # signalled job one second to save. `horovodrun --mpi` still gives that.
-        Edit(
-            "horovod/runner/launch.py",
-            parse,
-            parse + "    args.use_gloo = args.use_gloo or not (args.use_mpi or args.use_jsrun or args.mpi_args)\n",
-        ),
-    ]
+def cache_key(toolchain: Toolchain) -> str:
+    facts = (toolchain, sysconfig.get_config_var("SOABI"), edits(toolchain.torch_version))
+    return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
 
 
-@dataclass(frozen=True)
-class Target:
-    """What a wheel is built for."""
-
-    torch_version: str
-    cuda_home: Path | None
-    nccl_home: Path | None
-    mpi: Path | None
-
-    @property
-    def key(self) -> str:
-        facts = (self, sysconfig.get_config_var("SOABI"), edits(self.torch_version))
-        return hashlib.sha256(repr(facts).encode()).hexdigest()[:12]
-
-    @property
-    def engines(self) -> str:
-        return ", ".join(["Gloo"] + ["NCCL"] * bool(self.nccl_home) + ["MPI"] * bool(self.mpi))
-
-
-def find_target(env: Mapping[str, str]) -> Target:
-    import torch
-
-    cuda_home = nccl_home = None
-    if torch.version.cuda:
-        cuda_home, nccl_home = _find_toolkit(env), _find_nccl(env)
-        if not (cuda_home and nccl_home):
-            log.warning(
-                "no %s found, so Horovod gets no NCCL and GPU training will use torch's. To build with it, set %s.",
-                *(("NCCL", "HOROVOD_NCCL_HOME") if cuda_home else ("CUDA toolkit", "CUDA_HOME")),
-            )
-            cuda_home = nccl_home = None
-    mpi = None if env.get("HOROVOD_WITHOUT_MPI") == "1" else shutil.which("mpicxx", path=env.get("PATH"))
-    return Target(str(torch.__version__), cuda_home, nccl_home, Path(mpi) if mpi else None)
-
-
-def _find_toolkit(env: Mapping[str, str]) -> Path | None:
-    # The nvcc on PATH may be a wrapper outside the toolkit, so a candidate must hold the headers too.
-    nvcc = shutil.which("nvcc", path=env.get("PATH"))
-    homes = [env.get("HOROVOD_CUDA_HOME"), env.get("CUDA_HOME"), nvcc and Path(nvcc).resolve().parents[1]]
-    for home in map(Path, filter(None, [*homes, "/usr/local/cuda"])):
-        if (home / "bin/nvcc").exists() and (home / "include/cuda_runtime.h").exists():
-            return home.resolve()
-    return None
-
-
-def _find_nccl(env: Mapping[str, str]) -> Path | None:
-    homes = [env.get("HOROVOD_NCCL_HOME"), *(Path(entry, "nvidia/nccl") for entry in sys.path)]
-    return next((Path(home) for home in homes if home and Path(home, "include/nccl.h").exists()), None)
-
-
-def install(env: Mapping[str, str], cache: Path, source: Path | None, force: bool) -> Target:
-    """Install the cached wheel for this torch, building it first if need be, and prove that it works."""
+def install(env: Mapping[str, str], cache: Path, source: Path | None, force: bool) -> str:
+    """Install the cached wheel for this machine, building it first if need be. Returns what was proved to work."""
     if source:
         _check_archive(source)
     if not importlib.util.find_spec("pip"):
         raise UserError(f"this environment has no pip; run `{sys.executable} -m ensurepip` first")
-    target = find_target(env)
-    folder = cache / f"horovod-{target.key}"
-    if force or _installed_version() != f"{VERSION}+hvdlm.{target.key}":
+    toolchain = find_toolchain(env)
+    folder = cache / f"horovod-{cache_key(toolchain)}"
+    if force or _installed_version() != f"{VERSION}+{_label(folder)}":
         build = force or not any(folder.glob("*.whl"))
         if build:
-            _check_compiler(env)
+            toolchain.require_complete(env)
         cmake = ["cmake"] if build and not shutil.which("cmake", path=env.get("PATH")) else []
         _run([*PIP, "install", *REQUIREMENTS, *cmake], env, "installing Horovod's requirements")
         if build:
-            _build(target, env, source, folder)
+            _build_what_works(toolchain, env, source, folder)
         wheel = next(folder.glob("*.whl"))
         log.info("Installing %s", wheel)
         _run([*PIP, "install", "--force-reinstall", "--no-deps", "--no-index", str(wheel)], env, "installing Horovod")
     launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", "2"]
-    _run([*launcher, sys.executable, "-c", _PROOF], env, "the two-rank allreduce (--force rebuilds Horovod)")
-    return target
+    output = _run([*launcher, sys.executable, "-c", _PROOF], env, "the two-rank allreduce (--force rebuilds Horovod)")
+    engines = re.findall(r"engines: (.*)", output)[0]
+    return f"Horovod {VERSION} ({engines}) works with torch {toolchain.torch_version} on two ranks."
+
+
+def _label(folder: Path) -> str:
+    """The end of a wheel's version, by which an installed one is known again."""
+    return folder.name.replace("horovod-", "hvdlm.")
 
 
 def _installed_version() -> str | None:
@@ -156,16 +88,6 @@ def _installed_version() -> str | None:
         return metadata.version("horovod")
     except metadata.PackageNotFoundError:
         return None
-
-
-def _check_compiler(env: Mapping[str, str]) -> None:
-    for role, program in [("C++ compiler", env.get("CXX") or "c++"), ("make", "make")]:
-        if not shutil.which(program.split()[0], path=env.get("PATH")):
-            raise UserError(
-                f"building Horovod needs a {role}, and `{program}` was not found. Install it (Debian, Ubuntu: "
-                "`apt-get install g++ make`; on a cluster: `module load gcc`), or train without Horovod: "
-                "`hvdlm-train --nproc N`"
-            )
 
 
 def _check_archive(archive: Path) -> None:
@@ -182,8 +104,20 @@ def _download(env: Mapping[str, str], work: Path) -> Path:
     return work / f"horovod-{VERSION}.tar.gz"
 
 
-def _build(target: Target, env: Mapping[str, str], source: Path | None, folder: Path) -> None:
-    log.info("Building Horovod %s with %s for torch %s: a few minutes", VERSION, target.engines, target.torch_version)
+def _build_what_works(toolchain: Toolchain, env: Mapping[str, str], source: Path | None, folder: Path) -> None:
+    """A toolkit may refuse the compiler, or not suit torch. Training does as well with torch's own NCCL."""
+    if toolchain.cuda_home:
+        try:
+            _build(toolchain, env, source, folder)
+            return
+        except BuildFailed as failure:
+            log.warning("Horovod gets no NCCL, and GPUs will talk through torch's: %s", failure.cause)
+    _build(toolchain.without_nccl(), env, source, folder)
+
+
+def _build(toolchain: Toolchain, env: Mapping[str, str], source: Path | None, folder: Path) -> None:
+    what = f"Horovod {VERSION} with NCCL" if toolchain.cuda_home else f"Horovod {VERSION}"
+    log.info("Building %s for torch %s, using %s: a few minutes", what, toolchain.torch_version, toolchain.cxx.version)
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix="hvdlm-horovod-") as name:
         work = Path(name)
@@ -193,33 +127,37 @@ def _build(target: Target, env: Mapping[str, str], source: Path | None, folder: 
             tar.extraction_filter = getattr(tarfile, "data_filter", None)
             tar.extractall(work)
         root = work / f"horovod-{VERSION}"
-        for edit in edits(target.torch_version):
+        for edit in edits(toolchain.torch_version):
             edit.apply(root)
         command = [*PIP, "wheel", "-v", "--no-deps", "--no-build-isolation", "--wheel-dir", str(work), str(root)]
-        _compile(command, _build_env(target, env, folder), folder / "build.log")
+        log_path = folder / ("build-nccl.log" if toolchain.cuda_home else "build.log")
+        compile_logged(command, _build_env(toolchain, env, folder), log_path)
         wheel = next(work.glob("*.whl"))
         with files.atomic(folder / wheel.name) as temporary:
             shutil.copyfile(wheel, temporary)
 
 
-def _build_env(target: Target, env: Mapping[str, str], folder: Path) -> dict[str, str]:
+def _build_env(toolchain: Toolchain, env: Mapping[str, str], folder: Path) -> dict[str, str]:
     jobs = max(1, min(psutil.cpu_count() or 1, psutil.virtual_memory().available >> 31))  # 2 GB a compiler
     result = {
-        **env,
+        **{name: value for name, value in env.items() if not name.startswith(("HOROVOD_GPU", "HOROVOD_CUDA"))},
         **{f"HOROVOD_{name}": "1" for name in ["WITH_PYTORCH", "WITH_GLOO", "WITHOUT_TENSORFLOW", "WITHOUT_MXNET"]},
-        "HOROVOD_WITH_MPI" if target.mpi else "HOROVOD_WITHOUT_MPI": "1",
-        "HOROVOD_LOCAL_VERSION": f"hvdlm.{target.key}",
+        "HOROVOD_WITHOUT_MPI": "0" if toolchain.mpi else "1",  # with 0, CMake takes MPI if the compiler can link it
+        "HOROVOD_WITHOUT_NVTX": "1",
+        "HOROVOD_LOCAL_VERSION": _label(folder),
+        "CC": toolchain.cc.command,
+        "CXX": toolchain.cxx.command,
         "MAKEFLAGS": f"-j{jobs}",
         "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses Gloo's older minimum
         "PATH": f"{env.get('PATH', '')}:{sysconfig.get_path('scripts')}",  # where pip puts cmake
     }
-    if target.cuda_home and target.nccl_home:
+    if toolchain.cuda_home and toolchain.nccl_home:
         # torch's NCCL package has no unversioned library name for the linker to find.
         links = folder / "nccl"
         (links / "lib").mkdir(parents=True, exist_ok=True)
-        library = next(target.nccl_home.glob("lib*/**/libnccl.so.2"), target.nccl_home / "lib/libnccl.so")
+        library = next(toolchain.nccl_home.glob("lib*/**/libnccl.so.2"), toolchain.nccl_home / "lib/libnccl.so")
         for link, real in [
-            ("include", target.nccl_home / "include"),
+            ("include", toolchain.nccl_home / "include"),
             ("lib/libnccl.so", library),
             ("lib/libnccl.so.2", library),
         ]:
@@ -229,34 +167,44 @@ def _build_env(target: Target, env: Mapping[str, str], folder: Path) -> dict[str
             HOROVOD_GPU_OPERATIONS="NCCL",
             HOROVOD_NCCL_LINK="SHARED",
             HOROVOD_NCCL_HOME=str(links),
-            HOROVOD_CUDA_HOME=str(target.cuda_home),
-            CUDA_HOME=str(target.cuda_home),
+            HOROVOD_CUDA_HOME=str(toolchain.cuda_home),
+            CUDA_HOME=str(toolchain.cuda_home),
         )
     return result
 
 
-def _compile(command: Sequence[str], env: Mapping[str, str], log_path: Path) -> None:
+def compile_logged(command: Sequence[str], env: Mapping[str, str], log_path: Path) -> None:
     process = subprocess.Popen(
         command, env=env, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
     )
     assert process.stdout
-    errors = []
     with process, open(log_path, "w", encoding="utf-8") as output, tqdm(total=100, unit="%", disable=None) as bar:
         done = 0
         for line in process.stdout:
             output.write(line)
-            if re.search(r"error:|CMake Error", line):
-                errors.append(line.strip()[:300])
             if (match := re.match(r"\s*\[ *(\d+)%\]", line)) and (percent := int(match[1])) > done:
                 bar.update(percent - done)
                 if bar.disable and percent // 10 > done // 10:
                     log.info("  compiled %d%%", percent)
                 done = percent
     if process.returncode:
-        raise RunError("\n".join([f"Horovod did not build; the whole output is in {log_path}", *errors[:3]]))
+        raise BuildFailed(log_path)
 
 
-def _run(command: Sequence[str], env: Mapping[str, str], what: str) -> None:
+def first_error(output: str) -> str:
+    """The cause, which comes long before the end: make, setuptools and pip each add errors of their own after it."""
+    lines = [line.strip()[:300] for line in output.splitlines() if line.strip()]
+    for index, line in enumerate(lines):
+        if line.startswith("CMake Error"):  # it names a place, and the next lines say what is wrong
+            return " ".join(lines[index : index + 3])
+        if _CAUSE.search(line):
+            return line
+    return lines[-1] if lines else "it printed nothing"
+
+
+def _run(command: Sequence[str], env: Mapping[str, str], what: str) -> str:
     done = subprocess.run(command, env=env, capture_output=True, text=True, errors="replace")
     if done.returncode:
-        raise RunError("\n".join([f"{what} failed:", *(done.stdout + done.stderr).splitlines()[-8:]]))
+        last_lines = (done.stdout + done.stderr).splitlines()[-8:]
+        raise RunError("\n".join([f"{what} failed:", *last_lines, f"Mend that, or {WITHOUT_HOROVOD}"]))
+    return done.stdout
