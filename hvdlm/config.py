@@ -46,24 +46,43 @@ class DataConfig(Section):
 class ModelConfig(Section):
     layers: int = Field(default=4, ge=1, description="Transformer blocks.")
     dim: int = Field(default=128, ge=2, description="Model width.")
-    heads: int = Field(default=4, ge=1, description="Attention heads; must divide dim.")
+    heads: int = Field(default=4, ge=1, description="Attention heads; must divide dim, unless head_dim is set.")
+    kv_heads: int | None = Field(
+        default=None, ge=1, description="Heads of keys and values, each shared by a group of queries. null: heads."
+    )
+    head_dim: int | None = Field(default=None, ge=1, description="The width of one head. null: dim / heads.")
     ffn_dim: int = Field(default=344, ge=1, description="Hidden width of the feed-forward layer.")
     dropout: float = Field(default=0.0, ge=0, lt=1, description="On the embedding and on each residual branch.")
     max_len: int = Field(default=512, ge=2, description="Context length; longer sentences go in windows.")
     norm: Literal["rms", "layer"] = Field(default="rms", description="RMSNorm or LayerNorm, before each branch.")
+    norm_eps: float = Field(default=1e-6, gt=0, description="Added to the variance in every norm.")
     position: Literal["rotary", "sinusoidal"] = Field(default="rotary", description="Position encoding.")
+    rope_theta: float = Field(default=10_000.0, gt=1, description="The base of the rotary positions' wavelengths.")
     activation: Literal["swiglu", "relu"] = Field(default="swiglu", description="swiglu has three matrices, relu two.")
     qk_norm: bool = Field(default=True, description="RMSNorm on each head's queries and keys.")
     bias: bool = Field(default=False, description="Biases in the feed-forward and output layers.")
     embed_dim: int | None = Field(default=None, ge=2, description="A narrower embedding, projected up to dim.")
     tie_embeddings: bool = Field(default=False, description="Use the embedding as the output layer.")
 
+    @property
+    def key_heads(self) -> int:
+        return self.kv_heads or self.heads
+
+    @property
+    def head_width(self) -> int:
+        return self.head_dim or self.dim // self.heads
+
     def shape_difference(self, other: "ModelConfig") -> str | None:
         """The first setting that keeps the two from sharing weights."""
-        for name, value in self:
-            if name not in ("dropout", "max_len") and value != getattr(other, name):
-                return f"model.{name} is {value}, against {getattr(other, name)}"
+        ours, theirs = self._shape(), other._shape()
+        for name, value in ours.items():
+            if value != theirs[name]:
+                return f"model.{name} is {value}, against {theirs[name]}"
         return None
+
+    def _shape(self) -> dict[str, Any]:
+        stated = self.model_dump(exclude={"dropout", "max_len"})
+        return {**stated, "kv_heads": self.key_heads, "head_dim": self.head_width}
 
 
 class TrainConfig(Section):
@@ -97,7 +116,9 @@ class OptimConfig(Section):
         description="Peak rate. null: 0.01 for muon and 0.004 for adamw, both times 128 / dim beyond 128; 1 for sgd.",
     )
     weight_decay: float | None = Field(
-        default=None, ge=0, description="Decoupled, on matrices only. null: 0.1, and 0 for sgd."
+        default=None,
+        ge=0,
+        description="On matrices only; decoupled, except for sgd with momentum. null: 0.1, and 0 for sgd.",
     )
     beta1: float = Field(default=0.9, ge=0, lt=1, description="AdamW's first decay rate.")
     beta2: float = Field(default=0.98, ge=0, lt=1, description="AdamW's second decay rate.")
@@ -140,6 +161,12 @@ class SyncConfig(Section):
         default=1800, ge=1, le=1e6, description="How long to wait for an absent or frozen rank."
     )
 
+    def weights_for(self, ranks: int) -> list[float]:
+        weights = self.rank_weights or [1.0] * ranks
+        if len(weights) != ranks:
+            raise UserError(f"sync.rank_weights has {len(weights)} entries for {ranks} ranks; give one a rank")
+        return weights
+
 
 class CheckpointConfig(Section):
     every_minutes: float | None = Field(default=10, gt=0, description="Between checkpoints. null: by sub-epoch only.")
@@ -181,10 +208,12 @@ class Config(Section):
     def check(self) -> None:
         """Refuse settings that are valid alone but not together."""
         model = self.model
-        if model.dim % model.heads:
+        if model.head_dim is None and model.dim % model.heads:
             raise UserError(f"model.heads={model.heads} does not divide model.dim={model.dim}; change one of them")
-        if model.position == "rotary" and model.dim // model.heads % 2:
-            raise UserError("rotary positions need an even model.dim / model.heads; change one of them")
+        if model.heads % model.key_heads:
+            raise UserError(f"model.kv_heads={model.kv_heads} does not divide model.heads={model.heads}; change one")
+        if model.position == "rotary" and model.head_width % 2:
+            raise UserError("rotary positions need an even model.head_dim, or model.dim / model.heads; change one")
         if model.position == "sinusoidal" and (model.embed_dim or model.dim) % 2:
             raise UserError("sinusoidal positions need an even model.embed_dim or model.dim; change it")
         if model.tie_embeddings and model.embed_dim not in (None, model.dim):

@@ -21,17 +21,27 @@ settings.register_profile("seeded", derandomize=True, deadline=None, max_example
 settings.load_profile("seeded")
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--gpu", action="store_true", help="leave the GPUs visible, and run only the tests that need one")
+
+
+def pytest_configure(config):
+    """Exact comparisons need the CPU. CUDA reads the variable once, so it is set before any test or fixture."""
+    if not config.getoption("--gpu"):
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--gpu"):
+        items[:] = [item for item in items if item.get_closest_marker("cuda")]
     for item in items:
         if item.get_closest_marker("cuda") and not torch.cuda.is_available():
-            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+            item.add_marker(pytest.mark.skip(reason="needs a GPU, and --gpu"))
 
 
 @pytest.fixture(autouse=True)
-def _in_scratch_directory(tmp_path, monkeypatch, request):
+def _in_scratch_directory(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    if not request.node.get_closest_marker("cuda"):  # exact comparisons need the CPU, also on a machine with GPUs
-        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
 
 
 @pytest.fixture

@@ -13,8 +13,10 @@ from contextlib import contextmanager
 import torch
 
 from hvdlm.checkpoint import format
-from hvdlm.training import feed, job, run
+from hvdlm.data import batches
+from hvdlm.training import start
 from hvdlm.training.backprop import Backprop
+from hvdlm.training.trainer import Trainer
 
 
 def _before_pass(action):
@@ -53,7 +55,7 @@ def killed_while_saving(step):
 
 def terminated_while_leaving():
     """The launcher's SIGTERM comes when training is over, and before the last message."""
-    original = run.connect
+    original = start.connect
 
     @contextmanager
     def connect(*arguments):
@@ -63,12 +65,12 @@ def terminated_while_leaving():
             finally:
                 os.kill(os.getpid(), signal.SIGTERM)
 
-    run.connect = connect
+    start.connect = connect
 
 
 def trace(path):
     """Write down the sentences that this rank gathers, and its weights and rate after each step."""
-    gather, account = feed.gather, job.Job.account
+    gather = batches.gather
 
     def note(**fields):
         with open(path, "a") as file:
@@ -78,20 +80,18 @@ def trace(path):
         note(starts=windows["start"].tolist())
         return gather(windows, *rest)
 
-    def traced_account(self, outcome, lr, *rest):
-        weights = hashlib.sha256(self.sync.flat.weights.numpy().tobytes()).hexdigest()
-        state = b"".join(tensor.numpy().tobytes() for tensor in self.training_tensors.values())
-        note(
-            step=self.state.step,
-            lr=lr,
-            weights=weights,
-            state=hashlib.sha256(state).hexdigest(),
-            averaged=outcome.drift is not None,
-            threads=torch.get_num_threads(),
-        )
-        return account(self, outcome, lr, *rest)
+    class Traced(Trainer):
+        def account(self, work, event):
+            weights, state = digest(self.model.parameters()), digest(held.tensor for held in self.tensors.held)
+            note(step=event.step, lr=event.lr, weights=weights, state=state, threads=torch.get_num_threads())
+            super().account(work, event)
 
-    feed.gather, job.Job.account = traced_gather, traced_account
+    batches.gather = traced_gather
+    start.Trainer = Traced
+
+
+def digest(tensors):
+    return hashlib.sha256(b"".join(tensor.detach().numpy().tobytes() for tensor in tensors)).hexdigest()
 
 
 def read_trace(path):

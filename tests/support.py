@@ -23,7 +23,9 @@ SGD = ["optim.name=sgd", "optim.lr=0.3", "optim.clip=null"]
 TRAIN = [sys.executable, "-m", "hvdlm.train"]
 
 _FORK = multiprocessing.get_context("forkserver")
-_FORK.set_forkserver_preload(["hvdlm.training.run", "hvdlm.cli.train", "hvdlm.scoring.lm", "tests.support"])
+_FORK.set_forkserver_preload(
+    ["hvdlm.training.start", "hvdlm.cli.train", "hvdlm.scoring.lm", "tests.fake_cuda.inductor"]
+)
 
 
 @dataclass
@@ -55,25 +57,25 @@ def free_port():
         return server.getsockname()[1]
 
 
-def _rank_main(command, words, env, cwd, folder, prepare):
+def _process_main(function, arguments, env, cwd, folder):
     os.chdir(cwd)
     os.environ.update(env)
     for number, name in [(1, "out"), (2, "err")]:
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), number)
-    if prepare:
-        getattr(import_module("tests.faults"), prepare[0])(*prepare[1:])
-    status = import_module(f"hvdlm.cli.{command}").main(words)
+    status = function(*arguments)
     sys.stdout.flush()
-    os._exit(status)
+    os._exit(status or 0)
 
 
-class Rank:
-    """One process of a command. `prepare` names a function in tests/faults.py and its arguments."""
+class Process:
+    """Calls a function in a process of its own."""
 
-    def __init__(self, words, env=None, cwd=None, command="train", prepare=None):
+    def __init__(self, function, arguments, env=None, cwd=None):
         self._folder = tempfile.TemporaryDirectory()
-        arguments = command, list(map(str, words)), env or {}, cwd or os.getcwd(), self._folder.name, prepare
-        self.process = _FORK.Process(target=_rank_main, args=arguments, daemon=True)
+        # The fork server has the environment of whichever test started it.
+        env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0"), **(env or {})}
+        call = function, arguments, env, cwd or os.getcwd(), self._folder.name
+        self.process = _FORK.Process(target=_process_main, args=call, daemon=True)
         self.process.start()
 
     def signal(self, number):
@@ -85,6 +87,19 @@ class Rank:
             self.process.kill()
             pytest.fail(f"still running after {timeout} s:\n{Path(self._folder.name, 'err').read_text()}")
         return Result(self.process.exitcode, *(Path(self._folder.name, name).read_text() for name in ("out", "err")))
+
+
+def run_command(command, words, prepare):
+    if prepare:
+        getattr(import_module("tests.faults"), prepare[0])(*prepare[1:])
+    return import_module(f"hvdlm.cli.{command}").main(words)
+
+
+class Rank(Process):
+    """One process of a command. `prepare` names a function in tests/faults.py and its arguments."""
+
+    def __init__(self, words, env=None, cwd=None, command="train", prepare=None):
+        super().__init__(run_command, (command, list(map(str, words)), prepare), env, cwd)
 
 
 def rank_env(size):

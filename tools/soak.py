@@ -21,7 +21,7 @@ import psutil
 
 from hvdlm.data import builtin
 from hvdlm.data.corpus import Corpus
-from hvdlm.training import metrics
+from hvdlm.reporting import metrics
 
 TIMEOUT = 8
 SPLIT = 3

@@ -16,6 +16,7 @@ from hvdlm.cluster.launch import Launch, detect
 from hvdlm.console import aligned, notes
 from hvdlm.errors import Error, UserError, from_os_error
 from hvdlm.files import json_line
+from hvdlm.scoring import PRECISIONS
 from hvdlm.text.reading import TextFormat, known_encoding
 from hvdlm.text.unknowns import warn_of_unknowns
 from hvdlm.version import VERSION
@@ -46,6 +47,9 @@ class Parser(argparse.ArgumentParser):
     def add_model(self) -> None:
         self.add_argument("model", metavar="MODEL", help=MODEL_HELP)
         self.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
+        self.add_argument(
+            "--precision", choices=PRECISIONS, default="fp32", help="faster and less exact (default: fp32)"
+        )
 
     def add_encoding(self) -> None:
         self.add_argument("--encoding", type=known_encoding, default="utf-8", help="of the text (default: utf-8)")
@@ -151,7 +155,7 @@ def load_lm(args: argparse.Namespace) -> "LanguageModel":
     from hvdlm.scoring.lm import load
 
     keep_freed_memory()
-    return load(args.model, args.device)
+    return load(args.model, args.device, args.precision)
 
 
 def warn_of_mismatch(lm: "LanguageModel", name: str, texts: Sequence[str]) -> None:

@@ -24,7 +24,7 @@ def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
     row = {"output": str(args.output), "format": args.format}
     if args.format == "hf":
-        from hvdlm.scoring.export import export_hf
+        from hvdlm.interop.export import export_hf
 
         export_hf(store.find(args.model), args.output)
     else:

@@ -11,7 +11,7 @@ from hvdlm.cli.common import Parser, command, number, print_rows
 from hvdlm.config import Config
 from hvdlm.data.corpus import Corpus, is_hdf5
 from hvdlm.errors import UserError
-from hvdlm.training import metrics
+from hvdlm.reporting import metrics
 
 Row = dict[str, Any]
 
@@ -30,7 +30,7 @@ def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
     rows = [{"path": str(path), **_describe(path, args.vocab_size)} for path in args.paths]
     if args.plot:
-        from hvdlm.training.plot import plot
+        from hvdlm.reporting.plot import plot
 
         plot(args.paths, args.plot)
     for index, row in enumerate(rows):

@@ -27,6 +27,7 @@ def main(argv: Sequence[str] | None) -> None:
     from hvdlm.cluster.connect import connect
     from hvdlm.scoring import perplexity
     from hvdlm.scoring.lm import choose_device
+    from hvdlm.scoring.precision import computing_in, prepare
 
     with connect(os.environ, device=None if args.device in (None, "cuda") else choose_device(args.device)) as cluster:
         comm = cluster.comm
@@ -35,9 +36,13 @@ def main(argv: Sequence[str] | None) -> None:
             if missing := [path for path in args.files if path != "-" and not os.path.exists(path)]:
                 raise UserError(f"{missing[0]} does not exist; check the path")
             checkpoint = store.find(args.model)
-            model, tokenizer = load_model(checkpoint).to(cluster.device), checkpoint.tokenizer()
+            model = prepare(load_model(checkpoint), cluster.device, args.precision)
+            tokenizer = checkpoint.tokenizer()
         if len(set(comm.gather_json(checkpoint.weights_digest, "model"))) > 1:
             raise shared(UserError(f"the ranks found different models in {args.model}; name one checkpoint"))
-        results = [(path, perplexity.of_file(model, tokenizer, args.model, path, form, comm)) for path in args.files]
+        with computing_in(args.precision, cluster.device):
+            results = [
+                (path, perplexity.of_file(model, tokenizer, args.model, path, form, comm)) for path in args.files
+            ]
         if comm.rank == 0:
             print_rows([{"file": path, **result.as_dict()} for path, result in results], args.json)

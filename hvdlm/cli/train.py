@@ -16,7 +16,7 @@ from hvdlm import files, overrides
 from hvdlm.cli.common import Parser, command, import_torch
 from hvdlm.cli.launching import add_launch_flags, parse_job, spawn_ranks
 from hvdlm.cluster.launch import Launch, detect
-from hvdlm.training.requests import Signals
+from hvdlm.training.signals import Signals
 
 
 def parser() -> Parser:
@@ -49,18 +49,18 @@ def main(argv: Sequence[str] | None) -> int:
                 status = args.status_file or Path(folder, "status")
                 return spawn_ranks(args, "hvdlm.train", [f"--status-file={status}"], overrides.build(given), status)
         import_torch()
-        from hvdlm.training.run import run
+        from hvdlm.training.start import train
 
-        reason = run(given, os.environ, signals, psutil.Process().create_time())
+        ending = train(given, os.environ, signals, psutil.Process().create_time())
     if tells:
-        files.write_text(args.status_file, reason + "\n")
+        files.write_text(args.status_file, ending.value + "\n")
     return 0
 
 
 def _print_config(given: overrides.Settings) -> None:
     from hvdlm.checkpoint import store
     from hvdlm.checkpoint.format import TOKENIZER
-    from hvdlm.training.resume import inherited
+    from hvdlm.runs.resume import inherited
 
     run_dir = Path(overrides.build(given).run_dir).expanduser()
     config = overrides.build({**inherited(run_dir, store.newest(run_dir, TOKENIZER), given), **given})

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, TypeVar
 
@@ -16,13 +17,23 @@ from hvdlm.errors import Error, RunError, UserError, from_os_error
 
 Pending = Callable[[], Tensor]
 E = TypeVar("E", bound=Error)
+Record = TypeVar("Record")
+
+
+@dataclass(frozen=True)
+class _Outcome:
+    status: int = 0
+    message: str = ""
 
 
 class Communicator:
     """With no engine there is one rank, and every collective is the identity."""
 
     def __init__(self, engine: Engine | None = None, rank: int = 0, size: int = 1, timeout: float = 1800) -> None:
-        self.engine, self.rank, self.size, self.timeout = engine, rank, size, timeout
+        self.engine = engine
+        self.rank = rank
+        self.size = size
+        self.timeout = timeout
         #: Whether the engine carries CUDA tensors. If not, they go through the host.
         self.direct = False
         #: Ends the message about a lost rank.
@@ -46,20 +57,28 @@ class Communicator:
         """[n] from each rank to [ranks, n]."""
         return self._start(self.engine.gather, tensor, name, in_place=False) if self.engine else lambda: tensor[None]
 
-    def broadcast(self, tensors: Sequence[Tensor], name: str) -> None:
-        """From rank 0, in place."""
-        for first in range(0, len(tensors), 16) if self.engine else ():
-            assert self.engine
-            group = enumerate(tensors[first : first + 16], first)
-            for pending in [self._start(self.engine.broadcast, t.view(-1), f"{name}.{i}", True) for i, t in group]:
-                pending()
+    def broadcast(self, tensors: Sequence[Tensor], name: str, root: int = 0) -> None:
+        """In place."""
+        if not self.engine:
+            return
+        send = partial(self.engine.broadcast, root=root)
+        under_way = [self._start(send, t.view(-1), f"{name}.{i}", in_place=True) for i, t in enumerate(tensors)]
+        for pending in under_way:
+            pending()
 
-    def broadcast_bytes(self, data: bytes, name: str) -> bytes:
+    def broadcast_bytes(self, data: bytes, name: str, root: int = 0) -> bytes:
         size = torch.tensor([len(data)])
-        self.broadcast([size], f"{name}.size")
-        buffer = _tensor(data if self.rank == 0 else b"", int(size))
-        self.broadcast([buffer], name)
-        return buffer[:-1].numpy().tobytes()
+        self.broadcast([size], f"{name}.size", root)
+        buffer = _tensor(data if self.rank == root else b"", int(size))
+        self.broadcast([buffer], name, root)
+        return buffer[: int(size)].numpy().tobytes()
+
+    def broadcast_json(self, value: Any, name: str, root: int = 0) -> Any:
+        return json.loads(self.broadcast_bytes(json.dumps(value).encode(), name, root))
+
+    def broadcast_record(self, record: Record, name: str, root: int = 0) -> Record:
+        """For a dataclass of JSON values. Every rank passes one, and gets `root`'s."""
+        return type(record)(**self.broadcast_json(vars(record), name, root))
 
     def gather_json(self, value: Any, name: str) -> list[Any]:
         data = json.dumps(value).encode()
@@ -67,30 +86,33 @@ class Communicator:
         rows = self.start_gather(_tensor(data, longest), name)()
         return [json.loads(row.numpy().tobytes().rstrip(b"\0")) for row in rows]
 
-    def broadcast_json(self, value: Any, name: str) -> Any:
-        return json.loads(self.broadcast_bytes(json.dumps(value).encode(), name))
+    def gather_records(self, record: Record, name: str) -> list[Record]:
+        """Each rank's dataclass of JSON values."""
+        return [type(record)(**fields) for fields in self.gather_json(vars(record), name)]
 
     @contextmanager
     def together(self) -> Iterator[None]:
         """If the block fails on any rank, all raise its error. The block itself must hold no collective."""
-        mine = None
+        mine = _Outcome()
         try:
             yield
         except Error as error:
-            mine = error.status, str(error)
+            mine = _Outcome(error.status, str(error))
         except OSError as error:
-            mine = UserError.status, str(from_os_error(error))
-        failures = self.gather_json(mine, "together")
-        if failed := [rank for rank, failure in enumerate(failures) if failure]:
-            status, message = failures[failed[0]]
-            where = f"rank {failed[0]}: " if failed[0] else ""
-            raise shared((UserError if status == UserError.status else RunError)(where + message))
+            mine = _Outcome(UserError.status, str(from_os_error(error)))
+        for rank, outcome in enumerate(self.gather_records(mine, "together")):
+            if outcome.status:
+                kind = UserError if outcome.status == UserError.status else RunError
+                raise shared(kind(f"rank {rank}: {outcome.message}" if rank else outcome.message))
 
     def waited(self) -> float:
         """Seconds spent waiting for other ranks so far."""
-        while self._stream_waits and self._stream_waits[0][1].query():
-            before, after = self._stream_waits.pop(0)
+        while self._stream_waits:
+            before, after = self._stream_waits[0]
+            if not after.query():
+                break
             self._waited += before.elapsed_time(after) / 1000
+            self._stream_waits.pop(0)
         return self._waited
 
     def _start(self, call: Callable[[Tensor, str], Handle], tensor: Tensor, name: str, in_place: bool) -> Pending:
@@ -178,6 +200,7 @@ def _tensor(data: bytes, size: int) -> Tensor:
 def _poll(handle: Handle, patient: Callable[[float], bool], pause: float = 1e-4) -> None:
     start = time.monotonic()
     while not handle.done():
-        if not patient(waited := time.monotonic() - start):
+        waited = time.monotonic() - start
+        if not patient(waited):
             raise TimeoutError
         time.sleep(min(max(pause, waited / 16), 0.02))

@@ -7,13 +7,13 @@ import socket
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from datetime import timedelta
 
 import torch
 from torch.distributed import TCPStore
 
-from hvdlm.cluster import engines, hosts, network
+from hvdlm.cluster import engines, gpus, hosts, network
 from hvdlm.cluster.communicator import Communicator, shared
 from hvdlm.cluster.hosts import Member
 from hvdlm.cluster.launch import Launch, detect
@@ -29,6 +29,14 @@ class Cluster:
     device: torch.device
     members: list[Member]
     threads: list[int]
+
+    @property
+    def launcher(self) -> str:
+        return self.launch.launcher
+
+    @property
+    def device_names(self) -> list[str]:
+        return [member.device for member in self.members]
 
     @property
     def leads_host(self) -> bool:
@@ -49,7 +57,8 @@ class Cluster:
 def connect(
     env: Mapping[str, str], backend: str = "auto", timeout: float = 1800, device: torch.device | None = None
 ) -> Iterator[Cluster]:
-    launch = detect(env, hosts.gpu_count())
+    on_cpu = device is not None and device.type == "cpu"  # then no card is touched, which may be one that fails
+    launch = detect(env, 0 if on_cpu else gpus.gpu_count())
     device = device or (torch.device("cpu") if launch.gpu is None else torch.device("cuda", launch.gpu))
     if device.type == "cuda":
         torch.cuda.set_device(device)  # before anything else makes a context on GPU 0
@@ -61,6 +70,8 @@ def connect(
     comm = Communicator(engine, launch.rank, launch.size, timeout)
     try:
         members = _gather_members(comm, device)
+        with comm.together():
+            gpus.require_kernels(device)
         if engine:
             _choose_route(comm, launch, members, device, backend)
         comm.start_heartbeat(_abandon)
@@ -80,7 +91,7 @@ def connect(
 def _gather_members(comm: Communicator, device: torch.device) -> list[Member]:
     me = hosts.describe_self(device, comm.engine.interface if comm.engine else "-")
     try:
-        return [Member(**fields) for fields in comm.gather_json(asdict(me), "members")]
+        return comm.gather_records(me, "members")
     except TypeError as error:
         raise shared(UserError("the hosts run different versions of hvdlm; install the same one on all")) from error
 

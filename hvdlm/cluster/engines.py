@@ -40,7 +40,7 @@ class Engine(Protocol):
 
     def sum(self, tensor: Tensor, name: str) -> Handle: ...
     def gather(self, tensor: Tensor, name: str) -> Handle: ...
-    def broadcast(self, tensor: Tensor, name: str) -> Handle: ...
+    def broadcast(self, tensor: Tensor, name: str, root: int) -> Handle: ...
     def beat(self, tensor: Tensor) -> Handle: ...
     def close(self) -> None: ...
 
@@ -94,8 +94,8 @@ class TorchEngine:
         result = tensor.new_empty(self.size, len(tensor))
         return self._handle(dist.all_gather(list(result), tensor, group=self._group(tensor), async_op=True), result)
 
-    def broadcast(self, tensor: Tensor, name: str) -> Handle:
-        return self._handle(dist.broadcast(tensor, 0, group=self._group(tensor), async_op=True), tensor)
+    def broadcast(self, tensor: Tensor, name: str, root: int) -> Handle:
+        return self._handle(dist.broadcast(tensor, root, group=self._group(tensor), async_op=True), tensor)
 
     def beat(self, tensor: Tensor) -> Handle:
         # The default group serves the heartbeat alone.
@@ -164,8 +164,8 @@ class HorovodEngine:
     def gather(self, tensor: Tensor, name: str) -> Handle:
         return self._handle(self._hvd.allgather_async(tensor[None], name=name))
 
-    def broadcast(self, tensor: Tensor, name: str) -> Handle:
-        return self._handle(self._hvd.broadcast_async_(tensor, 0, name=name))
+    def broadcast(self, tensor: Tensor, name: str, root: int) -> Handle:
+        return self._handle(self._hvd.broadcast_async_(tensor, root, name=name))
 
     def beat(self, tensor: Tensor) -> Handle:
         return self.sum(tensor, "heartbeat")

@@ -29,6 +29,7 @@ SHA256 = "92a43f5a94c43907a56805bad15f19700c62ffc83b7ca483f9e104e229f67ef0"
 REQUIREMENTS = ["setuptools", "wheel", "cffi", "cloudpickle", "packaging", "psutil", "pyyaml"]
 PIP = [sys.executable, "-m", "pip"]
 _CAUSE = re.compile(r"(^|\s)error( \w+)?:|^\w+Error:|undefined reference|ld: cannot find|nvcc fatal|No space left")
+_LOADS = "import torch, horovod.torch.mpi_lib_v2"  # horovodrun would hide the reason
 _PROOF = """
 import torch, horovod.torch as hvd
 hvd.init()
@@ -72,6 +73,7 @@ def install(env: Mapping[str, str], cache: Path, source: Path | None, force: boo
         wheel = next(folder.glob("*.whl"))
         log.info("Installing %s", wheel)
         _run([*PIP, "install", "--force-reinstall", "--no-deps", "--no-index", str(wheel)], env, "installing Horovod")
+    _run([sys.executable, "-c", _LOADS], env, "loading Horovod (--force rebuilds it)")
     launcher = [sys.executable, "-m", "horovod.runner.launch", "--gloo", "-np", "2"]
     output = _run([*launcher, sys.executable, "-c", _PROOF], env, "the two-rank allreduce (--force rebuilds Horovod)")
     engines = re.findall(r"engines: (.*)", output)[0]
@@ -151,6 +153,8 @@ def _build_env(toolchain: Toolchain, env: Mapping[str, str], folder: Path) -> di
         "CMAKE_POLICY_VERSION_MINIMUM": "3.5",  # CMake 4 refuses Gloo's older minimum
         "PATH": f"{env.get('PATH', '')}:{sysconfig.get_path('scripts')}",  # where pip puts cmake
     }
+    if toolchain.older_runtime:  # link against that, and copy in only what it lacks; else the wheel would not load
+        result["HVDLM_LINK_LAST"] = f"{toolchain.older_runtime};-static-libstdc++"
     if toolchain.cuda_home and toolchain.nccl_home:
         # torch's NCCL package has no unversioned library name for the linker to find.
         links = folder / "nccl"
@@ -196,7 +200,7 @@ def first_error(output: str) -> str:
     lines = [line.strip()[:300] for line in output.splitlines() if line.strip()]
     for index, line in enumerate(lines):
         if line.startswith("CMake Error"):  # it names a place, and the next lines say what is wrong
-            return " ".join(lines[index : index + 3])
+            return " ".join(lines[index : index + 3]).partition(" Call Stack")[0]
         if _CAUSE.search(line):
             return line
     return lines[-1] if lines else "it printed nothing"

@@ -36,13 +36,26 @@ def edits(torch_version: str) -> list[Edit]:
         Edit("horovod/torch/CMakeLists.txt", "CMAKE_CXX_STANDARD 14", standard),
         Edit("CMakeLists.txt", flags, flags + includes),
         # It is assigned to, in a template that GCC checks from 14 on.
-        Edit("third_party/flatbuffers/include/flatbuffers/stl_emulation.h", "const size_type count_;", "size_type count_;"),
+        Edit(
+            "third_party/flatbuffers/include/flatbuffers/stl_emulation.h",
+            "const size_type count_;",
+            "size_type count_;",
+        ),
         # Else a CUDA torch demands a toolkit, even for a build that has no GPU code.
         Edit(
             "cmake/Modules/FindPytorch.cmake",
             'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)',
             "set(Pytorch_CUDA ${HAVE_CUDA})",
         ),
+        # Else such a build still tries whichever nvcc it finds, and fails with a broken one.
+        Edit(
+            "CMakeLists.txt",
+            "check_language(CUDA)\nif(NOT CMAKE_CUDA_COMPILER)",
+            "if(HOROVOD_GPU_OPERATIONS)\ncheck_language(CUDA)\nendif()\n"
+            "if(HOROVOD_GPU_OPERATIONS AND NOT CMAKE_CUDA_COMPILER)",
+        ),
+        # For `Toolchain.older_runtime`.
+        Edit("horovod/torch/CMakeLists.txt", "${Pytorch_LIBRARIES})", "${Pytorch_LIBRARIES} $ENV{HVDLM_LINK_LAST})"),
         # Debugging symbols only lengthen the build.
         Edit("setup.py", "'RelWithDebInfo'", "'Release'"),
         # Else the chosen interface is ignored, and hosts whose name resolves to loopback cannot be reached.

@@ -10,7 +10,6 @@ import torch
 
 from hvdlm.cluster.cores import usable_cores, usable_cpus
 from hvdlm.console import aligned
-from hvdlm.errors import UserError
 
 
 @dataclass(frozen=True)
@@ -39,19 +38,9 @@ def describe_self(device: torch.device, interface: str) -> Member:
         cores=usable_cores(),
         device=f"{device} {gpu.name}" if gpu else "cpu",
         gpu=str(gpu.uuid) if gpu else None,
-        visible_gpus=torch.cuda.device_count(),
+        visible_gpus=torch.cuda.device_count() if gpu else 0,
         interface=interface,
     )
-
-
-def gpu_count() -> int:
-    """`torch.cuda.device_count` also counts cards that this torch cannot use."""
-    if (count := torch.cuda.device_count()) and not torch.cuda.is_available():
-        raise UserError(
-            f"there are GPUs, but torch {torch.__version__} cannot use them: install a torch that suits the driver "
-            "(see nvidia-smi), or set CUDA_VISIBLE_DEVICES= to use the CPU"
-        )
-    return count
 
 
 def thread_count(members: Sequence[Member], rank: int, env: Mapping[str, str]) -> int:

@@ -10,6 +10,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
+import psutil
+
 from hvdlm.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -31,6 +33,8 @@ class Toolchain:
     torch_version: str
     cc: Compiler
     cxx: Compiler
+    #: The C++ library that torch runs with, if the compiler has another, as a module's or conda's does.
+    older_runtime: Path | None
     cuda_home: Path | None
     nccl_home: Path | None
     mpi: Path | None
@@ -58,10 +62,12 @@ def find_toolchain(env: Mapping[str, str]) -> Toolchain:
     import torch
 
     mpi = None if env.get("HOROVOD_WITHOUT_MPI") == "1" else shutil.which("mpicxx", path=env.get("PATH"))
+    cxx = env.get("CXX") or "c++"
     found = Toolchain(
         torch_version=str(torch.__version__),
         cc=_find_compiler(env.get("CC") or "cc", env),
-        cxx=_find_compiler(env.get("CXX") or "c++", env),
+        cxx=_find_compiler(cxx, env),
+        older_runtime=_find_older_runtime(cxx, env),
         cuda_home=_find_toolkit(env),
         nccl_home=_find_nccl(env),
         mpi=Path(mpi) if mpi else None,
@@ -75,12 +81,26 @@ def find_toolchain(env: Mapping[str, str]) -> Toolchain:
     return found.without_nccl()
 
 
-def _find_compiler(command: str, env: Mapping[str, str]) -> Compiler:
+def _ask(compiler: str, flag: str, env: Mapping[str, str]) -> str | None:
     try:
-        answer = subprocess.check_output([*shlex.split(command), "--version"], env=env, text=True, errors="replace")
+        answer = subprocess.check_output([*shlex.split(compiler), flag], env=env, text=True, errors="replace")
     except (OSError, ValueError, subprocess.CalledProcessError):
-        return Compiler(command, None)
-    return Compiler(command, answer.partition("\n")[0])
+        return None
+    return answer.partition("\n")[0]
+
+
+def _find_compiler(command: str, env: Mapping[str, str]) -> Compiler:
+    return Compiler(command, _ask(command, "--version", env))
+
+
+def _find_older_runtime(cxx: str, env: Mapping[str, str]) -> Path | None:
+    """Call it after importing torch."""
+    shared = Path(_ask(cxx, "-print-file-name=libstdc++.so", env) or "")
+    static = Path(_ask(cxx, "-print-file-name=libstdc++.a", env) or "")
+    loaded = [Path(mapped.path) for mapped in psutil.Process().memory_maps() if "/libstdc++.so" in mapped.path]
+    if loaded and static.is_file() and loaded[0] != shared.resolve():
+        return loaded[0]
+    return None
 
 
 def _find_toolkit(env: Mapping[str, str]) -> Path | None:

@@ -5,13 +5,13 @@ import queue
 import threading
 from collections.abc import Generator, Iterable, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hvdlm.data.corpus import Corpus
-from hvdlm.data.order import Windows
+from hvdlm.data.order import Step, Windows
 
 T = TypeVar("T")
 
@@ -25,6 +25,26 @@ class Batch:
     lengths: NDArray[np.int64]
     #: How many sentences end in this batch.
     sentences: int
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Gives one rank its part of each step, by its weight among all ranks'."""
+
+    corpora: Sequence[Corpus]
+    rank: int
+    weights: Sequence[float]
+
+    @property
+    def fraction(self) -> float:
+        return self.weights[self.rank] / sum(self.weights)
+
+    def batches(self, step: Step, capacity: int | None) -> list[Batch]:
+        """One for each pass, and none if nothing is left for this rank."""
+        owners = divide(step.windows["length"], self.weights)
+        passes = fill(step.windows[owners == self.rank], capacity)
+        tokenizer = self.corpora[0].tokenizer
+        return [gather(windows, self.corpora, tokenizer.ids.bos) for windows in passes]
 
 
 def even_lengths(tokens: int, longest: int) -> NDArray[np.int64]:
@@ -83,28 +103,33 @@ def gather(windows: Windows, corpora: Sequence[Corpus], bos: int) -> Batch:
     return Batch(inputs, targets, lengths, int(np.count_nonzero(windows["index"] + 1 == windows["count"])))
 
 
+@dataclass(frozen=True)
+class _End:
+    error: Exception | None
+
+
 def prefetch(items: Iterable[T], depth: int = 4) -> Generator[T, None, None]:
     """Produce `items` in a thread, a few ahead. Its errors surface here."""
-    ready: queue.Queue[tuple[bool, Any]] = queue.Queue(depth)
+    ready: queue.Queue[T | _End] = queue.Queue(depth)
     closed = threading.Event()
 
     def produce() -> None:
         try:
             for item in items:
-                ready.put((True, item))
+                ready.put(item)
                 if closed.is_set():
                     return
-            ready.put((False, None))
+            ready.put(_End(None))
         except Exception as error:
-            ready.put((False, error))
+            ready.put(_End(error))
 
     thread = threading.Thread(target=produce, name="hvdlm-prefetch", daemon=True)
     thread.start()
     try:
-        while (message := ready.get())[0]:
-            yield message[1]
-        if message[1]:
-            raise message[1]
+        while not isinstance(item := ready.get(), _End):
+            yield item
+        if item.error:
+            raise item.error
     finally:
         closed.set()
         while not ready.empty():

@@ -13,6 +13,7 @@ from fractions import Fraction
 import numpy as np
 from numpy.typing import NDArray
 
+from hvdlm.config import Config
 from hvdlm.data.corpus import Corpus
 from hvdlm.data.permutation import derive, permute
 from hvdlm.errors import UserError
@@ -58,6 +59,10 @@ class Order:
         if split > self.size:
             raise UserError(f"data.epoch_split={split} exceeds the epoch's {self.size} sentences; lower it")
 
+    @classmethod
+    def of(cls, config: Config, corpora: Sequence[Corpus], weights: Sequence[float]) -> "Order":
+        return cls(corpora, weights, config.seed, config.train.epochs, config.data.epoch_split, config.model.max_len)
+
     @property
     def tokens_by_corpus(self) -> list[int]:
         """In an epoch; an average where a weight is not whole."""
@@ -88,31 +93,34 @@ class Order:
             position = Position(position.sub_epoch + 1)
 
     def _sub_epoch_steps(self, position: Position, batch_tokens: int) -> Iterator[Step]:
-        sub_epoch = position.sub_epoch
-        base, total = self._first_slot(sub_epoch), self._first_slot(self.sub_epochs)
-        size = self._first_slot(sub_epoch + 1) - base
+        base = self._first_slot(position.sub_epoch)
+        size = self._first_slot(position.sub_epoch + 1) - base
         planned = min(size, position.slot + _PLAN_AHEAD)
         queue = self._windows(base, position.slot, planned)[position.window :]
-        ends = queue["length"].cumsum()  # ends[i] - used: the tokens up to and including queue[i]
-        used = 0
+        ends = queue["length"].cumsum()  # ends[i]: the tokens up to and including queue[i]
         while len(queue) or planned < size:
-            while planned < size and (not len(queue) or ends[-1] - used < 2 * batch_tokens):
-                more = self._windows(base, planned, planned := min(size, planned + _PLAN_AHEAD))
-                queue = np.concatenate([queue, more])
-                ends, used = queue["length"].cumsum(), 0
-            count = max(1, int(np.searchsorted(ends, used + batch_tokens, side="right")))
-            if batch_tokens < (left := int(ends[-1]) - used) < 2 * batch_tokens:
-                # Even out the last two steps, or the last might be one sentence at the full learning rate.
-                count = min(count, int(np.searchsorted(ends, used + (left + 1) // 2)) + 1)
-            windows, queue = queue[:count], queue[count:]
-            tokens, used, ends = int(ends[count - 1]) - used, int(ends[count - 1]), ends[count:]
-            first, last = windows[0], windows[-1]
-            began = (base + int(first["slot"]) + first["index"] / first["count"]) / total
-            done = (base + int(last["slot"]) + (last["index"] + 1) / last["count"]) / total
-            slot, window = divmod(int(last["index"]) + 1, int(last["count"]))
-            slot += int(last["slot"])
-            after = Position(sub_epoch + 1) if slot == size else Position(sub_epoch, slot, window)
-            yield Step(windows, tokens, float(began + done) / 2, float(done), after, slot == size)
+            while planned < size and (not len(queue) or ends[-1] < 2 * batch_tokens):
+                further = min(size, planned + _PLAN_AHEAD)
+                queue = np.concatenate([queue, self._windows(base, planned, further)])
+                ends = queue["length"].cumsum()
+                planned = further
+            count = _windows_in_step(ends, batch_tokens)
+            tokens = int(ends[count - 1])
+            yield self._step(queue[:count], tokens, position.sub_epoch)
+            queue = queue[count:]
+            ends = ends[count:] - tokens
+
+    def _step(self, windows: Windows, tokens: int, sub_epoch: int) -> Step:
+        base = self._first_slot(sub_epoch)
+        total = self._first_slot(self.sub_epochs)
+        first, last = windows[0], windows[-1]
+        began = (base + int(first["slot"]) + first["index"] / first["count"]) / total
+        done = (base + int(last["slot"]) + (last["index"] + 1) / last["count"]) / total
+        finished_slots, window = divmod(int(last["index"]) + 1, int(last["count"]))
+        slot = int(last["slot"]) + finished_slots
+        ends_sub_epoch = base + slot == self._first_slot(sub_epoch + 1)
+        after = Position(sub_epoch + 1) if ends_sub_epoch else Position(sub_epoch, slot, window)
+        return Step(windows, tokens, float(began + done) / 2, float(done), after, ends_sub_epoch)
 
     def _windows(self, base: int, start: int, stop: int) -> Windows:
         epoch, offset = divmod(base, self.size)
@@ -130,3 +138,12 @@ class Order:
         windows["start"] = starts[owner] + windows["index"] * self.max_len
         windows["length"] = np.minimum(lengths[owner] - windows["index"] * self.max_len, self.max_len)
         return windows
+
+
+def _windows_in_step(ends: NDArray[np.int64], batch_tokens: int) -> int:
+    count = max(1, int(np.searchsorted(ends, batch_tokens, side="right")))
+    left = int(ends[-1])
+    if batch_tokens < left < 2 * batch_tokens:
+        # Even out the last two steps, or the last might be one sentence at the full learning rate.
+        return min(count, int(np.searchsorted(ends, (left + 1) // 2)) + 1)
+    return count

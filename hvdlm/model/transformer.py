@@ -9,13 +9,10 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hvdlm.config import ModelConfig
-from hvdlm.model.attention import Attention
-from hvdlm.model.layers import EPSILON, RmsNorm, in_place, inverse_rms, rotate, rotations, sinusoids
-from hvdlm.model.linear import Linear
-
-
-def _norm(config: ModelConfig) -> nn.Module:
-    return RmsNorm(config.dim) if config.norm == "rms" else nn.LayerNorm(config.dim, EPSILON)
+from hvdlm.model.kernels.attention import Attention
+from hvdlm.model.kernels.rotary import norm_and_rotate, rotate
+from hvdlm.model.kernels.swiglu import swiglu
+from hvdlm.model.layers import Linear, RmsNorm, make_norm, rotations, sinusoids
 
 
 class Block(nn.Module):
@@ -23,65 +20,86 @@ class Block(nn.Module):
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
-        self.heads, self.dropout, self.gated = config.heads, config.dropout, config.activation == "swiglu"
-        self.attention_norm = _norm(config)
-        self.qkv = Linear(config.dim, 3 * config.dim, bias=False)
-        self.q_norm = RmsNorm(config.dim // config.heads) if config.qk_norm else None
-        self.k_norm = RmsNorm(config.dim // config.heads) if config.qk_norm else None
-        self.out = Linear(config.dim, config.dim, bias=False)
-        self.ffn_norm = _norm(config)
-        self.up = Linear(config.dim, (1 + self.gated) * config.ffn_dim, config.bias)  # the gate's rows come first
+        self.head_counts = [config.heads, config.key_heads, config.key_heads]  # of q, k and v
+        self.head_dim = config.head_width
+        self.dropout = config.dropout
+        self.gated = config.activation == "swiglu"
+
+        self.attention_norm = make_norm(config)
+        self.qkv = Linear(config.dim, sum(self.head_counts) * self.head_dim, bias=False)
+        self.q_norm = RmsNorm(self.head_dim, config.norm_eps) if config.qk_norm else None
+        self.k_norm = RmsNorm(self.head_dim, config.norm_eps) if config.qk_norm else None
+        self.out = Linear(config.heads * self.head_dim, config.dim, bias=False)
+        self.ffn_norm = make_norm(config)
+        self.up = Linear(config.dim, 2 * config.ffn_dim if self.gated else config.ffn_dim, config.bias)
         self.down = Linear(config.ffn_dim, config.dim, config.bias)
 
-    def before(self, x: Tensor, rotation: Tensor | None) -> Tensor:
-        """[tokens, dim] to [tokens, 3, heads, head_dim]."""
-        qkv = self.qkv(self.attention_norm(x)).unflatten(1, (3, self.heads, -1))
-        if self.q_norm and self.k_norm and in_place(qkv):
-            weights = torch.stack([self.q_norm.weight, self.k_norm.weight])[:, None].repeat(1, self.heads, 1)
-            qkv[:, :2].mul_(inverse_rms(qkv[:, :2])).mul_(weights)
-        elif self.q_norm and self.k_norm:
-            q, k, v = qkv.unbind(1)
-            qkv = torch.stack([self.q_norm(q), self.k_norm(k), v], 1)
-        return qkv if rotation is None else rotate(qkv, rotation)
+    def before_attention(self, x: Tensor, rotation: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """From [tokens, dim] to q, k and v, each [tokens, its heads, head_dim]."""
+        heads = self.qkv(self.attention_norm(x)).unflatten(1, (-1, self.head_dim))
+        q, k, v = heads.split(self.head_counts, dim=1)
+        return _placed(q, self.q_norm, rotation), _placed(k, self.k_norm, rotation), v
 
-    def after(self, x: Tensor, attended: Tensor) -> Tensor:
+    def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + F.dropout(self.out(attended), self.dropout, self.training)
         hidden = self.up(self.ffn_norm(x))
-        if self.gated:
-            gate, value = hidden.chunk(2, -1)
-            hidden = F.silu(gate, inplace=True).mul_(value) if in_place(gate) else F.silu(gate) * value
-        else:
-            hidden = F.relu(hidden, inplace=True)
+        hidden = swiglu(hidden) if self.gated else F.relu(hidden, inplace=True)
         return x + F.dropout(self.down(hidden), self.dropout, self.training)
 
 
-class Kernels(NamedTuple):
-    """How the blocks are run. The model itself is never wrapped, so its methods and weight names stay."""
+def _placed(heads: Tensor, norm: RmsNorm | None, rotation: Tensor | None) -> Tensor:
+    """Queries or keys after QK-norm and rotary positions, of which the model may have either."""
+    if rotation is None:
+        return norm(heads) if norm else heads
+    return norm_and_rotate(heads, norm.weight, norm.epsilon, rotation) if norm else rotate(heads, rotation)
 
-    before: Callable[[Block, Tensor, Tensor | None], Tensor] = Block.before
-    after: Callable[[Block, Tensor, Tensor], Tensor] = Block.after
+
+class BlockRunner(NamedTuple):
+    """Runs blocks eagerly, compiled or recomputed. The model is never wrapped, so its methods and weight names stay."""
+
+    before: Callable[[Block, Tensor, Tensor | None], tuple[Tensor, Tensor, Tensor]] = Block.before_attention
+    after: Callable[[Block, Tensor, Tensor], Tensor] = Block.after_attention
     recompute: bool = False
 
-    def compiled(self) -> "Kernels":
-        return self._replace(
-            before=torch.compile(self.before, dynamic=False), after=torch.compile(self.after, dynamic=False)
-        )
+    def run(self, block: Block, layer: int, x: Tensor, rotation: Tensor | None, attention: Attention) -> Tensor:
+        def forward(x: Tensor) -> Tensor:
+            q, k, v = self.before(block, x, rotation)
+            return self.after(block, x, attention(q, k, v, layer))
+
+        return checkpoint(forward, x, use_reentrant=False) if self.recompute else forward(x)
 
 
-EAGER = Kernels()
+EAGER = BlockRunner()
 
 
 class Transformer(nn.Module):
     def __init__(self, config: ModelConfig, vocab_size: int) -> None:
         super().__init__()
-        self.config, self.vocab_size = config, vocab_size
+        self.config = config
+        self.vocab_size = vocab_size
         width = config.embed_dim or config.dim
         self.embedding = nn.Embedding(vocab_size, width, _weight=torch.empty(vocab_size, width))
         self.projection = Linear(width, config.dim, bias=False) if width != config.dim else None
         self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
-        self.norm = _norm(config)
+        self.norm = make_norm(config)
         self.output = None if config.tie_embeddings else nn.Parameter(torch.empty(vocab_size, config.dim))
         self.output_bias = nn.Parameter(torch.zeros(vocab_size)) if config.bias else None
+
+    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention, runner: BlockRunner = EAGER) -> Tensor:
+        """Packed [tokens] to the [tokens, dim] that the output layer reads."""
+        x = self.embedding(tokens)
+        if self.config.position == "rotary":
+            rotation = rotations(positions, self.config.head_width, self.config.rope_theta)
+        else:
+            rotation = None
+            x = x + sinusoids(positions, x.shape[1])
+        if self.projection:
+            x = self.projection(x).float()
+        x = F.dropout(x, self.config.dropout, self.training)
+        for layer, block in enumerate(self.blocks):
+            assert isinstance(block, Block)
+            x = runner.run(block, layer, x, rotation, attention)
+        return self.norm(x)
 
     @torch.no_grad()
     def initialize(self, seed: int) -> None:
@@ -90,16 +108,23 @@ class Transformer(nn.Module):
             if name.endswith("bias"):
                 weight.zero_()
             elif weight.dim() == 2:
-                std = 0.5 * weight.shape[1] ** -0.5
-                if name.endswith(("out.weight", "down.weight")):  # so that depth does not swell the residual stream
-                    std /= (2 * self.config.layers) ** 0.5
-                elif name == "embedding.weight" and not self.config.tie_embeddings:
-                    std = 1.0 if self.config.position == "sinusoidal" else 0.1
-                weight.copy_(torch.randn(weight.shape, generator=random) * std)
+                weight.copy_(torch.randn(weight.shape, generator=random) * self._initial_std(name, weight))
+
+    def _initial_std(self, name: str, matrix: Tensor) -> float:
+        if name == "embedding.weight" and not self.config.tie_embeddings:
+            return 1.0 if self.config.position == "sinusoidal" else 0.1
+        std = 0.5 * matrix.shape[1] ** -0.5
+        if name.endswith(("out.weight", "down.weight")):  # so that depth does not swell the residual stream
+            return std / (2 * self.config.layers) ** 0.5
+        return std
 
     @property
     def output_weight(self) -> Tensor:
         return self.embedding.weight if self.output is None else self.output
+
+    @property
+    def device(self) -> torch.device:
+        return self.output_weight.device
 
     @property
     def parameter_count(self) -> int:
@@ -108,26 +133,8 @@ class Transformer(nn.Module):
     @property
     def flops_per_token(self) -> int:
         """Of training, by the usual rule: six for each parameter but those that are only looked up."""
-        return 6 * (self.parameter_count - (0 if self.output is None else self.embedding.weight.numel()))
-
-    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention, kernels: Kernels = EAGER) -> Tensor:
-        """Packed [tokens] to the [tokens, dim] that the output layer reads."""
-        x, rotation = self.embedding(tokens), None
-        if self.config.position == "rotary":
-            rotation = rotations(positions, self.config.dim // self.config.heads)
-        else:
-            x = x + sinusoids(positions, x.shape[1])
-        if self.projection:
-            x = self.projection(x).float()
-        x = F.dropout(x, self.config.dropout, self.training)
-
-        def run(x: Tensor, block: Block, layer: int) -> Tensor:
-            return kernels.after(block, x, attention(kernels.before(block, x, rotation), layer))
-
-        for layer, block in enumerate(self.blocks):
-            assert isinstance(block, Block)
-            x = checkpoint(run, x, block, layer, use_reentrant=False) if kernels.recompute else run(x, block, layer)
-        return self.norm(x)
+        looked_up = 0 if self.output is None else self.embedding.weight.numel()
+        return 6 * (self.parameter_count - looked_up)
 
 
 def outline(config: ModelConfig, vocab_size: int) -> Transformer:

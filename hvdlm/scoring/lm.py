@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from pathlib import Path
 
 import numpy as np
@@ -12,37 +13,51 @@ from torch import Tensor
 from hvdlm.checkpoint import store
 from hvdlm.checkpoint.models import load_model
 from hvdlm.cluster.communicator import Communicator
-from hvdlm.cluster.hosts import gpu_count
+from hvdlm.cluster.gpus import gpu_count, require_kernels
 from hvdlm.errors import UserError
 from hvdlm.model.transformer import Transformer
 from hvdlm.scoring import incremental, perplexity, sampling
 from hvdlm.scoring.incremental import State
 from hvdlm.scoring.packed import token_log_probs
 from hvdlm.scoring.perplexity import Perplexity
+from hvdlm.scoring.precision import computing_in, prepare
 from hvdlm.text.reading import TextFormat, chunks
 from hvdlm.text.tokenizer import Tokenizer
 
 
-def load(model: str | os.PathLike[str], device: str | torch.device | None = None) -> "LanguageModel":
-    """Load a run directory (its best checkpoint, else its newest) or one checkpoint, on a GPU if there is one."""
-    place, checkpoint = choose_device(device), store.find(Path(model))
-    return LanguageModel(load_model(checkpoint).to(place), checkpoint.tokenizer(), os.fspath(model))
+def load(
+    model: str | os.PathLike[str], device: str | torch.device | None = None, precision: str = "fp32"
+) -> "LanguageModel":
+    """Load a run directory (its best checkpoint, else its newest) or one checkpoint, on a GPU if there is one.
+
+    `precision` is fp32, tf32 (which is fp32 on a CPU, or on a GPU before Ampere) or bf16.
+    """
+    place = choose_device(device)
+    checkpoint = store.find(Path(model))
+    transformer = prepare(load_model(checkpoint), place, precision)
+    return LanguageModel(transformer, checkpoint.tokenizer(), os.fspath(model), precision)
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
     gpus = 0 if str(name) == "cpu" else gpu_count()
     text = str(name or ("cuda" if gpus else "cpu"))
-    text = f"cuda:{torch.cuda.current_device()}" if text == "cuda" and gpus else text
-    if text not in (known := ["cpu", *(f"cuda:{index}" for index in range(gpus))]):
+    if text == "cuda" and gpus:
+        text = f"cuda:{torch.cuda.current_device()}"
+    known = ["cpu", *(f"cuda:{index}" for index in range(gpus))]
+    if text not in known:
         raise UserError(f"there is no device {name} here; choose one of {', '.join(known)}")
+    require_kernels(torch.device(text))
     return torch.device(text)
 
 
 class LanguageModel:
     """Made by `hvdlm.load`. All log probabilities are natural logs."""
 
-    def __init__(self, model: Transformer, tokenizer: Tokenizer, name: str) -> None:
-        self._model, self._tokenizer, self._name = model, tokenizer, name
+    def __init__(self, model: Transformer, tokenizer: Tokenizer, name: str, precision: str = "fp32") -> None:
+        self._model = model
+        self._tokenizer = tokenizer
+        self._name = name
+        self._precision = precision
         self.bos_id: int = tokenizer.ids.bos
         self.eos_id: int = tokenizer.ids.eos
         self.unk_id: int | None = tokenizer.ids.unk
@@ -55,7 +70,7 @@ class LanguageModel:
 
     @property
     def device(self) -> torch.device:
-        return self._model.output_weight.device
+        return self._model.device
 
     def encode(self, text: str) -> list[int]:
         """With no start or end symbol."""
@@ -75,7 +90,7 @@ class LanguageModel:
     def _token_scores(self, sentences: Iterable[str]) -> Iterator[NDArray[np.float32]]:
         for chunk in chunks(_texts(sentences), 1 << 20):
             block = self._tokenizer.encode_all(chunk, keep_empty=True)
-            with self._in_float32():
+            with self._computing():
                 scores = token_log_probs(self._model, block.tokens, block.lengths, self.bos_id)
             yield from np.split(scores, block.lengths.cumsum()[:-1])
 
@@ -90,7 +105,7 @@ class LanguageModel:
     ) -> Perplexity:
         """Of a text or `.h5` file. The result has `hvdlm-ppl`'s figures as attributes: `ppl`, `word_ppl`, ..."""
         form = TextFormat(encoding, kaldi, text_field, plain)
-        with self._in_float32():
+        with self._computing():
             return perplexity.of_file(self._model, self._tokenizer, self._name, os.fspath(file), form, Communicator())
 
     def start(self) -> State:
@@ -106,7 +121,7 @@ class LanguageModel:
             raise UserError(f"step got {len(states)} states and {len(ids)} tokens; give one token for each state")
         if not ids:
             return torch.empty(0, self.vocab_size, device=self.device), []
-        with self._in_float32():
+        with self._computing():
             return incremental.step(self._model, states, ids)
 
     def generate(
@@ -127,13 +142,12 @@ class LanguageModel:
         symbols = self._tokenizer.ids
         for first in range(0, len(encoded), 64):
             batch = encoded[first : first + 64]
-            with self._in_float32():
+            with self._computing():
                 texts += sampling.complete(self._model, symbols, batch, max_tokens, temperature, top_p, random)
         return [self.decode(ids) for ids in texts]
 
-    def _in_float32(self) -> torch.autocast:
-        """Also inside a decoder that runs under autocast."""
-        return torch.autocast(self.device.type, enabled=False)
+    def _computing(self) -> AbstractContextManager[None]:
+        return computing_in(self._precision, self.device)
 
     def _checked(self, ids: Iterable[int]) -> list[int]:
         result = [int(i) for i in ids]

@@ -6,10 +6,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from hvdlm.model.attention import Grouped, group_slack, positions_of
-from hvdlm.model.linear import padding_rows
-from hvdlm.model.loss import log_probabilities
-from hvdlm.model.prefix_tree import PrefixTree
+from hvdlm.model.kernels.attention import Planned, positions_of
+from hvdlm.model.kernels.grouped import Grouped, group_slack
+from hvdlm.model.kernels.linear import padding_rows
+from hvdlm.model.kernels.loss import log_probabilities
+from hvdlm.model.kernels.prefix_tree import PrefixTree
 from hvdlm.model.transformer import Transformer
 
 Array = NDArray[np.int64]
@@ -38,7 +39,7 @@ def token_log_probs(
 
     A prefix that several sentences share is computed once, which is most of an n-best list.
     """
-    device = model.output_weight.device
+    device = model.device
     batch_tokens = batch_tokens or (2048 if device.type == "cpu" else 16384)
     inputs = np.roll(tokens, 1)
     inputs[lengths.cumsum() - lengths] = bos
@@ -78,7 +79,7 @@ def _score(
     result: NDArray[np.float32],
 ) -> None:
     """One forward pass. `rows` gives each token of each window its row in the model, shared or not."""
-    device = model.output_weight.device
+    device = model.device
     starts, firsts, ends = windows.T
     lengths = ends - starts
     positions = positions_of(lengths)
@@ -89,7 +90,7 @@ def _score(
     by_row[:, rows] = inputs[places], positions
     all_lengths, all_rows = np.append(lengths, padding) if padding else lengths, np.r_[rows, count : count + padding]
     if len(rows) > 1.25 * count:  # with less sharing, the tree's masks cost more than they save
-        attention: PrefixTree | Grouped = PrefixTree.plan(all_lengths, all_rows)
+        attention: Planned = PrefixTree.plan(all_lengths, all_rows)
     else:
         attention = Grouped.plan(all_lengths, 4 * group_slack(device), all_rows)
     hidden = model(*torch.from_numpy(by_row).to(device), attention.moved(lambda tensor: tensor.to(device)))

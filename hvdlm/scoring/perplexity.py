@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Iterable, Iterator
-from dataclasses import astuple, dataclass
+from dataclasses import dataclass
 from itertools import islice
 from typing import Any
 
@@ -71,7 +71,8 @@ def measure(
             mine.tokens += len(block.tokens)
             mine.unknown += int(np.count_nonzero(block.tokens == tokenizer.ids.unk))
             mine.bytes += block.bytes
-    return Perplexity(*map(sum, zip(*comm.gather_json(astuple(mine), "perplexity"), strict=True)))
+    by_rank = comm.gather_records(mine, "perplexity")
+    return Perplexity(**{name: sum(getattr(part, name) for part in by_rank) for name in vars(mine)})
 
 
 def of_file(

@@ -1,1 +1,1 @@
-"""The training loop and its parts."""
+"""Training: `start.train` starts a run, and `trainer.Trainer` takes its steps."""

@@ -33,6 +33,22 @@ class Corpora:
     def tokenizer(self) -> Tokenizer:
         return self.train[0].tokenizer
 
+    @property
+    def vocab_size(self) -> int:
+        return self.tokenizer.ids.size
+
+    @property
+    def train_identity(self) -> list[list[Any]]:
+        """By which a resumed run knows its corpora again."""
+        return [[corpus.fingerprint, weight] for corpus, weight in zip(self.train, self.weights, strict=True)]
+
+    @property
+    def dev_identity(self) -> str | None:
+        return self.dev[0].fingerprint if self.dev else None
+
+    def require_tokenizer(self, owner: str, tokenizer: Tokenizer) -> None:
+        tokenizer.require_same(owner, self.tokenizer, self.train[0].path)
+
 
 def open_corpora(config: Config, comm: Communicator, scratch: Path) -> Corpora:
     train, dev = [source.path for source in config.data.train], list(config.data.dev)
@@ -82,6 +98,7 @@ def _compare_ranks(config: Config, corpora: Corpora, comm: Communicator) -> None
     }
     first, *others = comm.gather_json(mine, "settings")
     for rank, theirs in enumerate(others, 1):
-        if key := next((key for key in first if theirs.get(key) != first[key]), None):
-            message = f"rank {rank} differs from rank 0 in {key}: {theirs.get(key)}, against {first[key]}"
-            raise shared(UserError(f"{message}; give all ranks the same"))
+        for key, value in first.items():
+            if theirs.get(key) != value:
+                message = f"rank {rank} differs from rank 0 in {key}: {theirs.get(key)}, against {value}"
+                raise shared(UserError(f"{message}; give all ranks the same"))

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
+from hvdlm.cluster.communicator import Communicator
 from hvdlm.cluster.connect import Cluster
 from hvdlm.config import Config
 from hvdlm.data.batches import made_up
 from hvdlm.model.transformer import Transformer
-from hvdlm.training.backprop import Backprop, choose_dtype
-
-_ACCEPTABLE = 0.15  # of the computing time, spent on exchanges
+from hvdlm.reporting.advice import recommend
+from hvdlm.training.backprop import Backprop
+from hvdlm.training.precision import choose_dtype
 
 
 def examine(cluster: Cluster, config: Config, vocab_size: int) -> dict[str, Any]:
@@ -26,24 +27,13 @@ def examine(cluster: Cluster, config: Config, vocab_size: int) -> dict[str, Any]
         model.initialize(0)
         dtype = choose_dtype(config.train.precision, cluster.device)
     seconds = max(comm.gather_json(_step_seconds(model, config, dtype, comm.size), "step"))
-    row = {"launcher": cluster.launch.launcher, "backend": comm.backend, "world_size": comm.size}
+    row = {"launcher": cluster.launcher, "backend": comm.backend, "world_size": comm.size}
     row.update({f"{name}s": [getattr(m, name) for m in cluster.members] for name in ("host", "device", "interface")})
-    latency, rate = _link(cluster) if comm.size > 1 else (0.0, math.inf)
+    latency, rate = _link(comm, cluster.device) if comm.size > 1 else (0.0, math.inf)
     exchange = 4 * model.parameter_count / rate
     row.update(latency_ms=1000 * latency, bandwidth_mbit=8e-6 * rate, parameters=model.parameter_count)
     row.update(step_seconds=seconds, allreduce_seconds=latency + exchange)
     return {**row, **recommend(seconds, latency, exchange, comm.size)}
-
-
-def recommend(step: float, latency: float, exchange: float, ranks: int) -> dict[str, Any]:
-    """From the seconds of one step's computing, of an empty collective, and of summing all parameters in fp32."""
-    if latency + exchange <= 2 * _ACCEPTABLE * step:  # exactness is worth more, and the backward pass hides some
-        return {"reduce_type": "grad", "sync_step": 1, "compress_bits": None, "advice": "sync.reduce_type=grad"}
-    # A ring's sum moves 2 (N - 1) / N of the data, and gathering 4-bit changes (N - 1) / 8 of it.
-    bits = 4 if ranks < 16 else None
-    period = math.ceil((latency + exchange * min(1, ranks / 16)) / (_ACCEPTABLE * step))
-    advice = f"sync.reduce_type=param sync.sync_step={period}" + f" sync.compress_bits={bits}" * bool(bits)
-    return {"reduce_type": "param", "sync_step": period, "compress_bits": bits, "advice": advice}
 
 
 def _median_seconds(action: Callable[[], object], device: torch.device, repeats: int) -> float:
@@ -56,17 +46,19 @@ def _median_seconds(action: Callable[[], object], device: torch.device, repeats:
     return statistics.median(after - before for before, after in itertools.pairwise(marks))
 
 
-def _link(cluster: Cluster) -> tuple[float, float]:
+def _link(comm: Communicator, device: torch.device) -> tuple[float, float]:
     """The seconds of the smallest sum, and the bytes a second that a large one gets through."""
 
     def seconds(elements: int, repeats: int) -> float:
-        tensor = torch.zeros(elements, device=cluster.device)
-        mine = _median_seconds(lambda: cluster.comm.start_sum(tensor, "probe")(), cluster.device, repeats)
-        return max(cluster.comm.gather_json(mine, "probe.time"))
+        tensor = torch.zeros(elements, device=device)
+        mine = _median_seconds(lambda: comm.start_sum(tensor, "probe")(), device, repeats)
+        return max(comm.gather_json(mine, "probe.time"))
 
-    latency, elements = seconds(1, 20), 1 << 18
-    while (taken := seconds(elements, 2)) < 0.2 + latency and elements < 1 << 24:
-        elements *= 4
+    latency = seconds(1, 20)
+    for elements in (1 << 18, 1 << 20, 1 << 22, 1 << 24):
+        taken = seconds(elements, 2)
+        if taken >= 0.2 + latency:
+            break
     return latency, 4 * elements / max(taken - latency, taken / 2)
 
 
@@ -76,5 +68,5 @@ def _step_seconds(model: Transformer, config: Config, dtype: torch.dtype, ranks:
     tokens = math.ceil(min(share, config.train.micro_batch_tokens or 4096))
     backprop = Backprop(model, config.train.model_copy(update={"compile": False, "cuda_graphs": False}), dtype, 1)
     packed = backprop.pack(made_up(tokens, min(32, config.model.max_len), model.vocab_size))
-    scale = torch.ones((), device=backprop.device)
-    return _median_seconds(lambda: backprop(packed, scale), backprop.device, 3) * share / tokens
+    scale = torch.ones((), device=model.device)
+    return _median_seconds(lambda: backprop(packed, scale), model.device, 3) * share / tokens

@@ -11,8 +11,8 @@ import torch
 from hvdlm.cluster.hosts import keep_freed_memory
 from hvdlm.console import notes
 from hvdlm.overrides import build, from_file, from_mapping
-from hvdlm.training.requests import Signals
-from hvdlm.training.run import run
+from hvdlm.training.signals import Signals
+from hvdlm.training.start import train
 
 
 def fit(config: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Path:
@@ -24,7 +24,7 @@ def fit(config: str | os.PathLike[str] | None = None, overrides: Mapping[str, An
     threads = torch.get_num_threads()
     try:
         with notes():
-            run(given, os.environ, Signals(), time.time())
+            train(given, os.environ, Signals(), time.time())
     finally:
         torch.set_num_threads(threads)
         keep_freed_memory(1 << 26)  # as much as glibc would keep by itself

@@ -1,5 +1,4 @@
 import json
-import os
 import shutil
 import socket
 import sys
@@ -7,11 +6,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
+import torch
 
-from hvdlm.cluster import horovod_build
 from hvdlm.cluster.cores import usable_cores
 from hvdlm.cluster.engines import import_horovod
-from hvdlm.errors import UserError
 from tests.faults import read_trace
 from tests.support import TRAIN, Rank, free_port, rank_env, records, run_ranks, shell, train
 
@@ -133,20 +131,13 @@ def test_the_doctor():
     assert Rank(["--json"], command="doctor").wait().json["backend"] == "local"
 
 
-def test_the_installer_checks_its_source_edits_and_compiler(cli, tmp_path):
-    Path("horovod.tar.gz").write_text("something else")
-    cli("install_horovod", "--source", "horovod.tar.gz").refused(horovod_build.SHA256)
-    with pytest.raises(UserError, match="0 times"):
-        horovod_build.Edit("horovod.tar.gz", "absent", "x").apply(tmp_path)
-    env = {**os.environ, "PATH": str(Path(sys.executable).parent), "XDG_CACHE_HOME": str(tmp_path)}
-    shell("hvdlm-install-horovod", "--force", env=env).refused("C++ compiler", "apt-get install")
-    assert ["20" in horovod_build.edits(version)[0].new for version in ("2.13.0+cpu", "2.14.1")] == [False, True]
-
-
 @pytest.mark.cuda
 def test_horovods_nccl_build_sums_on_the_gpu():
+    if not import_horovod().nccl_built():
+        pytest.skip("this Horovod has no NCCL")
     script = (
-        "import torch, horovod.torch as hvd; hvd.init(); assert hvd.nccl_built(), 'built without NCCL';"
+        "import torch, horovod.torch as hvd; hvd.init(); torch.cuda.set_device(hvd.local_rank());"
         "print(hvd.allreduce(torch.full((3,), 2.0, device='cuda'), op=hvd.Sum, name='sum').tolist())"
     )
-    assert "[2.0, 2.0, 2.0]" in shell("horovodrun", "-np", 1, sys.executable, "-c", script).ok().out
+    ranks = min(2, torch.cuda.device_count())
+    assert str([2.0 * ranks] * 3) in shell("horovodrun", "-np", ranks, sys.executable, "-c", script).ok().out

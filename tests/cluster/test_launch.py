@@ -4,7 +4,6 @@ from hvdlm.cluster import hosts
 from hvdlm.cluster.launch import detect
 from hvdlm.cluster.spawn import Layout, plan
 from hvdlm.errors import UserError
-from hvdlm.training.doctor import recommend
 
 
 def env(text):
@@ -125,9 +124,3 @@ def test_idle_and_shared_gpus_bring_warnings():
 
 def test_each_local_rank_gets_a_gpu_of_its_own():
     assert [detect(env(TORCHRUN + f"LOCAL_RANK={rank}"), 4).gpu for rank in range(4)] == [0, 1, 2, 3]
-
-
-def test_the_doctors_advice():
-    assert recommend(step=0.2, latency=0.001, exchange=0.01, ranks=2)["reduce_type"] == "grad"
-    slow, slower = (recommend(step=0.2, latency=0.001, exchange=seconds, ranks=2) for seconds in (3, 30))
-    assert slow["reduce_type"] == "param" and (slow["sync_step"], slower["sync_step"]) == (13, 126)

@@ -1,6 +1,7 @@
 """The model written the slow and obvious way: one sentence at a time, in textbook formulas."""
 
 import math
+from itertools import pairwise
 
 import torch
 import torch.nn.functional as F
@@ -13,16 +14,18 @@ def log_probs(model, inputs):
 
     def norm(x, name, kind=config.norm):
         x = x - x.mean(-1, keepdim=True) if kind == "layer" else x
-        return x / (x.square().mean(-1, keepdim=True) + 1e-6).sqrt() * w[f"{name}.weight"] + w.get(f"{name}.bias", 0)
+        return x / (x.square().mean(-1, keepdim=True) + config.norm_eps).sqrt() * w[f"{name}.weight"] + w.get(
+            f"{name}.bias", 0
+        )
 
     def linear(x, name):
         return x @ w[f"{name}.weight"].T + w.get(f"{name}.bias", 0)
 
-    def angles(dim):
-        return torch.tensor([[t / 10_000 ** (i / dim) for i in range(0, dim, 2)] for t in range(n)], device=device)
+    def angles(dim, base=10_000):
+        return torch.tensor([[t / base ** (i / dim) for i in range(0, dim, 2)] for t in range(n)], device=device)
 
     def rotate(x):
-        a, even, odd = angles(x.shape[-1]), x[..., 0::2], x[..., 1::2]
+        a, even, odd = angles(x.shape[-1], config.rope_theta), x[..., 0::2], x[..., 1::2]
         return torch.cat([even * a.cos() - odd * a.sin(), even * a.sin() + odd * a.cos()], -1)
 
     x = w["embedding.weight"][torch.tensor(inputs)]
@@ -32,7 +35,9 @@ def log_probs(model, inputs):
         x = linear(x, "projection")
     for block in (f"blocks.{layer}" for layer in range(config.layers)):
         qkv = linear(norm(x, f"{block}.attention_norm"), f"{block}.qkv")
-        q, k, v = (part.view(n, config.heads, -1).transpose(0, 1) for part in qkv.chunk(3, -1))
+        heads = qkv.view(n, -1, config.head_dim or config.dim // config.heads).transpose(0, 1)
+        q, (k, v) = heads[: config.heads], heads[config.heads :].chunk(2)
+        k, v = (part[[head * len(part) // config.heads for head in range(config.heads)]] for part in (k, v))
         if config.qk_norm:
             q, k = norm(q, f"{block}.q_norm", "rms"), norm(k, f"{block}.k_norm", "rms")
         if config.position == "rotary":
@@ -58,3 +63,11 @@ class Largest(TorchDispatchMode):
         result = function(*args, **(kwargs or {}))
         self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
         return result
+
+
+def by_steps(lm, sentence):
+    states, total, ids = [lm.start()], 0, [lm.bos_id, *lm.encode(sentence), lm.eos_id]
+    for token, target in pairwise(ids):
+        log_probs, states = lm.step(states, [token])
+        total += log_probs[0, target].item()
+    return total

@@ -5,20 +5,23 @@ import pytest
 import torch
 
 from hvdlm.config import ModelConfig, TrainConfig
-from hvdlm.data.batches import Batch
-from hvdlm.model import linear
-from hvdlm.model.attention import Varlen, varlen_works
-from hvdlm.model.loss import backpropagate
-from hvdlm.model.prefix_tree import PrefixTree
+from hvdlm.data.batches import Batch, divide, fill
+from hvdlm.data.order import WINDOW
+from hvdlm.model.kernels import linear
+from hvdlm.model.kernels.choice import works
+from hvdlm.model.kernels.loss import summed_loss
+from hvdlm.model.kernels.prefix_tree import PrefixTree
+from hvdlm.model.kernels.varlen import Varlen
 from hvdlm.model.transformer import Transformer
+from hvdlm.optim.flat import FlatParameters
 from hvdlm.scoring.packed import token_log_probs, window_start
 from hvdlm.training.backprop import Backprop, static_size
-from hvdlm.training.optimizer import FlatParameters
 from tests.model import reference
 
 SHAPES = {
     "llama": {"qk_norm": False},
     "qwen, tied": {"qk_norm": True, "tie_embeddings": True},
+    "grouped heads": {"heads": 4, "kv_heads": 2, "head_dim": 16, "rope_theta": 500, "norm_eps": 0.01},
     "2019": {
         "norm": "layer",
         "position": "sinusoidal",
@@ -31,7 +34,9 @@ SHAPES = {
 
 
 def make(device="cpu", vocab=2101, max_len=128, **shape):
-    model = Transformer(ModelConfig(layers=2, dim=32, heads=2, ffn_dim=40, max_len=max_len, **shape), vocab)
+    model = Transformer(
+        ModelConfig(**{"layers": 2, "dim": 32, "heads": 2, "ffn_dim": 40, "max_len": max_len, **shape}), vocab
+    )
     model.initialize(0)
     flat = FlatParameters(model.to(device))
     flat.weights += 0.1 * torch.randn(len(flat.weights), generator=torch.Generator().manual_seed(1)).to(device)
@@ -45,7 +50,7 @@ def batch_of(lengths, seed=0, vocab=2101):
 
 def assert_matches_plain(model, flat, backprop, batch, tolerance):
     flat.grads.zero_()
-    loss = backprop(backprop.pack(batch), torch.tensor(0.5, device=backprop.device))
+    loss = backprop(backprop.pack(batch), torch.tensor(0.5, device=model.device))
     grads, expected = flat.grads.clone(), 0
     flat.grads.zero_()
     cuts = batch.lengths.cumsum()[:-1]
@@ -125,7 +130,7 @@ def test_compiled_once_for_fifty_length_patterns():
     assert backprop.capacity == 320 and 3 <= compiled <= 6
     for seed in range(50):
         backprop(backprop.pack(batch_of(random.integers(1, 40, 4 + seed % 14).tolist(), seed)), torch.tensor(0.5))
-    assert backprop.pack(batch_of(LENGTHS)).rows.shape[1] == 320
+    assert len(backprop.pack(batch_of(LENGTHS))) == 320
     assert_matches_plain(model, flat, backprop, batch_of(LENGTHS), 1e-5)
     assert counters["stats"]["unique_graphs"] == compiled and list(model.state_dict()) == names
 
@@ -137,7 +142,7 @@ def test_what_does_not_work_falls_back_and_says_so(caplog):
     model, flat = make(qk_norm=False)
     with config.patch({"cpp.cxx": ("/no/compiler",), "force_disable_caches": True}):
         backprop = Backprop(model, TrainConfig(compile=True, cuda_graphs=True), torch.float32, 1)
-    assert not varlen_works(torch.device("cpu"), torch.float32, 16)
+    assert not works("variable-length", Varlen.plan, model.config, model.device, torch.float32)
     for what in ("compilation", "a CUDA graph", "variable-length attention"):
         assert f"{what} does not work here" in caplog.text
     assert backprop.capacity is None and not flat.grads.any()
@@ -146,10 +151,22 @@ def test_what_does_not_work_falls_back_and_says_so(caplog):
 
 @pytest.mark.parametrize(
     ("batch", "share", "cap", "size"),
-    [(2048, 1, None, 2048), (2048, 0.25, None, 520), (32768, 1, 8192, 8192), (10000, 1, 8192, 5000), (100, 1, 7, 7)],
+    [(2048, 1, None, 2048), (2048, 0.25, None, 520), (8192, 1, 8192, 8192), (10000, 1, 8192, 5008), (100, 1, 7, 7)],
 )
 def test_the_static_size(batch, share, cap, size):
     assert static_size(batch, share, cap) == size
+
+
+@pytest.mark.parametrize(("batch", "ranks", "cap"), [(8192, 1, 2048), (8192, 4, 1024), (8192, 2, 4096)])
+def test_no_step_leaves_a_small_pass_over(batch, ranks, cap):
+    size, random = static_size(batch, 1 / ranks, cap), np.random.default_rng(0)
+    for _ in range(30):
+        lengths = 2 + random.gamma(2.0, 10.5, batch).astype(np.int64)
+        windows = np.zeros(np.searchsorted(lengths.cumsum(), batch, side="right"), WINDOW)
+        windows["length"] = lengths[: len(windows)]
+        owners = divide(windows["length"], [1.0] * ranks)
+        passes = [part for rank in range(ranks) for part in fill(windows[owners == rank], size)]
+        assert all(size / 2 < part["length"].sum() <= size <= cap for part in passes)
 
 
 def test_the_whole_logits_matrix_never_exists():
@@ -157,7 +174,8 @@ def test_the_whole_logits_matrix_never_exists():
         hidden = torch.ones(tokens, 2, requires_grad=True, device=device)
         weight = torch.zeros(200_002, 2, requires_grad=True, device=device)
         with reference.Largest() as largest:
-            loss = backpropagate(hidden, weight, None, torch.arange(tokens, device=device), torch.tensor(1.0))
+            loss = summed_loss(hidden, weight, None, torch.arange(tokens, device=device), torch.tensor(1.0))
+            loss.backward()
         assert largest.size <= min(8192 / 12, tokens / 2) * 200_002
     assert loss.item() == pytest.approx(600 * np.log(200_002), rel=1e-4)
     assert weight.grad[[0, -1], 0].tolist() == pytest.approx([600 / 200_002 - 1, 600 / 200_002], rel=1e-3)

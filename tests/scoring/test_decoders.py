@@ -88,7 +88,7 @@ def test_espnets_batch_beam_search(lm, pieces):
 
 def test_icefalls_contract(lm):
     pieces = ["<blk>", "<sos/eos>", "<unk>", *reversed(lm.pieces[3:])]
-    adapter, ids = IcefallLM(lm, pieces, 0.3), [pieces.index(piece) for piece in spelled(lm, GOOD)]
+    adapter, ids = IcefallLM(lm, pieces, 0.3).to("cpu").eval(), [pieces.index(piece) for piece in spelled(lm, GOOD)]
     assert (adapter.lm_type, adapter.lm_scale, adapter.sos_id) == ("transformer", 0.3, 1)
     x = torch.tensor([[1, *ids[:n], *[0] * (5 - n)] for n in range(6)])
     log_probs, state = adapter.score_token(x, torch.arange(1, 7))

@@ -11,9 +11,7 @@ import psutil
 import pytest
 
 from hvdlm.checkpoint import store
-from hvdlm.errors import RunError, UserError
-from hvdlm.training import lock
-from hvdlm.training.requests import deadline
+from hvdlm.training.stopping import deadline
 from tests.support import (
     TRAIN,
     Rank,
@@ -200,20 +198,6 @@ def test_a_second_live_job_is_refused(cli, data):
     rank.wait().ok()
 
 
-def test_a_holder_on_another_host_is_judged_by_its_signs_of_life(monkeypatch):
-    monkeypatch.setattr(lock, "_BEAT", 0.05)
-    monkeypatch.setattr(lock, "_WATCH_AFAR", 1.0)
-    holder = lock.RunLock(Path())
-    monkeypatch.setattr(lock, "_process_table", lambda: "another host")
-    with pytest.raises(UserError, match="live job"):
-        lock.RunLock(Path())
-    holder._released.set()  # it falls silent
-    successor = lock.RunLock(Path())
-    successor.release()
-    with pytest.raises(RunError, match="taken over"):
-        holder.check()
-
-
 def test_a_file_system_without_locks(data, tmp_path):
     Path("nolock.c").write_text("#include <errno.h>\nint flock(int f, int o) { errno = ENOLCK; return -1; }\n")
     shell("cc", "-shared", "-fPIC", "nolock.c", "-o", "nolock.so").ok()
@@ -243,3 +227,11 @@ def test_a_stopped_horovod_run_goes_on_under_torch(data):
     horovodrun(2, *data.words, "sync.reduce_type=param", "run_dir=run", "train.stop_after_steps=7")
     assert "step 7\n" in train(3, "run_dir=run").err
     assert (total("run", "sentences"), total("run", "tokens")) == (300, data.tokens)
+
+
+def test_one_overflow_in_a_sub_epoch_of_one_step_ends_nothing(data, corpus_of):
+    words = [*data.words, f"data.train={corpus_of(data.lines[:3])}", "train.epochs=3", "optim.schedule=newbob"]
+    result = train(1, *words, "train.precision=fp16", "run_dir=run", prepare={0: ("nan", 2, 2)})
+    assert [record["skipped_steps"] for record in records("run")] == [0, 1, 0] and "all skipped" in result.err
+    assert records("run")[1]["train_loss"] is None and records("run")[2]["lr"] == records("run")[1]["lr"]
+    Rank([*words, "run_dir=never"], prepare=("nan", 1, 3)).wait().refused("diverged", status=1)

@@ -12,10 +12,7 @@ import yaml
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import hvdlm
-from hvdlm.config import Config
 from hvdlm.data.corpus import Corpus
-from hvdlm.training.meter import peak_flops
-from hvdlm.training.report import advise
 from tests.model.reference import Largest
 from tests.support import ROOT, TINY, TRAIN, horovodrun, records, same_weights, tensors, total, train
 
@@ -196,12 +193,6 @@ def test_a_terminal_gets_a_bar(data):
         while chunk := os.read(terminal, 4096):
             output += chunk
     assert b"%|" in output and b"tokens/s" in output and b"left" in output
-
-
-def test_advice_and_known_gpus():
-    assert "reduce_type=param" in advise({"wait_share": 0.7, "data_share": 0}, Config())
-    assert advise({"wait_share": 0.1, "data_share": 0.1}, Config()) is None
-    assert [peak_flops(name) for name in ("NVIDIA H100 PCIe", "NVIDIA H100 80GB HBM3", "cpu")] == [756e12, 989e12, None]
 
 
 @pytest.mark.cuda

@@ -14,7 +14,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from hvdlm.training import metrics
+from hvdlm.reporting import metrics
 
 ROOT = Path(__file__).parents[2]
 TRAIN = [sys.executable, "-m", "hvdlm.train"]

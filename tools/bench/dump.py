@@ -38,14 +38,14 @@ model.encode(lines, num_threads=1)
 print(time.perf_counter() - start)
 """
 _FIRST_STEP = """
-import os, sys, time, psutil, hvdlm.training.run, hvdlm.cli.train
-from hvdlm.training.job import Job
-start, account = time.perf_counter(), Job.account
-def watch(job, *rest):
-    account(job, *rest)
-    if job.state.step == 1: print("first", time.perf_counter() - start)
-    if job.state.step == 20: print("private", open("/proc/self/status").read().split("RssAnon:")[1].split()[0])
-Job.account = watch
+import os, sys, time, psutil, hvdlm.training.start, hvdlm.cli.train
+from hvdlm.training.trainer import Trainer
+start, account = time.perf_counter(), Trainer.account
+def watch(trainer, *rest):
+    account(trainer, *rest)
+    if trainer.state.step == 1: print("first", time.perf_counter() - start)
+    if trainer.state.step == 20: print("private", open("/proc/self/status").read().split("RssAnon:")[1].split()[0])
+Trainer.account = watch
 sys.exit(hvdlm.cli.train.main(sys.argv[1:]))
 """
 

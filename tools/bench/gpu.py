@@ -11,9 +11,9 @@ import numpy as np
 import torch
 
 from hvdlm.data.writer import write_corpus
+from hvdlm.reporting import metrics
 from hvdlm.text.tokenizer import Encoded, Specials
 from hvdlm.text.vocabularies import Words
-from hvdlm.training import metrics
 from tools.bench.common import ROOT, TRAIN, parser, report, run_together, scratch, steady
 
 SKIP = 10

@@ -9,8 +9,9 @@ from hvdlm import overrides
 from hvdlm.checkpoint.format import Contents
 from hvdlm.data.corpus import Corpus
 from hvdlm.model.transformer import Transformer
-from hvdlm.training.optimizer import FlatParameters, Optimizer
-from hvdlm.training.saver import Saver
+from hvdlm.optim.flat import FlatParameters
+from hvdlm.optim.optimizer import Optimizer, Scope
+from hvdlm.runs.saver import Saver
 from tools.bench.common import ROOT, parser, report, scratch, spread
 from tools.bench.gpu import made_up_corpus
 
@@ -24,7 +25,9 @@ def main() -> None:
     )
     model = Transformer(config.model, 10_025)
     model.initialize(0)
-    state = Optimizer(FlatParameters(model), config.optim).state
+    flat = FlatParameters(model)
+    optimizer = Optimizer(flat, config.optim, Scope([flat.pieces]))
+    state = {held.name: held.tensor for held in optimizer.state.held}
     stalls, writes, cpu = [], [], []
     with scratch() as folder:
         tokenizer = Corpus(made_up_corpus(folder / "corpus.h5", 10_025, 10)).tokenizer

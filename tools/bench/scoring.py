@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hvdlm
 from hvdlm.checkpoint import store
-from hvdlm.scoring.export import export_hf
+from hvdlm.interop.export import export_hf
 from hvdlm.scoring.nbest import read_nbest
 from tools.bench.common import parser, ratio, report, scratch
 

@@ -11,7 +11,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from hvdlm.training import metrics
+from hvdlm.reporting import metrics
 from tools.bench.common import ROOT, TRAIN, parser, pinned, report, run_together, scratch
 from tools.netns import two_hosts
 

@@ -1,0 +1,50 @@
+"""How a part of the trainer declares the tensors that a checkpoint must hold for it."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from enum import Enum
+
+from torch import Tensor
+
+
+class Spread(Enum):
+    """How a tensor is spread over the ranks. A checkpoint always holds one whole tensor for each name."""
+
+    #: The same on all ranks.
+    REPLICATED = "replicated"
+    #: Each rank has a stretch of it, or none.
+    SHARDED = "sharded"
+    #: Each rank has one of its own. The saving rank's is stored, and all go on from that.
+    OWN = "own"
+
+
+@dataclass(frozen=True)
+class Held:
+    """What this rank holds of a stored tensor of `shape`: as many of its elements as `tensor` has, from `start`."""
+
+    #: KIND, or KIND/WEIGHT_NAME.
+    name: str
+    tensor: Tensor
+    spread: Spread
+    shape: tuple[int, ...]
+    start: int = 0
+
+    @classmethod
+    def whole(cls, name: str, tensor: Tensor, spread: Spread = Spread.REPLICATED) -> "Held":
+        return cls(name, tensor, spread, tuple(tensor.shape))
+
+
+@dataclass(frozen=True)
+class State:
+    held: list[Held] = field(default_factory=list)
+    #: Kinds that exist only under some settings. They start afresh if missing, and are dropped if left over.
+    optional: Collection[str] = ()
+
+    @classmethod
+    def joined(cls, states: Iterable["State"]) -> "State":
+        parts = list(states)
+        held = [entry for part in parts for entry in part.held]
+        return cls(held, {kind for part in parts for kind in part.optional})
+
+    def is_optional(self, name: str) -> bool:
+        return name.partition("/")[0] in self.optional

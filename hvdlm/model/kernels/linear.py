@@ -1,0 +1,58 @@
+"""Linear layers. torch sends float32 products to MKL, which is slower than its oneDNN on AMD CPUs with AVX-512."""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hvdlm.model.kernels.eager import eager_on_cpu
+
+#: oneDNN compiles and keeps a kernel for each shape, so it gets few shapes, and only large ones.
+_ROW_MULTIPLE = 16
+_FEWEST_ROWS = 512
+
+
+def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    if _for_onednn(x):
+        return _OneDnnLinear.apply(x, weight, bias)
+    return F.linear(x, weight, bias)
+
+
+def _onednn_is_faster() -> bool:
+    if not torch.backends.mkldnn.is_available() or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
+        return False
+    cpu: dict[str, Any] = getattr(torch.cpu, "get_capabilities", dict)()
+    return bool(cpu.get("avx512_f") and cpu.get("sse4a"))  # only AMD has SSE4a
+
+
+ONEDNN = _onednn_is_faster()
+
+
+def padding_rows(rows: int, device: torch.device) -> int:
+    """How many to add to a pass, so that its products take the faster way."""
+    if ONEDNN and device.type == "cpu" and rows >= _FEWEST_ROWS:
+        return -rows % _ROW_MULTIPLE
+    return 0
+
+
+def _for_onednn(x: Tensor) -> bool:
+    if not (ONEDNN and eager_on_cpu(x)) or torch.is_autocast_enabled("cpu"):
+        return False
+    return len(x) >= _FEWEST_ROWS and len(x) % _ROW_MULTIPLE == 0
+
+
+class _OneDnnLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        ctx.save_for_backward(x, weight)
+        ctx.has_bias = bias is not None
+        return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+        x, weight = ctx.saved_tensors
+        grad_x = linear(grad, weight.T)
+        grad_weight = grad.T @ x  # oneDNN would copy a transposed left factor, so this stays with MKL
+        grad_bias = grad.sum(0) if ctx.has_bias else None
+        return grad_x, grad_weight, grad_bias

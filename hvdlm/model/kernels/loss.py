@@ -1,0 +1,119 @@
+"""The output layer and its softmax, a chunk of tokens at a time, so that the whole logits matrix never exists.
+
+The plain form is `F.cross_entropy(F.linear(hidden, weight, bias), targets, ignore_index=IGNORE, reduction="sum")`.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from hvdlm.model.kernels.linear import linear
+
+#: The target of a padding token.
+IGNORE = -1
+
+SoftmaxGradient = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+
+def chunk_rows(vocab_size: int, device: torch.device) -> int:
+    """Enough for efficient products; beyond that a CPU wants to stay in its cache."""
+    fewest, logits = (256, 1 << 19) if device.type == "cpu" else (512, 1 << 27)
+    return max(fewest, logits // vocab_size // 64 * 64)
+
+
+def _output_layer(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+    """In 16 bits the matrix units want a multiple of 64 rows. The added ones get no probability."""
+    extra = 0 if dtype == torch.float32 else -len(weight) % 64
+    if extra:
+        bias = F.pad(weight.new_zeros(len(weight)) if bias is None else bias, (0, extra), value=-torch.inf)
+        weight = F.pad(weight.to(dtype), (0, 0, 0, extra))
+    return weight.to(dtype), None if bias is None else bias.to(dtype)
+
+
+def softmax_gradient(logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+    """The summed loss of a chunk, and `scale` times its gradient."""
+    real = (targets != IGNORE)[:, None]
+    index = targets.clamp(min=0)[:, None]
+    log_probs = logits.log_softmax(-1, dtype=torch.float32)
+    loss = -(log_probs.gather(1, index) * real).sum()
+    weights = real * scale
+    if torch.compiler.is_compiling():  # a comparison fuses into one kernel, where a scatter would not
+        hit = torch.arange(logits.shape[1], device=logits.device) == index
+        grad = (log_probs.exp() - hit.float()) * weights
+    else:
+        grad = log_probs.exp_().mul_(weights).scatter_add_(1, index, -weights)
+    return loss, grad.to(logits.dtype)
+
+
+class _ChunkedLoss(torch.autograd.Function):
+    """Takes the gradients in the forward pass, while each chunk's logits are there, so nothing is computed twice."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        hidden: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        targets: Tensor,
+        scale: Tensor,
+        dtype: torch.dtype,
+        gradient: SoftmaxGradient,
+    ) -> Tensor:
+        matrix, offset = _output_layer(weight, bias, dtype)
+        grad_hidden = torch.empty_like(hidden)
+        grad_weight = torch.zeros_like(weight)
+        grad_bias = None if bias is None else torch.zeros_like(bias)
+        total = hidden.new_zeros(())
+        vocab_size = len(weight)
+        size = chunk_rows(vocab_size, hidden.device)
+        for start in range(0, len(hidden), size):
+            rows = slice(start, start + size)
+            chunk = hidden[rows].to(dtype)
+            loss, grad = gradient(linear(chunk, matrix, offset), targets[rows], scale)
+            total += loss
+            grad_hidden[rows] = linear(grad, matrix.T)
+            if dtype == torch.float32:
+                grad_weight.addmm_(grad.T, chunk)
+            else:
+                grad_weight += (grad.T @ chunk)[:vocab_size]
+            if grad_bias is not None:
+                grad_bias += grad.sum(0, dtype=torch.float32)[:vocab_size]
+        ctx.grads = grad_hidden, grad_weight, grad_bias
+        return total
+
+    @staticmethod
+    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+        grads = ctx.grads
+        ctx.grads = None
+        return *grads, None, None, None, None
+
+
+def summed_loss(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    scale: Tensor,
+    dtype: torch.dtype = torch.float32,
+    gradient: SoftmaxGradient = softmax_gradient,
+) -> Tensor:
+    """The summed cross-entropy. Call `backward` on it directly: that gives the gradients of `scale` times it."""
+    return _ChunkedLoss.apply(hidden, weight, bias, targets, scale, dtype, gradient)
+
+
+def log_probabilities(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, targets: Tensor) -> Tensor:
+    """Of `targets[i]` after `hidden[rows[i]]`. Several targets may follow one row."""
+    size = chunk_rows(len(weight), hidden.device)
+    result = hidden.new_empty(len(rows), dtype=torch.float32)
+    rows, order = rows.sort()
+    starts = torch.arange(0, len(hidden) + size, size, device=rows.device)
+    bounds = torch.searchsorted(rows, starts).tolist()
+    for chunk, start in enumerate(range(0, len(hidden), size)):
+        mine = slice(bounds[chunk], bounds[chunk + 1])
+        if mine.start < mine.stop:
+            log_probs = linear(hidden[start : start + size], weight, bias).log_softmax(-1, dtype=torch.float32)
+            result[order[mine]] = log_probs[rows[mine] - start, targets[order[mine]]]
+    return result

@@ -1,0 +1,37 @@
+"""Rotary positions on adjacent pairs of channels, alone or after QK-norm.
+
+`x` is [tokens, heads, head_dim], and may be overwritten. `rotation` is [tokens, 1, head_dim / 2, 2]: cosines and sines.
+"""
+
+import torch
+from torch import Tensor
+
+from hvdlm.model.kernels.eager import eager_on_cpu, in_place
+from hvdlm.model.kernels.norm import inverse_rms, rms_norm
+
+
+def plain_rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    first, second = _pairs(x).unbind(-1)
+    cos, sin = rotation.unbind(-1)
+    turned = torch.stack([first * cos - second * sin, first * sin + second * cos], -1)
+    return turned.flatten(-2).to(x.dtype)
+
+
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    if not eager_on_cpu(x):
+        return plain_rotate(x, rotation)
+    points = torch.view_as_complex(_pairs(x))
+    turns = torch.view_as_complex(rotation)
+    turned = points.mul_(turns) if in_place(x) else points * turns
+    return torch.view_as_real(turned).flatten(-2)
+
+
+def norm_and_rotate(x: Tensor, weight: Tensor, epsilon: float, rotation: Tensor) -> Tensor:
+    """`rotate(rms_norm(x))`."""
+    if in_place(x):
+        return rotate(x.mul_(inverse_rms(x, epsilon)).mul_(weight), rotation)
+    return rotate(rms_norm(x, weight, epsilon), rotation)
+
+
+def _pairs(x: Tensor) -> Tensor:
+    return x.unflatten(-1, (-1, 2))

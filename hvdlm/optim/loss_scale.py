@@ -1,0 +1,29 @@
+"""Loss scaling, which keeps fp16 gradients from vanishing."""
+
+import torch
+from torch import Tensor
+
+from hvdlm.checkpoint.state import Held, Spread, State
+
+_FIRST = 4096.0
+_GROWS_AFTER = 2000  # finite steps
+
+
+class LossScale:
+    def __init__(self, enabled: bool, device: torch.device, spread: Spread) -> None:
+        self._enabled = enabled
+        #: What the loss must be multiplied by.
+        self.value = torch.full((), _FIRST if enabled else 1.0, device=device)
+        self._finite_steps = torch.zeros((), device=device)
+        tensors = {"loss_scale": self.value, "finite_steps": self._finite_steps}
+        held = [Held.whole(name, tensor, spread) for name, tensor in tensors.items()]
+        self.state = State(held if enabled else [], optional=tensors.keys())
+
+    def update(self, finite: Tensor) -> None:
+        """Halve it after an overflow, and double it after a long stretch without one."""
+        if not self._enabled:
+            return
+        self._finite_steps.add_(1).mul_(finite)
+        grow = self._finite_steps >= _GROWS_AFTER
+        self.value.mul_(torch.where(finite, 1.0 + grow, 0.5)).clamp_(1, 2**24)
+        self._finite_steps.mul_(~grow)

@@ -1,0 +1,102 @@
+"""From gradients to new weights: clipping, the loss scale, and a rule for each weight.
+
+Nothing here reads a value back from the device: a non-finite step is skipped by arithmetic.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hvdlm.checkpoint.state import Spread, State
+from hvdlm.config import OptimConfig
+from hvdlm.optim.adamw import AdamW
+from hvdlm.optim.flat import FlatParameters, Piece
+from hvdlm.optim.loss_scale import LossScale
+from hvdlm.optim.muon import Muon, takes_muon
+from hvdlm.optim.rule import Rule, Update
+from hvdlm.optim.sgd import Sgd
+
+_LARGEST_STACK = 1 << 26  # elements that Muon orthogonalises at once
+
+
+@dataclass(frozen=True)
+class Scope:
+    """What this rank updates, in stages that follow each other, and how the state for that is spread over ranks."""
+
+    stages: Sequence[Sequence[Piece]]
+    spread: Spread = Spread.REPLICATED
+
+
+class Optimizer:
+    def __init__(
+        self,
+        flat: FlatParameters,
+        config: OptimConfig,
+        scope: Scope,
+        scale_loss: bool = False,
+        muon_dtype: torch.dtype = torch.float32,
+    ) -> None:
+        self._config = config
+        self._grads = flat.grads
+        self._stages = [list(make_rules(flat, pieces, config, scope.spread, muon_dtype)) for pieces in scope.stages]
+        scale_spread = Spread.OWN if scope.spread is Spread.OWN else Spread.REPLICATED
+        self._loss_scale = LossScale(scale_loss, flat.weights.device, scale_spread)
+
+    @property
+    def loss_scale(self) -> Tensor:
+        """What the loss must be multiplied by."""
+        return self._loss_scale.value
+
+    @property
+    def state(self) -> State:
+        held = [entry for rules in self._stages for rule in rules for entry in rule.held]
+        optional = ["momentum"] if self._config.name == "sgd" else []  # a resume may turn it on or off
+        return State.joined([State(held, optional), self._loss_scale.state])
+
+    def zero_grad(self) -> None:
+        self._grads.zero_()
+
+    @torch.no_grad()
+    def step(self, lr: float, loss: Tensor, norm: Tensor, updated: Callable[[int], None] | None = None) -> Tensor:
+        """Apply the gradients, unless `loss` or their `norm` is not finite. Returns whether they were applied.
+
+        `updated` hears of each stage as soon as it is done.
+        """
+        norm = norm / self.loss_scale
+        finite = (norm + loss.float()).isfinite()
+        excess = (norm / self._config.clip).clamp(min=1) if self._config.clip else 1
+        update = Update(lr, self.loss_scale * excess, finite)
+        for stage, rules in enumerate(self._stages):
+            for rule in rules:
+                rule.step(update)
+            if updated:
+                updated(stage)
+        self._loss_scale.update(finite)
+        return finite
+
+
+def make_rules(
+    flat: FlatParameters, pieces: Sequence[Piece], config: OptimConfig, spread: Spread, muon_dtype: torch.dtype
+) -> Iterator[Rule]:
+    others = [piece for piece in pieces if not takes_muon(piece, config)]
+    matrices = [piece for piece in others if piece.is_matrix]
+    vectors = [piece for piece in others if not piece.is_matrix]  # apart, since they have no weight decay
+    elementwise = Sgd if config.name == "sgd" else AdamW
+    for group in (matrices, vectors):
+        if group:
+            yield elementwise(flat, group, config, spread)
+    for stack in _stacks([piece for piece in pieces if takes_muon(piece, config)]):
+        yield Muon(flat, stack, config, spread, muon_dtype)
+
+
+def _stacks(matrices: Sequence[Piece]) -> Iterator[list[Piece]]:
+    by_shape = defaultdict(list)
+    for matrix in matrices:
+        by_shape[matrix.shape].append(matrix)
+    for alike in by_shape.values():
+        count = max(1, _LARGEST_STACK // alike[0].size)
+        for first in range(0, len(alike), count):
+            yield alike[first : first + count]

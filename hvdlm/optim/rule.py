@@ -1,0 +1,61 @@
+"""What AdamW, Muon and SGD have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdlm.checkpoint.state import Held, Spread
+from hvdlm.config import OptimConfig
+from hvdlm.optim.flat import FlatParameters, Piece
+
+
+@dataclass(frozen=True)
+class Update:
+    """One step's terms. The tensors are scalars on the device, which a rule must not read back."""
+
+    lr: float
+    #: Gradients are divided by it, which clips them and undoes the loss scale.
+    divisor: Tensor
+    #: If false, the step must change nothing.
+    finite: Tensor
+
+
+class Rule(ABC):
+    """Updates some pieces of the weights, all with one weight decay, and owns their state."""
+
+    def __init__(self, flat: FlatParameters, pieces: Sequence[Piece], config: OptimConfig, spread: Spread) -> None:
+        self.config = config
+        self.pieces = pieces
+        self.spread = spread
+        self.decay = (config.weight_decay or 0.0) if pieces[0].is_matrix else 0.0
+        self.weights = [piece.of(flat.weights) for piece in pieces]
+        self.grads = [piece.of(flat.grads) for piece in pieces]
+        self.held: list[Held] = []
+
+    @abstractmethod
+    def step(self, update: Update) -> None: ...
+
+    def hold(self, kind: str, tensors: Sequence[Tensor]) -> None:
+        """Declare state that has an element for each of a piece's."""
+        for piece, tensor in zip(self.pieces, tensors, strict=True):
+            self.held.append(Held(f"{kind}/{piece.name}", tensor, self.spread, piece.shape, piece.start))
+
+    def new_state(self, kind: str) -> list[Tensor]:
+        tensors = [torch.zeros_like(weight) for weight in self.weights]
+        self.hold(kind, tensors)
+        return tensors
+
+    def fused_options(self, update: Update) -> dict[str, Any]:
+        """For torch's functional optimizers. Its classes take seconds to import, and do not store state by name."""
+        return {
+            "fused": True,
+            "lr": update.lr,
+            "weight_decay": self.decay,
+            "grad_scale": update.divisor,
+            "found_inf": (~update.finite).float(),
+            "maximize": False,
+        }

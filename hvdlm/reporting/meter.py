@@ -1,0 +1,110 @@
+"""Where a rank's time and memory go."""
+
+import re
+import resource
+import time
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import torch
+
+from hvdlm.cluster.communicator import Communicator
+from hvdlm.sync.base import Share
+from hvdlm.sync.news import Totals
+
+T = TypeVar("T")
+
+#: Dense 16-bit TFLOP/s by NVIDIA's data sheets. The first name found in the device's counts.
+_PEAKS = {"H100 PCIe": 756, "H[12]00 NVL": 835, "H100|G?H200": 989, "A100": 312, "V100-SXM[23]": 125}
+
+
+def peak_flops(device_name: str) -> float | None:
+    for name, peak in _PEAKS.items():
+        if re.search(rf"\b({name})\b", device_name):  # whole words: an RTX A1000 is no A100
+            return peak * 1e12
+    return None
+
+
+def peak_rate(device_names: Sequence[str], flops_per_token: int) -> float | None:
+    """The tokens a second of 100% utilisation, if all the devices are known."""
+    peaks = [peak_flops(name) or 0 for name in device_names]
+    return sum(peaks) / flops_per_token if all(peaks) else None
+
+
+class _Reading(NamedTuple):
+    clock: float
+    waited: float
+    bytes_sent: int
+    collectives: int
+
+
+@dataclass
+class _Usage:
+    seconds: float = 0.0
+    data: float = 0.0
+    waited: float = 0.0
+    tokens: int = 0
+    padding: int = 0
+    all_tokens: int = 0
+
+
+class Meter:
+    """Counts training only: `restart` drops what evaluation and saving have taken since the last `lap`."""
+
+    def __init__(self, comm: Communicator, device: torch.device, peak_rate: float | None) -> None:
+        self._comm = comm
+        self._device = device
+        self._peak_rate = peak_rate
+        self._usage = _Usage()
+        self.restart()
+
+    def restart(self) -> None:
+        self._last = _Reading(time.perf_counter(), self._comm.waited(), self._comm.bytes_sent, self._comm.collectives)
+
+    def timed(self, feed: Iterable[T]) -> Iterator[T]:
+        """Counts the wait for each item as time spent on data."""
+        asked = time.perf_counter()
+        for item in feed:
+            self._usage.data += time.perf_counter() - asked
+            yield item
+            asked = time.perf_counter()
+
+    def lap(self, share: Share, padding: int) -> Totals:
+        """Count one step. Returns its time and traffic."""
+        before = self._last
+        self.restart()
+        now = self._last
+        self._usage.seconds += now.clock - before.clock
+        self._usage.waited += now.waited - before.waited
+        self._usage.tokens += share.tokens
+        self._usage.all_tokens += share.step_tokens
+        self._usage.padding += padding
+        return Totals(
+            seconds=now.clock - before.clock,
+            bytes_sent=now.bytes_sent - before.bytes_sent,
+            collectives=now.collectives - before.collectives,
+        )
+
+    def usage(self) -> dict[str, Any]:
+        """Since the last call: the tokens of all ranks, and where this rank's time went."""
+        usage = self._usage
+        self._usage = _Usage()
+        data = min(1.0, usage.data / usage.seconds)
+        waited = min(1.0, usage.waited / usage.seconds)
+        speed = usage.all_tokens / usage.seconds
+        return {
+            "tokens": usage.all_tokens,
+            "tokens_per_second": speed,
+            "data_share": data,
+            "compute_share": max(0.0, 1 - data - waited),
+            "wait_share": waited,
+            "padding_share": usage.padding / max(1, usage.tokens + usage.padding),
+            "peak_memory_bytes": self._peak_memory(),
+            **({"mfu": speed / self._peak_rate} if self._peak_rate else {}),
+        }
+
+    def _peak_memory(self) -> int:
+        if self._device.type == "cuda":
+            return torch.cuda.max_memory_allocated(self._device)
+        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

@@ -1,0 +1,122 @@
+"""A run's progress: the records, with a bar on a terminal and plain lines elsewhere."""
+
+import logging
+import time
+
+from tqdm import tqdm
+
+from hvdlm.config import Config
+from hvdlm.reporting.advice import advise
+from hvdlm.reporting.meter import Meter
+from hvdlm.reporting.metrics import Metrics, Record
+from hvdlm.reporting.report import Report, StepDone
+from hvdlm.sync.news import Totals
+
+log = logging.getLogger(__name__)
+
+_FIRST_LINE, _BETWEEN_LINES = 5.0, 30.0  # seconds
+
+
+def duration(seconds: float) -> str:
+    for unit, size in [("days", 86400), ("h", 3600), ("min", 60)]:
+        if seconds >= 1.5 * size:
+            return f"{seconds / size:.1f} {unit}"
+    return f"{seconds:.0f} s"
+
+
+def rates(totals: Totals) -> Record:
+    return {
+        "train_loss": totals.nll / totals.tokens if totals.tokens else None,
+        "tokens_per_second": totals.tokens / totals.seconds,
+        "bytes_sent": totals.bytes_sent,
+        "collectives": totals.collectives,
+        "skipped_steps": totals.skipped_steps,
+    }
+
+
+class Progress(Report):
+    def __init__(self, config: Config, metrics: Metrics, meter: Meter, done: float) -> None:
+        self._config = config
+        self._metrics = metrics
+        self._meter = meter
+        self._started = time.monotonic()
+        self._done_at_start = done
+        self._bytes_sent = 0
+        #: Since the last record.
+        self._recent = Totals()
+        self._recorded_step = 0
+        self._recorded_at = self._started
+        self._lines = 0
+        self._next_line = self._started + _FIRST_LINE
+        self._advised = False
+        layout = "{percentage:3.0f}%|{bar}| {desc}"
+        self._bar = tqdm(total=1.0, initial=done, disable=None, leave=False, dynamic_ncols=True, bar_format=layout)
+
+    def step(self, event: StepDone) -> None:
+        totals = event.news.totals
+        self._recent.add(totals)
+        self._bytes_sent += totals.bytes_sent
+        if totals.skipped_steps:
+            log.warning("step %d: skipped %d non-finite step(s)", event.step, totals.skipped_steps)
+        self._bar.update(event.done - self._bar.n)
+        now = time.monotonic()
+        if totals.tokens and self._record_is_due(event, now):
+            self._show(self._record(event, now), now)
+
+    def _record_is_due(self, event: StepDone, now: float) -> bool:
+        every = self._config.log.every_steps
+        in_the_dark = now > self._next_line and now - self._recorded_at > _FIRST_LINE  # as with slow steps
+        return event.pausing or in_the_dark or event.step // every > self._recorded_step // every
+
+    def _record(self, event: StepDone, now: float) -> Record:
+        record: Record = {"event": "step", "step": event.step, "progress": event.done, "lr": event.lr}
+        record.update(rates(self._recent))
+        record.update(self._meter.usage())
+        if event.news.drift is not None:
+            record["drift"] = event.news.drift
+        self._metrics.write(record)
+        self._recent = Totals()
+        self._recorded_step = event.step
+        self._recorded_at = now
+        return record
+
+    def _show(self, record: Record, now: float) -> None:
+        done, elapsed = record["progress"], now - self._started
+        left = elapsed * (1 - done) / max(done - self._done_at_start, 1e-12)
+        headline = "step {step:,}  loss {train_loss:.3f}  {tokens_per_second:,.0f} tokens/s".format(**record)
+        headline += f"  {duration(left)} left"
+        self._bar.set_description_str(headline)
+        if now <= self._next_line:
+            return
+        if not self._lines:
+            log.info("Expected duration: about %s", duration(elapsed + left))
+        line = f"{done:4.0%}  {headline}  ({self._details(record)})"
+        log.info("%s", line, extra={"beside_bar": not self._bar.disable})
+        advice = advise(record, self._config)
+        if advice and self._lines and not self._advised:
+            log.warning("%s", advice)
+            self._advised = True
+        self._lines += 1
+        self._next_line = now + min(_BETWEEN_LINES, 10 * self._lines)
+
+    def _details(self, record: Record) -> str:
+        details = ["data {data_share:.0%}, compute {compute_share:.0%}, waiting {wait_share:.0%}".format(**record)]
+        details.append(f"peak {record['peak_memory_bytes'] / 1e9:.2f} GB")
+        if "mfu" in record:
+            details.append(f"MFU {record['mfu']:.0%}")
+        if self._bytes_sent:
+            details.append(f"{self._bytes_sent / 1e6:,.0f} MB of payload")
+        if "drift" in record:
+            details.append(f"drift {record['drift']:.2f}")
+        return "; ".join(details)
+
+    def sub_epoch(self, record: Record) -> None:
+        self._metrics.write(record)
+        line = "Epoch {epoch}, sub-epoch {sub_epoch}: step {step:,}, {sentences:,} sentences, {tokens:,} tokens, "
+        line += "loss {train_loss:.3f}, {tokens_per_second:,.0f} tokens/s" if record["tokens"] else "all skipped"
+        log.info("%s", line.format(**record))
+        for dev in record.get("dev", []):
+            log.info("  %s: perplexity %.2f a token, %.2f a word", dev["file"], dev["ppl"], dev["word_ppl"])
+
+    def close(self) -> None:
+        self._bar.close()

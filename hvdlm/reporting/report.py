@@ -1,0 +1,30 @@
+"""What a report is told. Only the rank that keeps the run directory has any."""
+
+from dataclasses import dataclass
+
+from hvdlm.reporting.metrics import Record
+from hvdlm.sync.news import News
+
+
+@dataclass(frozen=True)
+class StepDone:
+    step: int
+    lr: float
+    #: The share of the run that is behind it.
+    done: float
+    news: News
+    #: Whether an evaluation, a checkpoint or the end follows.
+    pausing: bool
+
+
+class Report:
+    """Override what is of interest."""
+
+    def step(self, event: StepDone) -> None:
+        pass
+
+    def sub_epoch(self, record: Record) -> None:
+        pass
+
+    def close(self) -> None:
+        pass

@@ -1,0 +1,38 @@
+"""What a run says of itself before its first step."""
+
+import logging
+from collections.abc import Sequence
+
+from hvdlm.config import Config, SyncConfig
+from hvdlm.data.order import Order
+from hvdlm.model.transformer import Transformer
+
+log = logging.getLogger(__name__)
+
+_FOR_AVERAGING = ("sync_step", "period_growth", "outer_lr", "outer_momentum", "compress_bits")
+
+
+def describe_model(config: Config, model: Transformer, arithmetic: str) -> None:
+    shape = f"{config.model.layers} layers of {config.model.dim}, {model.vocab_size:,} ids"
+    log.info("Model: %s parameters, %s, %s, %s", f"{model.parameter_count:,}", shape, arithmetic, config.optim.name)
+
+
+def describe_data(config: Config, order: Order, weights: Sequence[float]) -> None:
+    tokens = sum(order.tokens_by_corpus)
+    epochs, batch_tokens = config.train.epochs, config.train.batch_tokens
+    log.info(
+        f"Data: {order.size:,} sentences and {tokens:,} tokens an epoch, {tokens // order.split:,} tokens a sub-epoch\n"
+        f"Plan: {epochs} epoch(s) of {order.split} sub-epoch(s), {batch_tokens:,} tokens a "
+        f"step over all ranks, about {max(1, epochs * tokens // batch_tokens):,} steps"
+    )
+    for corpus, weight, count in zip(order.corpora, weights, order.tokens_by_corpus, strict=True):
+        if len(order.corpora) > 1:
+            log.info("  %s: weight %g, %.1f%% of the tokens", corpus.path, weight, 100 * count / tokens)
+        if long := corpus.count_longer(config.model.max_len):
+            log.info("  %s: %d sentence(s) beyond model.max_len are trained in windows", corpus.path, long)
+
+
+def warn_of_ignored(config: SyncConfig, ranks: int) -> None:
+    changed = [f"sync.{key}" for key in _FOR_AVERAGING if getattr(config, key) != getattr(SyncConfig(), key)]
+    if changed and config.reduce_type == "grad" and ranks > 1:
+        log.warning("sync.reduce_type=grad ignores %s; set sync.reduce_type=param to average", ", ".join(changed))

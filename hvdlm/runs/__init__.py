@@ -1,0 +1,1 @@
+"""The run directory: its lock, saving into it, and resuming from it."""

@@ -1,0 +1,113 @@
+"""A job's hold on its run directory: claiming it, making it ready, saving into it, and its STOP file."""
+
+import logging
+import time
+from contextlib import ExitStack, suppress
+from pathlib import Path
+
+from hvdlm import files, overrides
+from hvdlm.checkpoint import store
+from hvdlm.checkpoint.format import MANIFEST, Contents
+from hvdlm.config import Config
+from hvdlm.errors import UserError
+from hvdlm.reporting import metrics
+from hvdlm.runs.lock import RunLock
+from hvdlm.runs.saver import Saver
+from hvdlm.runs.state import RunState
+from hvdlm.sync.news import Request
+
+_BETWEEN_LOOKS = 0.2  # seconds between looks for the STOP file: a network disk is slow to answer
+
+
+class RunDirectory:
+    """Claimed until it is closed. Nothing in it changes before `begin`, so a refusal leaves no trace."""
+
+    def __init__(self, path: Path) -> None:
+        if path.is_file() or (path / MANIFEST).exists():
+            raise UserError(f"run_dir={path} is a file or a checkpoint; name a run's directory, or a new one")
+        taken = [name for name in ("config.yaml", metrics.FILE, "train.log") if (path / name).exists()]
+        if taken and not store.is_run(path):
+            raise UserError(f"{path} is not a run, and its {taken[0]} would be lost; choose another run_dir")
+        self.path = path
+        self._notes = _Notes()
+        self._saver: Saver | None = None
+        self._looked_for_stop = 0.0
+        self._stop_seen = False
+        with ExitStack() as stack:
+            logging.getLogger("hvdlm").addHandler(self._notes)
+            stack.callback(logging.getLogger("hvdlm").removeHandler, self._notes)
+            stack.callback(_remove_if_unused, [folder for folder in [path, *path.parents] if not folder.exists()])
+            path.mkdir(parents=True, exist_ok=True)
+            self._lock = RunLock(path)
+            stack.callback(self._lock.release)
+            self._claims = stack.pop_all()
+
+    def begin(self, config: Config, state: RunState, parameters: int) -> None:
+        store.tidy(self.path, state.step)
+        header = f"{store.RUN_HEADER} These were the settings of its latest start; a resume reads the checkpoint's.\n"
+        files.write_text(self.path / "config.yaml", header + overrides.to_yaml(config))
+        (self.path / "checkpoints").mkdir(exist_ok=True)
+        metrics.restore(self.path, state.step, state.records)
+        self._notes.open(self.path / "train.log")
+        most_bytes = 12 * parameters  # the weights, and AdamW's two moments
+        self._saver = Saver(self.path, config.checkpoint, self._lock.check, most_bytes)
+        self._claims.callback(self._saver.close)
+
+    def close(self) -> None:
+        self._claims.close()
+
+    def check_still_ours(self) -> None:
+        self._lock.check()
+
+    def save(self, contents: Contents, wait: bool) -> None:
+        """In the background, unless told to `wait`."""
+        assert self._saver
+        self._saver.save(contents)
+        if wait:
+            self._saver.wait()
+
+    @property
+    def save_seconds(self) -> float:
+        assert self._saver
+        return self._saver.seconds
+
+    def wishes(self) -> set[Request]:
+        assert self._saver
+        if time.monotonic() - self._looked_for_stop > _BETWEEN_LOOKS:
+            self._looked_for_stop = time.monotonic()
+            self._stop_seen = (self.path / "STOP").exists()
+        wishes = {
+            Request.STOP_FILE: self._stop_seen,
+            Request.CHECKPOINT: self._saver.due,
+            Request.SAVE_FAILED: self._saver.failed,
+        }
+        return {request for request, wished in wishes.items() if wished}
+
+    def remove_stop_file(self) -> None:
+        (self.path / "STOP").unlink(missing_ok=True)
+
+
+class _Notes(logging.Handler):
+    """`train.log`. Notes are held back until it is opened."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+        self._path: Path | None = None
+        self._lines: list[str] = []
+
+    def open(self, path: Path) -> None:
+        self._path = path
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self._lines.append(self.format(record) + "\n")
+        if self._path:
+            with suppress(OSError), open(self._path, "a", encoding="utf-8", errors="replace") as file:
+                file.writelines(self._lines)
+            self._lines.clear()
+
+
+def _remove_if_unused(directories: list[Path]) -> None:
+    with suppress(OSError):
+        for directory in directories:
+            directory.rmdir()

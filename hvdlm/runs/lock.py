@@ -1,0 +1,122 @@
+"""One live job in a run directory, on file systems without `flock`.
+
+The holder is whoever made the `.lock.N` with the highest N. Taking over from a dead job means making N + 1
+exclusively, so that of two contenders only one succeeds.
+"""
+
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from hvdlm.errors import RunError, UserError
+
+_BEAT = 2.0  # seconds between the holder's signs of life
+_WATCH_NEARBY, _WATCH_AFAR = 3.0, 12.0
+
+
+def _process_table() -> str:
+    """Equal for two processes only if they see the same process ids."""
+    with suppress(OSError):
+        return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
+    return socket.gethostname()
+
+
+def _birth(pid: int) -> float | None:
+    """Tells a process from a later one with its id. None if it is dead."""
+    with suppress(psutil.Error):
+        process = psutil.Process(pid)
+        if process.status() != psutil.STATUS_ZOMBIE:
+            return process.create_time() - psutil.boot_time()
+    return None
+
+
+def _number(lock: Path) -> int:
+    return int(lock.suffix.removeprefix("."))
+
+
+def _read(path: Path) -> dict[str, Any]:
+    with suppress(OSError, ValueError):
+        content = json.loads(path.read_bytes())
+        if isinstance(content, dict):
+            return content
+    return {}
+
+
+class RunLock:
+    def __init__(self, run_dir: Path) -> None:
+        self._run_dir = run_dir
+        self._released = threading.Event()
+        pid = os.getpid()
+        self._me = {"host": socket.gethostname(), "table": _process_table(), "pid": pid, "birth": _birth(pid)}
+        self._me["token"] = uuid.uuid4().hex
+        while True:
+            held = self._held()
+            holder = self._live_holder(held[-1]) if held else None
+            if holder:
+                raise UserError(
+                    f"{run_dir} is in use by a live job (process {holder.get('pid')} on {holder.get('host')}); "
+                    f"stop that with `touch {run_dir / 'STOP'}`, or choose another run_dir"
+                )
+            number = _number(held[-1]) + 1 if held else 0
+            self._path = run_dir / f".lock.{number}"
+            with suppress(FileExistsError):
+                self._write(0, "x")
+                break
+        for stale in held:
+            stale.unlink(missing_ok=True)
+        self._thread = threading.Thread(target=self._beat, name="hvdlm-lock", daemon=True)
+        self._thread.start()
+
+    def _held(self) -> list[Path]:
+        paths = [path for path in self._run_dir.glob(".lock.*") if path.suffix[1:].isdecimal()]
+        return sorted(paths, key=_number)
+
+    def _live_holder(self, path: Path) -> dict[str, Any] | None:
+        """On this host ask the kernel. Elsewhere watch for signs of life, since clocks cannot be compared."""
+        first, start = _read(path), time.monotonic()
+        nearby = first.get("table") == self._me["table"]
+        while path.exists() and time.monotonic() - start < (_WATCH_NEARBY if nearby else _WATCH_AFAR):
+            if nearby:
+                birth = _birth(first["pid"])
+                if birth is None or abs(birth - first["birth"]) > 2:
+                    return None
+            else:
+                latest = _read(path)
+                if latest and latest != first:
+                    return latest
+            time.sleep(0.1)
+        return first if nearby and path.exists() else None
+
+    def _write(self, beat: int, mode: str) -> None:
+        with open(self._path, mode) as file:  # closed each time, which is when NFS shows it to others
+            file.write(json.dumps({**self._me, "beat": beat}))
+
+    def _beat(self) -> None:
+        beat = 0
+        while not self._released.wait(_BEAT):
+            with suppress(OSError):
+                if self._is_mine():
+                    beat += 1
+                    self._write(beat, "r+")
+
+    def _is_mine(self) -> bool:
+        return self._held()[-1:] == [self._path] and _read(self._path).get("token") == self._me["token"]
+
+    def check(self) -> None:
+        """A job that was frozen for long may find that another has taken over."""
+        if not self._is_mine():
+            raise RunError(f"{self._run_dir} was deleted, or taken over by another job; resume whichever is left")
+
+    def release(self) -> None:
+        self._released.set()
+        self._thread.join()
+        if self._is_mine():
+            self._path.unlink(missing_ok=True)

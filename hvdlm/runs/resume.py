@@ -1,0 +1,75 @@
+"""The rules for going on with a run, and for starting from another one's weights."""
+
+import logging
+from pathlib import Path
+from typing import Any
+
+from hvdlm import overrides
+from hvdlm.checkpoint import store
+from hvdlm.checkpoint.format import Checkpoint
+from hvdlm.config import Config, flatten
+from hvdlm.data import order
+from hvdlm.errors import UserError
+from hvdlm.overrides import Settings
+from hvdlm.runs.state import RunState
+
+log = logging.getLogger(__name__)
+
+#: These belong to one start of the job, not to the run.
+_NOT_INHERITED = ("train.stop_after_steps", "train.max_minutes", "sync.backend", "log.profile")
+_FIXED = ("model.", "seed", "data.epoch_split", "optim.name")
+
+
+def inherited(run_dir: Path, checkpoint: Checkpoint | None, given: Settings) -> Settings:
+    """The settings that replace the defaults: the run's own, or the shape of the model that is fine-tuned."""
+    stored: Settings = {}
+    if checkpoint:
+        stored = checkpoint.settings
+    elif store.is_run(run_dir) and not given.get("data.train"):  # it died before its first checkpoint
+        stored = overrides.from_file(run_dir / "config.yaml")
+    elif init_from := overrides.build(given).init_from:
+        stored = {key: value for key, value in store.find(init_from).settings.items() if key.startswith("model.")}
+    return {key: value for key, value in stored.items() if key not in _NOT_INHERITED}
+
+
+def layered(base: Settings, given: Settings, ranks: int) -> Config:
+    """`given` over `base`, without stored weights that were for another number of ranks."""
+    config = overrides.build({**base, **given})
+    weights = config.sync.rank_weights
+    if len(weights) != ranks and weights == base.get("sync.rank_weights"):
+        return overrides.build({**base, **given, "sync.rank_weights": []})
+    return config
+
+
+def _refuse(run_dir: str, what: str) -> UserError:
+    return UserError(
+        f"{run_dir} cannot resume with {what}; choose a new run_dir, with init_from={run_dir} to keep the weights"
+    )
+
+
+def check_settings(config: Config, checkpoint: Checkpoint) -> None:
+    before = flatten(checkpoint.config)
+    if not checkpoint.run:
+        raise _refuse(config.run_dir, f"{checkpoint.path.name}, which holds only weights")
+    version = checkpoint.run["order_version"]
+    if version > order.VERSION:
+        raise UserError(f"{checkpoint.path} uses version {version} of the data order; upgrade hvdlm")
+    changed = {key: value for key, value in flatten(config).items() if value != before[key]}
+    for key, value in changed.items():
+        if key.startswith(_FIXED) or (key == "train.epochs" and value < before[key]):
+            raise _refuse(config.run_dir, f"{key}={value}, since it was trained with {before[key]}")
+    for key in sorted(changed.keys() - {"run_dir", *_NOT_INHERITED}):
+        log.info("%s changes from %s to %s", key, before[key], changed[key])
+
+
+def check_data(config: Config, state: RunState, corpora: list[list[Any]], dev: str | None) -> None:
+    if state.corpora != corpora:
+        names = ", ".join(source.path for source in config.data.train) or "the built-in corpus"
+        raise _refuse(config.run_dir, f"another corpus or other weights in data.train ({names})")
+    if state.dev and state.dev != dev:
+        raise _refuse(config.run_dir, "another first dev set in data.dev, which picks the best checkpoint")
+
+
+def check_init(config: Config, source: Checkpoint) -> None:
+    if difference := config.model.shape_difference(source.config.model):
+        raise UserError(f"{difference} in init_from={config.init_from}; leave the model's shape out, to inherit it")

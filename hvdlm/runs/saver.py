@@ -1,0 +1,86 @@
+"""Writing checkpoints in the background. Training waits only while the tensors are copied."""
+
+import logging
+import time
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from hvdlm.checkpoint import format, store
+from hvdlm.checkpoint.format import Contents
+from hvdlm.config import CheckpointConfig
+from hvdlm.errors import RunError
+
+log = logging.getLogger(__name__)
+
+_PAUSES = (1.0, 3.0)  # before the second and the third attempt
+
+
+class Saver:
+    def __init__(self, run_dir: Path, config: CheckpointConfig, still_ours: Callable[[], None], size: int) -> None:
+        self._run_dir = run_dir
+        self._config = config
+        self._still_ours = still_ours
+        self._last_save = time.monotonic()
+        self._pool = ThreadPoolExecutor(1, "hvdlm-save")
+        self._writing: Future[None] | None = None
+        self._copies: dict[str, Tensor] = {}
+        #: How long a save takes; until the first, a guess from its `size` in bytes.
+        self.seconds = size / 100e6
+
+    @property
+    def due(self) -> bool:
+        minutes = self._config.every_minutes
+        return minutes is not None and time.monotonic() - self._last_save > 60 * minutes
+
+    @property
+    def failed(self) -> bool:
+        return bool(self._writing and self._writing.done() and self._writing.exception())
+
+    def save(self, contents: Contents) -> None:
+        self.wait()
+        copied = replace(contents, weights=self._copy(contents.weights), training=self._copy(contents.training or {}))
+        self._writing = self._pool.submit(self._write, copied)
+        self._last_save = time.monotonic()
+
+    def wait(self) -> None:
+        """Until the last checkpoint is safe. Raises if it could not be written."""
+        if self._writing:
+            self._writing.result()
+
+    def close(self) -> None:
+        self._pool.shutdown()
+
+    def _copy(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        for name, tensor in tensors.items():
+            if name not in self._copies:
+                self._copies[name] = torch.empty_like(tensor, device="cpu")
+            self._copies[name].copy_(tensor.detach())
+        return {name: self._copies[name] for name in tensors}
+
+    def _write(self, contents: Contents) -> None:
+        path = store.path_for(self._run_dir, contents.step)
+        for pause in [*_PAUSES, None]:
+            start = time.monotonic()
+            self._still_ours()
+            try:
+                path.parent.mkdir(parents=True, exist_ok=True)
+                format.write(path, contents)
+                break
+            except OSError as error:
+                if pause is None:
+                    raise RunError(
+                        f"cannot write {path}: {error.strerror or error}. Earlier checkpoints are whole; "
+                        "free some space there, then run the same command again"
+                    ) from error
+                log.warning("cannot write %s (%s); trying again", path, error.strerror or error)
+                time.sleep(pause)
+        self.seconds = time.monotonic() - start
+        try:
+            store.prune(self._run_dir, self._config.keep_last, self._config.keep_best)
+        except OSError as error:
+            log.warning("cannot delete an old checkpoint: %s", error)

@@ -1,0 +1,42 @@
+"""Where a run stands: all that a checkpoint holds besides tensors, config and tokenizer."""
+
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+from hvdlm.config import Config
+from hvdlm.data import order
+from hvdlm.data.order import Position
+from hvdlm.sync.news import Totals
+
+
+@dataclass
+class RunState:
+    #: The fingerprint and weight of each training corpus, and the fingerprint of the first dev set.
+    corpora: list[list[Any]] = field(default_factory=list)
+    dev: str | None = None
+    order_version: int = order.VERSION
+    step: int = 0
+    position: Position = field(default_factory=Position)
+    #: Of the sub-epoch under way.
+    totals: Totals = field(default_factory=Totals)
+    records: list[dict[str, Any]] = field(default_factory=list)
+    #: Newbob's product of factors so far.
+    lr_factor: float = 1.0
+
+    @property
+    def dev_ppls(self) -> list[float]:
+        return [record["dev_ppl"] for record in self.records if "dev_ppl" in record]
+
+    def is_finished(self, config: Config) -> bool:
+        return self.position.sub_epoch >= config.train.epochs * config.data.epoch_split
+
+    def close_sub_epoch(self, record: dict[str, Any]) -> None:
+        self.records.append(record)
+        self.totals = Totals()
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_json(cls, stored: dict[str, Any]) -> "RunState":
+        return cls(**{**stored, "position": Position(**stored["position"]), "totals": Totals(**stored["totals"])})

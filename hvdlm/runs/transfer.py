@@ -1,0 +1,79 @@
+"""Between the ranks' state and a checkpoint's whole tensors. All ranks call these functions together."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from hvdlm.checkpoint.state import Held, Spread, State
+from hvdlm.cluster.communicator import Communicator
+from hvdlm.errors import UserError
+
+_AT_ONCE = 16  # tensors
+
+
+@dataclass(frozen=True)
+class _Stretch:
+    """What a rank holds of a tensor, as the others are told."""
+
+    name: str
+    shape: list[int]
+    start: int
+    size: int
+
+
+def _stretches_by_rank(comm: Communicator, held: list[Held]) -> list[list[_Stretch]]:
+    mine = [vars(_Stretch(entry.name, list(entry.shape), entry.start, entry.tensor.numel())) for entry in held]
+    return [[_Stretch(**fields) for fields in theirs] for theirs in comm.gather_json(mine, "stretches")]
+
+
+def collect(comm: Communicator, state: State, keep: bool) -> dict[str, Tensor]:
+    """Whole tensors by name, on the ranks that `keep` them. Shards are joined in host memory."""
+    whole = {entry.name: entry.tensor for entry in state.held if entry.spread is not Spread.SHARDED}
+    shards = [entry for entry in state.held if entry.spread is Spread.SHARDED]
+    for rank, stretches in enumerate(_stretches_by_rank(comm, shards)):
+        for first in range(0, len(stretches), _AT_ONCE):
+            group = stretches[first : first + _AT_ONCE]
+            if rank == comm.rank:
+                parts = [entry.tensor.flatten().cpu() for entry in shards[first : first + _AT_ONCE]]
+            else:
+                parts = [torch.empty(stretch.size) for stretch in group]
+            comm.broadcast(parts, "shards", root=rank)
+            for stretch, part in zip(group, parts, strict=True) if keep else ():
+                if stretch.name not in whole:
+                    whole[stretch.name] = torch.empty(stretch.shape)
+                whole[stretch.name].view(-1)[stretch.start : stretch.start + stretch.size] = part
+    return whole if keep else {}
+
+
+def restore(comm: Communicator, state: State, stored: Mapping[str, Tensor], where: str, root: int = 0) -> None:
+    """Fill each rank's state from `stored`, which only `root` has. `where` names it in errors."""
+    by_rank = _stretches_by_rank(comm, state.held)
+    shapes = {stretch.name: stretch.shape for stretches in by_rank for stretch in stretches}
+    with comm.together():
+        if comm.rank == root:
+            _check(state, shapes, stored, where)
+    names = comm.broadcast_json(sorted(shapes.keys() & stored.keys()), "names", root)
+    for first in range(0, len(names), _AT_ONCE):
+        group = names[first : first + _AT_ONCE]
+        whole = {name: stored[name] if comm.rank == root else torch.empty(shapes[name]) for name in group}
+        comm.broadcast(list(whole.values()), "state", root)
+        for entry in state.held:
+            if entry.name in whole:
+                stretch = whole[entry.name].view(-1)[entry.start : entry.start + entry.tensor.numel()]
+                entry.tensor.copy_(stretch.view(entry.tensor.shape))
+
+
+def _check(state: State, shapes: Mapping[str, list[int]], stored: Mapping[str, Tensor], where: str) -> None:
+    """Else a renamed tensor would resume from zeros in silence."""
+    remedy = "use the hvdlm that wrote it, or keep only its weights, with init_from and a new run_dir"
+    for name in sorted(shapes.keys() ^ stored.keys()):
+        if not state.is_optional(name):
+            problem = "lacks the tensor" if name in shapes else "holds the unknown tensor"
+            raise UserError(f"{where} {problem} {name}; {remedy}")
+    for name in sorted(shapes.keys() & stored.keys()):
+        if list(stored[name].shape) != shapes[name]:
+            raise UserError(
+                f"{where} holds {name} in the shape {list(stored[name].shape)}, not {shapes[name]}; {remedy}"
+            )

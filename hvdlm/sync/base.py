@@ -1,0 +1,78 @@
+"""What the trainer asks of a way of syncing, in the order of a step. Each only exchanges; none computes a step."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from hvdlm.checkpoint.state import Held, State
+from hvdlm.cluster.communicator import Communicator
+from hvdlm.optim.flat import FlatParameters, total_norm
+from hvdlm.optim.optimizer import Scope
+from hvdlm.sync.news import News, Request
+
+#: This rank's wishes, which ride on the next exchange.
+Wishes = Callable[[], set[Request]]
+
+
+@dataclass(frozen=True)
+class Share:
+    """This rank's part of a step. It may be empty."""
+
+    step: int
+    tokens: int
+    sentences: int
+    #: Of all ranks.
+    step_tokens: int
+
+
+@dataclass(frozen=True)
+class Gradient:
+    """What the optimizer must know of the gradients that it finds in the flat buffer."""
+
+    loss: Tensor
+    norm: Tensor
+
+
+class Sync(ABC):
+    #: What the optimizer on this rank must update.
+    scope: Scope
+
+    def __init__(self, comm: Communicator, flat: FlatParameters, wishes: Wishes) -> None:
+        self.comm = comm
+        self.flat = flat
+        self.wishes = wishes
+        self.device = flat.weights.device
+        self.held: list[Held] = []
+        self._grads = list(flat.views(flat.grads).values())
+
+    @property
+    def state(self) -> State:
+        """A resume may change the way of syncing, so what only one of them keeps is optional."""
+        return State(self.held, optional=["outer_momentum"])
+
+    @abstractmethod
+    def divisor(self, share: Share) -> int:
+        """The tokens that this rank's summed loss is divided by."""
+
+    def before_last_pass(self) -> None:  # noqa: B027
+        """Each gradient is final once the next backward pass has reached it."""
+
+    @abstractmethod
+    def after_backward(self, share: Share, loss: Tensor) -> Gradient | None:
+        """Leave the gradients as the optimizer must have them. None if it has nothing to do."""
+
+    def after_stage(self, stage: int) -> None:  # noqa: B027
+        """The optimizer has updated one stage of `scope`."""
+
+    @abstractmethod
+    def after_step(self, applied: Tensor | None) -> News:
+        """`applied` is the optimizer's answer. The news may be of earlier steps, or empty."""
+
+    @abstractmethod
+    def settle(self) -> News:
+        """Make the weights the same on all ranks, and return what has not been reported yet."""
+
+    def gradient_norm(self) -> Tensor:
+        return total_norm(self._grads)

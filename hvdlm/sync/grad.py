@@ -1,0 +1,72 @@
+"""`reduce_type: grad`. Gradients are summed every step, so N ranks compute what one would."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from hvdlm.cluster.communicator import Communicator, Pending
+from hvdlm.optim.flat import FlatParameters
+from hvdlm.optim.optimizer import Scope
+from hvdlm.sync.base import Gradient, Share, Sync, Wishes
+from hvdlm.sync.buckets import Departures, cut_buckets
+from hvdlm.sync.news import News
+from hvdlm.sync.tally import Tally
+
+
+class GradientSum(Sync):
+    def __init__(self, comm: Communicator, flat: FlatParameters, wishes: Wishes) -> None:
+        super().__init__(comm, flat, wishes)
+        self.scope = Scope([flat.pieces])
+        self._buckets = cut_buckets(flat) if comm.size > 1 else []
+        self._departures = Departures(flat, self._buckets, self._send)
+        self._under_way: list[Pending] = []
+        self._summed = self._counted = Tally.of(self.device)
+        self._unread: _OnItsWayToTheHost | None = None
+
+    def divisor(self, share: Share) -> int:
+        """The step's tokens on all ranks: a mean of the ranks' means would overweight the emptier ones."""
+        return share.step_tokens
+
+    def before_last_pass(self) -> None:
+        self._departures.watch()
+
+    def _send(self, index: int) -> None:
+        last, first = self._buckets[index][0], self._buckets[index][-1]
+        bucket = self.flat.grads[first.offset : last.offset + last.size]
+        self._under_way.append(self.comm.start_sum(bucket, f"grad.{index}"))
+
+    def after_backward(self, share: Share, loss: Tensor) -> Gradient:
+        self._departures.finish()
+        mine = replace(Tally.of(self.device, share.tokens, share.sentences, self.wishes()), loss=loss)
+        self._summed = Tally.unpack(self.comm.start_sum(mine.pack(), "tally")())
+        while self._under_way:
+            self._under_way.pop()()
+        return Gradient(self._summed.loss, self.gradient_norm())
+
+    def after_step(self, applied: Tensor | None) -> News:
+        """The news of the step before, so that the host never waits for the step that it has just queued."""
+        assert applied is not None
+        self._counted = self._counted.emptied().then(self._summed, applied)
+        news = self.settle()
+        self._unread = _OnItsWayToTheHost(self._counted)
+        return news
+
+    def settle(self) -> News:
+        news = self._unread.wait().news() if self._unread else News()
+        self._unread = None
+        return news
+
+
+class _OnItsWayToTheHost:
+    def __init__(self, tally: Tally) -> None:
+        packed = tally.pack()
+        self._copy = packed.to("cpu", non_blocking=True)
+        self._copied = None
+        if packed.is_cuda:
+            self._copied = torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True))
+
+    def wait(self) -> Tally:
+        if self._copied:
+            self._copied.synchronize()
+        return Tally.unpack(self._copy)

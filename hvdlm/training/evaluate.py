@@ -1,0 +1,49 @@
+"""The end of a sub-epoch: the dev sets' perplexities, and its record."""
+
+from collections.abc import Sequence
+
+import torch
+
+from hvdlm.cluster.communicator import Communicator
+from hvdlm.data.corpus import Corpus
+from hvdlm.model.transformer import Transformer
+from hvdlm.reporting.metrics import Record
+from hvdlm.reporting.progress import rates
+from hvdlm.runs.state import RunState
+from hvdlm.scoring.perplexity import measure
+
+
+def evaluate(
+    model: Transformer, corpora: Sequence[Corpus], comm: Communicator, dtype: torch.dtype, batch_tokens: int | None
+) -> list[Record]:
+    """Each rank scores its part of each corpus, and all get the totals."""
+    results = []
+    model.eval()
+    with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
+        for corpus in corpora:
+            total = measure(model, corpus.tokenizer, corpus.blocks(comm.rank, comm.size), comm, batch_tokens)
+            results.append({"file": corpus.path, "ppl": total.ppl, "word_ppl": total.word_ppl})
+    model.train()
+    return results
+
+
+def sub_epoch_record(state: RunState, epoch_split: int, lr: float, comm: Communicator, dev: list[Record]) -> Record:
+    """Of the sub-epoch that has just ended."""
+    epoch, sub_epoch = divmod(state.position.sub_epoch - 1, epoch_split)
+    totals = state.totals
+    record = {
+        "event": "sub_epoch",
+        "epoch": epoch + 1,
+        "sub_epoch": sub_epoch + 1,
+        "step": state.step,
+        "sentences": totals.sentences,
+        "tokens": totals.tokens,
+        "lr": lr,
+        **rates(totals),
+        "seconds": totals.seconds,
+        "world_size": comm.size,
+        "backend": comm.backend,
+    }
+    if dev:
+        record.update(dev_ppl=dev[0]["ppl"], dev_word_ppl=dev[0]["word_ppl"], dev=dev)
+    return record

@@ -1,0 +1,203 @@
+"""The training loop. Every rank runs it, and every branch in it depends only on what all ranks know."""
+
+import math
+from collections.abc import Iterator
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+
+import torch
+
+from hvdlm.checkpoint.format import Contents
+from hvdlm.checkpoint.state import State
+from hvdlm.cluster.communicator import shared
+from hvdlm.cluster.connect import Cluster
+from hvdlm.data.batches import Shares, prefetch
+from hvdlm.data.order import Order, Step
+from hvdlm.data.permutation import derive
+from hvdlm.data.readahead import memory_limit, read_ahead
+from hvdlm.errors import RunError
+from hvdlm.optim.flat import FlatParameters
+from hvdlm.optim.optimizer import Optimizer
+from hvdlm.optim.schedule import learning_rate, newbob
+from hvdlm.reporting import summary
+from hvdlm.reporting.choice import make_reports
+from hvdlm.reporting.meter import Meter, peak_rate
+from hvdlm.reporting.report import Report, StepDone
+from hvdlm.runs import transfer
+from hvdlm.runs.directory import RunDirectory
+from hvdlm.sync.base import Share, Wishes
+from hvdlm.sync.choice import make_sync
+from hvdlm.sync.news import News, Request
+from hvdlm.training.backprop import Backprop
+from hvdlm.training.evaluate import evaluate, sub_epoch_record
+from hvdlm.training.packed import Packed
+from hvdlm.training.plan import Plan
+from hvdlm.training.precision import agree_on_precision
+from hvdlm.training.stopping import Ending, ending_of
+
+
+@dataclass(frozen=True)
+class Work:
+    """A step, with this rank's share of it ready to run."""
+
+    step: Step
+    share: Share
+    passes: list[Packed]
+
+
+class Trainer:
+    """Only the rank that keeps the run directory gets `run_dir`."""
+
+    def __init__(self, plan: Plan, cluster: Cluster, run_dir: RunDirectory | None, wishes: Wishes) -> None:
+        config, corpora, comm, device = plan.config, plan.corpora, cluster.comm, cluster.device
+        assert corpora
+        self.config = config
+        self.state = plan.state
+        self._comm = comm
+        self._corpora = corpora
+        self._run_dir = run_dir
+        self._reports: list[Report] = []
+        self._precision = agree_on_precision(config.train.precision, device, comm)
+        with comm.together():
+            self._order = Order.of(config, corpora.train, corpora.weights)
+            self._shares = Shares(corpora.train, comm.rank, config.sync.weights_for(comm.size))
+            self._verified = read_ahead(corpora.train + corpora.dev, cluster.leads_host, memory_limit())
+            self.model = plan.make_model(corpora.vocab_size, device, comm.rank)
+        self._flat = FlatParameters(self.model)
+        comm.broadcast([self._flat.weights], "weights")
+
+        precision = self._precision
+        self._backprop = Backprop(self.model, config.train, precision.dtype, self._shares.fraction)
+        self._sync = make_sync(config, comm, self._flat, wishes)
+        self._optimizer = Optimizer(
+            self._flat, config.optim, self._sync.scope, precision.scale_loss, precision.muon_dtype
+        )
+        plan.restore(comm, self.tensors)
+        self._meter = Meter(comm, device, peak_rate(cluster.device_names, self.model.flops_per_token))
+
+    @property
+    def tensors(self) -> State:
+        """What a checkpoint holds besides the weights."""
+        return State.joined([self._optimizer.state, self._sync.state])
+
+    def run(self) -> Ending:
+        """Train until the run is finished or stopped."""
+        with ExitStack() as stack:
+            self._begin(stack)
+            feed = stack.enter_context(closing(prefetch(self.feed())))
+            for work in self._meter.timed(feed):
+                lr = learning_rate(self.config.optim, work.step.progress, self.state.lr_factor)
+                news = self.step(work, lr)
+                at_limit = self.state.step == self.config.train.stop_after_steps
+                pausing = work.step.ends_sub_epoch or at_limit or bool(news.requests)
+                if pausing:
+                    news.add(self._sync.settle())
+                self.account(work, StepDone(self.state.step, lr, work.step.done, news, pausing))
+                if not pausing:
+                    continue
+                ending = ending_of(news.requests, self.state.is_finished(self.config), at_limit)
+                self._pause(work.step, lr, news, ending)
+                if ending:
+                    return ending
+        return Ending.FINISHED
+
+    def feed(self) -> Iterator[Work]:
+        """The steps to come. Each is the same on any number of ranks, and only then divided among them."""
+        steps = self._order.steps(self.state.position, self.config.train.batch_tokens)
+        for number, step in enumerate(steps, self.state.step + 1):
+            if self._verified.done():
+                self._verified.result()  # raises if a corpus is damaged
+            batches = self._shares.batches(step, self._backprop.capacity)
+            tokens = sum(len(batch.inputs) for batch in batches)
+            sentences = sum(batch.sentences for batch in batches)
+            passes = [self._backprop.pack(batch) for batch in batches]
+            yield Work(step, Share(number, tokens, sentences, step.tokens), passes)
+
+    def step(self, work: Work, lr: float) -> News:
+        sync, optimizer, share = self._sync, self._optimizer, work.share
+        if self.config.model.dropout:  # derived and not stored, so a resumed run draws what an undisturbed one would
+            torch.manual_seed(derive("dropout", self.config.seed, share.step, self._comm.rank))
+
+        optimizer.zero_grad()
+        scale = optimizer.loss_scale / sync.divisor(share)
+        loss = scale.new_zeros((), dtype=torch.float64)
+        for packed in work.passes:
+            if packed is work.passes[-1]:
+                sync.before_last_pass()  # grad: buckets leave during this backward pass
+            loss += self._backprop(packed, scale)  # forward and backward
+
+        gradient = sync.after_backward(share, loss)  # grad: the sum over all ranks
+        applied = optimizer.step(lr, gradient.loss, gradient.norm, sync.after_stage) if gradient else None
+        news = sync.after_step(applied)  # param: an average, now and then
+
+        self.state.step = share.step
+        self.state.position = work.step.after
+        return news
+
+    def account(self, work: Work, event: StepDone) -> None:
+        news = event.news
+        news.totals.add(self._meter.lap(work.share, padding=sum(packed.padding for packed in work.passes)))
+        self.state.totals.add(news.totals)
+        for report in self._reports:
+            report.step(event)
+        if (news.failing or 0) >= self.config.train.max_skipped_steps:
+            raise self._diverged(f"{news.failing} steps in a row had a non-finite loss or gradient")
+
+    def _begin(self, stack: ExitStack) -> None:
+        config, state = self.config, self.state
+        with self._comm.together():
+            if self._run_dir:
+                self._run_dir.begin(config, state, self.model.parameter_count)
+                summary.describe_model(config, self.model, str(self._precision.dtype).removeprefix("torch."))
+                summary.describe_data(config, self._order, self._corpora.weights)
+                summary.warn_of_ignored(config.sync, self._comm.size)
+                done = self._order.done(state.position)
+                for report in make_reports(config, self._run_dir.path, self._meter, state.step, done):
+                    self._reports.append(stack.enter_context(closing(report)))
+        self._meter.restart()
+
+    def _pause(self, step: Step, lr: float, news: News, ending: Ending | None) -> None:
+        dev_ppl = self._end_sub_epoch(lr) if step.ends_sub_epoch else None
+        # Amid non-finite steps the weights are suspect, and must not push good checkpoints out.
+        if ending or step.ends_sub_epoch or not news.failing or Request.SAVE_FAILED in news.requests:
+            self._save(dev_ppl, wait=ending is not None)
+        self._meter.restart()
+
+    def _end_sub_epoch(self, lr: float) -> float | None:
+        """Evaluate and record. Returns the first dev set's perplexity."""
+        config, state, comm = self.config, self.state, self._comm
+        dev = evaluate(self.model, self._corpora.dev, comm, self._precision.dtype, config.train.micro_batch_tokens)
+        if not all(math.isfinite(result["ppl"]) for result in dev):
+            raise self._diverged("the dev perplexity is not finite")
+        record = sub_epoch_record(state, config.data.epoch_split, lr, comm, dev)
+        state.close_sub_epoch(record)
+        if state.is_finished(config) and not any(earlier["tokens"] for earlier in state.records):
+            raise self._diverged("no step had a finite loss and gradient")
+        if record["tokens"]:  # a sub-epoch of skipped steps is no plateau
+            state.lr_factor = newbob(config.optim, state.lr_factor, state.dev_ppls)
+        with comm.together():
+            if self._run_dir:
+                self._run_dir.check_still_ours()
+            for report in self._reports:
+                report.sub_epoch(record)
+        return record.get("dev_ppl")
+
+    def _save(self, dev_ppl: float | None, wait: bool) -> None:
+        training = transfer.collect(self._comm, self.tensors, keep=self._run_dir is not None)
+        with self._comm.together():
+            if self._run_dir:
+                if not self._flat.weights.sum().isfinite():
+                    raise self._diverged("the weights are not finite")
+                weights, run = self.model.state_dict(), self.state.to_json()
+                contents = Contents(
+                    self.config, self._corpora.tokenizer, weights, self.state.step, dev_ppl, run, training
+                )
+                self._run_dir.save(contents, wait)
+
+    def _diverged(self, what: str) -> RunError:
+        return shared(
+            RunError(
+                f"training diverged at step {self.state.step}: {what}. Earlier checkpoints are whole; "
+                "run the same command with a lower optim.lr (on fp16, also try train.precision=fp32)"
+            )
+        )

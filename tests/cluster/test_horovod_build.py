@@ -1,0 +1,58 @@
+import os
+from pathlib import Path
+
+import pytest
+
+from hvdlm.cluster import horovod_build
+from hvdlm.cluster.horovod_edits import Edit, edits
+from hvdlm.cluster.toolchain import find_toolchain
+from hvdlm.errors import RunError, UserError
+from tests.support import shell
+
+
+def test_the_source_and_the_edits_are_checked(cli, tmp_path):
+    Path("horovod.tar.gz").write_text("something else")
+    cli("install_horovod", "--source", "horovod.tar.gz").refused(horovod_build.SHA256)
+    with pytest.raises(UserError, match="0 times"):
+        Edit("horovod.tar.gz", "absent", "x").apply(tmp_path)
+    assert ["20" in edits(version)[0].new for version in ("2.13.0+cpu", "2.14.1")] == [False, True]
+
+
+def test_a_missing_compiler_is_named(tmp_path):
+    env = {**os.environ, "XDG_CACHE_HOME": str(tmp_path), "CXX": "g++-99"}
+    shell("hvdlm-install-horovod", env=env).refused("C++ compiler", "g++-99", "apt-get install", "hvdlm-train --nproc")
+
+
+@pytest.mark.parametrize("variable", ["CC", "CXX"])
+def test_the_compilers_and_their_versions_are_in_the_wheels_key(variable):
+    compiler = Path("compiler").absolute()
+    keys = [horovod_build.cache_key(find_toolchain(os.environ))]
+    for version in (14, 15, 15):
+        compiler.write_text(f"#!/bin/sh\necho GCC {version}\n")
+        compiler.chmod(0o755)
+        keys.append(horovod_build.cache_key(find_toolchain({**os.environ, variable: str(compiler)})))
+    assert len(set(keys)) == 3 and keys[-1] == keys[-2]
+
+
+def test_a_failed_build_shows_its_first_real_error():
+    Path("bad.cc").write_text("#warning no error: yet\nint f() { return first_mistake; }\nint g() { return second; }\n")
+    script = (
+        "echo '-- Looking for strerror: found'; c++ -w -c bad.cc; echo 'error: subprocess-exited-with-error'; exit 1"
+    )
+    with pytest.raises(RunError) as failure:
+        horovod_build.compile_logged(["sh", "-c", script], os.environ, Path("build.log"))
+    first_line, *rest = str(failure.value).splitlines()
+    assert "first_mistake" in first_line and "build.log" in rest[0] and "hvdlm-train --nproc" in rest[1]
+
+
+@pytest.mark.parametrize(
+    ("output", "cause"),
+    [
+        ("-- ok\nCMake Error at a.cmake:3 (message):\n  Could NOT find NCCL\n\nerror: failed", "Could NOT find NCCL"),
+        ("a.o: undefined reference to `f'\ncollect2: error: ld returned 1 exit status", "undefined reference"),
+        ("host_config.h:143:2: error: #error -- unsupported GNU version!\nCMake Error at x", "unsupported GNU"),
+        ("building\nKilled", "Killed"),
+    ],
+)
+def test_the_cause_among_later_errors(output, cause):
+    assert cause in horovod_build.first_error(output)

@@ -1,0 +1,139 @@
+"""A GPU that computes nothing. CPU tensors stay real; CUDA ones have a shape and a dtype, but no values.
+
+It shows mixed devices, wrong shapes and dtypes, which branch a card takes, recompilations, and the host's waits.
+It cannot show values (the host reads 0 or True), speed, memory, races between streams, waits inside kernels, or NCCL.
+"""
+
+import traceback
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from torch._dynamo.backends.debugging import aot_eager
+from torch._subclasses import fake_tensor
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+aten = torch.ops.aten
+NOT_THE_CALLER = (str(Path(torch.__file__).parent), __file__, str(Path(__file__).with_name("driver.py")))
+
+
+@dataclass(frozen=True)
+class Model:
+    name: str
+    capability: tuple[int, int]
+    has_kernels: bool = True
+
+
+H100 = Model("NVIDIA H100 80GB HBM3", (9, 0))
+T4 = Model("Tesla T4", (7, 5))
+V100 = Model("Tesla V100-SXM2-32GB", (7, 0), has_kernels=False)
+
+
+def stand_in(tensor):
+    """What the host reads: 0, or True, so that checks such as `isfinite` pass."""
+    return torch.full(tensor.shape, tensor.dtype == torch.bool, dtype=tensor.dtype, device="cpu")
+
+
+class Card(TorchDispatchMode):
+    """Lists, as they happen, the host's `waits`, the compiled `graphs` and the `ops` on the card."""
+
+    def __init__(self, model):
+        super().__init__()
+        self.model = model
+        self.waits, self.graphs, self.ops = [], [], []
+        #: The dtypes of matrix products, and whether each could use TF32.
+        self.products = set()
+        #: Milliseconds that events read. An op takes 1, unless `costs` has its name.
+        self.clock, self.costs = 0.0, {}
+        self.stream = "default"
+        self.capturing = self.capture_fails = False
+        #: Called with each compiled graph and its inputs. It may raise, as a compiler does.
+        self.compiler = lambda graph, inputs: None
+        self._fake = fake_tensor.FakeTensorMode(allow_non_fake_inputs=True)
+
+    @classmethod
+    def ignore_compile_internals(cls):
+        return True
+
+    def wait(self, why):
+        assert not self.capturing, f"{why} makes the host wait, which a CUDA graph cannot record"
+        caller = next(
+            frame for frame in traceback.extract_stack()[::-1] if not frame.filename.startswith(NOT_THE_CALLER)
+        )
+        self.waits.append(f"{why} at {Path(caller.filename).name}:{caller.lineno}")
+
+    def compile(self, graph, inputs):
+        self.graphs.append(graph)
+        self.compiler(graph, inputs)
+        compiled = aot_eager(graph, inputs)
+
+        def run(*arguments):
+            for weight in arguments:
+                if isinstance(weight, torch.nn.Parameter):
+                    assert weight.storage_offset() * weight.element_size() % 16 == 0, "a weight is not aligned"
+            return compiled(*arguments)
+
+        return run
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        leaves = tree_leaves((args, kwargs))
+        on_card = any(isinstance(x, FakeTensor) or (isinstance(x, torch.device) and x.type == "cuda") for x in leaves)
+        if not on_card or op is torch.ops.prim.device.default:
+            return op(*args, **kwargs)
+        if torch.is_inference_mode_enabled() and op._can_decompose():  # elsewhere autograd has taken `to` apart
+            with self:
+                return op.decompose(*args, **kwargs)
+        self.ops.append(op.name())
+        self.clock += self.costs.get(op.name(), 1)
+        self._check(op, args, [x for x in leaves if isinstance(x, torch.Tensor)])
+        if op.overloadpacket is aten._fused_sgd_:  # torch has no fake kernel for it
+            return None
+        try:
+            with self._fake:
+                result = op(*args, **kwargs)
+        except (fake_tensor.DataDependentOutputException, fake_tensor.DynamicOutputShapeException):
+            self.wait(op)
+            result = op(*tree_map_only(FakeTensor, stand_in, args), **kwargs)
+            with self._fake:
+                return tree_map_only(torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="cuda"), result)
+        self._note_copy(op, args, kwargs, result)
+        return tree_map_only(FakeTensor, lambda x: x if x.is_cuda else stand_in(x), result)
+
+    def _note_copy(self, op, args, kwargs, result):
+        if op is aten.copy_.default:
+            target, source, *queued = args
+            if not target.is_cuda:
+                target.copy_(stand_in(target))
+        elif op is aten._to_copy.default:
+            source, queued = args[0], []
+        else:
+            return
+        if source.device != result.device and not (any(queued) or kwargs.get("non_blocking")):
+            self.wait(f"copy to {result.device.type}")
+
+    def _check(self, op, args, tensors):
+        """A few rules of the real kernels that fake tensors leave out."""
+        if not self.model.has_kernels:
+            raise RuntimeError("CUDA error: no kernel image is available for execution on the device")
+        if op.name().startswith(("aten::_fused_sgd", "aten::_fused_adam")):
+            assert all(x.is_cuda and x.dtype == torch.float32 for x in tensors), f"{op} got other than CUDA float32"
+        if op.overloadpacket in (aten.mm, aten.bmm, aten.addmm, aten.addmm_, aten.baddbmm):
+            dtype, *others = {x.dtype for x in tensors}
+            assert not others, f"{op} got {[x.dtype for x in tensors]}"
+            assert dtype != torch.bfloat16 or self.model.capability >= (8, 0), "bf16 products need Ampere or later"
+            self.products.add((dtype, torch.backends.cuda.matmul.fp32_precision == "tf32"))
+        if op.overloadpacket in (aten.index, aten.index_put_):
+            target, indices = args[:2]
+            assert target.is_cuda, "a CPU tensor takes no CUDA indices or values"
+            if any(index is not None and not index.is_cuda for index in indices):
+                self.wait("copy of indices")
+        if op.name() == "torch_attn::_varlen_attn":
+            q, k, v, *bounds = tensors
+            assert self.model.capability >= (8, 0), "FlashAttention needs Ampere or later"
+            assert {q.dtype, k.dtype, v.dtype} in ({torch.half}, {torch.bfloat16}), "FlashAttention needs fp16 or bf16"
+            assert all(x.is_cuda and x.dtype == torch.int32 for x in bounds), "FlashAttention needs CUDA int32 bounds"
+            assert q.shape[-1] % 8 == 0 and q.shape[-1] <= 256, "FlashAttention needs a head_dim of 8, 16, ... 256"
+            assert all(x.stride(-1) == 1 for x in (q, k, v)), "FlashAttention needs each head's channels adjacent"

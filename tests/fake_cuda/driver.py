@@ -1,0 +1,131 @@
+"""Puts a fake card behind `torch.cuda`. That cannot be undone, so it needs a process of its own."""
+
+import ctypes
+import subprocess
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import torch
+import torch.nn.functional as F
+from torch._subclasses import fake_tensor
+
+from tests.fake_cuda.card import Card
+
+#: Those of torch's builds for CUDA 13.
+ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
+
+
+def build_guard(folder):
+    root, library = Path(torch.__file__).parent, folder / "guard.so"
+    command = ["c++", "-std=c++20", "-shared", "-fPIC", Path(__file__).with_name("guard.cc"), f"-I{root}/include"]
+    subprocess.run([*command, f"-L{root}/lib", "-lc10", "-ltorch_cpu", "-o", library], check=True)
+    return library
+
+
+class Event:
+    def __init__(self, card):
+        self.card = card
+
+    def record(self):
+        self.time = self.card.clock
+
+    def query(self):
+        return True
+
+    def synchronize(self):
+        self.card.wait("event")
+
+    def elapsed_time(self, later):
+        return later.time - self.time
+
+
+class Stream:
+    def wait_stream(self, other):
+        pass
+
+    def record_event(self, event):
+        event.record()
+        return event
+
+
+@contextmanager
+def on_stream(card, stream):
+    before, card.stream = card.stream, stream
+    try:
+        yield
+    finally:
+        card.stream = before
+
+
+@contextmanager
+def capture(card, graph, stream, capture_error_mode):
+    """As in torch, a capture that fails at its end leaves its stream current."""
+    before, card.stream, card.capturing = card.stream, stream, True
+    try:
+        yield
+    finally:
+        card.capturing = False
+        if card.capture_fails:
+            raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
+        card.stream = before
+
+
+def scaled_dot_product_attention(q, *arguments, **options):
+    if q.is_cuda:
+        assert not torch.backends.cuda.cudnn_sdp_enabled(), "cuDNN would build a plan for this shape"
+        assert not options.get("enable_gqa"), "the memory-efficient kernel has no grouped heads"
+    return torch._C._nn.scaled_dot_product_attention(q, *arguments, **options)
+
+
+@contextmanager
+def fake_cuda(model, guard):
+    """One card, `cuda:0`, for this thread. Yields its `Card`."""
+    ctypes.CDLL(str(guard))
+    card = Card(model)
+    major, minor = model.capability
+    sizes = {"total_memory": 80 << 30, "multi_processor_count": 132, "max_threads_per_multi_processor": 2048}
+    sizes.update(regs_per_multiprocessor=65536, warp_size=32, L2_cache_size=50 << 20, gcnArchName=model.name)
+    answers = {
+        "is_available": True,
+        "device_count": 1,
+        "current_device": 0,
+        "get_device_properties": SimpleNamespace(name=model.name, major=major, minor=minor, uuid="fake", **sizes),
+        "get_arch_list": ARCHITECTURES,
+        "_lazy_init": None,
+        "set_device": None,
+        "_exchange_device": 0,
+        "_maybe_exchange_device": 0,
+        "current_stream": Stream(),
+        "max_memory_allocated": 0,
+        "get_rng_state": torch.get_rng_state(),
+        "set_rng_state": None,
+        "is_current_stream_capturing": False,
+    }
+    replacements = [
+        *((torch.cuda, name, lambda *_, _answer=answer, **__: _answer) for name, answer in answers.items()),
+        (torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation or major >= 8),
+        (torch.cuda, "synchronize", lambda device=None: card.wait("synchronize")),
+        (torch.cuda.Event, "__new__", lambda *_, **__: Event(card)),
+        (torch.cuda.Stream, "__new__", lambda *_, **__: Stream()),
+        (torch.cuda, "stream", partial(on_stream, card)),
+        (torch.cuda, "graph", partial(capture, card)),
+        (torch.cuda.CUDAGraph, "__new__", lambda _: SimpleNamespace(replay=lambda: card.ops.append("replay"))),
+        (torch.Tensor, "pin_memory", lambda tensor: tensor),
+        (F, "scaled_dot_product_attention", scaled_dot_product_attention),
+        (fake_tensor.FakeTensor, "tolist", lambda tensor: tensor.cpu().tolist()),
+        (fake_tensor.FakeTensorMode, "avoid_device_init", True),
+        (fake_tensor, "init_gpu_context", lambda device: None),
+        (torch, "compile", partial(torch.compile, backend=card.compile)),
+    ]
+    torch._C._set_only_lift_cpu_tensors(True)  # `torch.tensor(..., device="cuda")` then goes by way of the CPU
+    with ExitStack() as stack:
+        for replacement in replacements:
+            stack.enter_context(patch.object(*replacement))
+        # For the compiler, which has its own references to the public functions.
+        properties = torch.cuda.get_device_properties
+        stack.enter_context(patch.object(torch.cuda, "_get_device_properties", properties, create=True))
+        with torch.autograd.set_multithreading_enabled(False), card:
+            yield card

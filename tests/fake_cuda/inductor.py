@@ -1,0 +1,66 @@
+"""Inductor's whole way to Triton source, forward and backward, and on to machine code where Triton is installed."""
+
+import re
+from contextlib import ExitStack
+from importlib.util import find_spec
+from unittest.mock import patch
+
+from torch._functorch import config as functorch_config
+from torch._inductor import config, scheduler
+from torch._inductor.compile_fx import compile_fx
+from torch._inductor.graph import GraphLowering
+
+
+class Module:
+    """In place of the generated one, which only a driver could load."""
+
+    key = __file__ = ""
+
+    def call(self, arguments):
+        raise NotImplementedError
+
+
+def generate(graph, inputs):
+    """The source of each graph that Inductor makes of this one: the forward pass, then the backward one."""
+    sources = []
+
+    def compile_to_module(lowering):
+        sources.append(lowering.codegen()[0].value)
+        lowering.cache_key = lowering.cache_path = lowering.cache_linemap = ""
+        return Module()
+
+    settings = {"force_disable_caches": True, "compile_threads": 1}
+    settings.update(shape_padding=False, joint_graph_constant_folding=False)  # these two run kernels
+    with ExitStack() as stack:
+        stack.enter_context(config.patch(settings))
+        stack.enter_context(functorch_config.patch(force_non_lazy_backward_lowering=True))
+        stack.enter_context(patch.object(GraphLowering, "compile_to_module", compile_to_module))
+        stack.enter_context(patch.object(scheduler, "has_triton", lambda: True))
+        stack.enter_context(patch("torch.utils._triton.triton_hash_with_backend", lambda: "fake"))
+        compile_fx(graph, inputs)
+    return sources
+
+
+def kernels(source):
+    """Each Triton kernel's source by name."""
+    return dict(re.findall(r"async_compile\.triton\('(\w+)', '''(.*?)''', device_str", source, re.DOTALL))
+
+
+def passes_over_queries_and_keys(source):
+    """The launches of kernels that read the projection's result, in the half of a block before the attention."""
+    body = source[source.index("def call(") :]
+    (projected,) = re.findall(r"extern_kernels\.mm\(.*out=(\w+)\)", body)
+    return len(re.findall(rf"triton_\w+\.run\([^)]*\b{projected}\b", body))
+
+
+def assemble(sources, capability):
+    """Compile each kernel for such a card. Triton comes with a CUDA torch, and needs no driver for this."""
+    if not find_spec("triton"):
+        return
+    from torch._inductor.codecache import PyCodeCache
+
+    for source in sources:
+        for name, code in kernels(source).items():
+            tuner = getattr(PyCodeCache.load(code.replace("triton_helpers.set_driver_to_gpu()", "")), name)
+            assert tuner.device_props.cc == 10 * capability[0] + capability[1]
+            assert tuner._precompile_config(tuner.configs[0])

@@ -1,0 +1,203 @@
+"""The branches that only a GPU takes, on the fake ones of card.py. Each test's body runs in a process of its own."""
+
+import sys
+from contextlib import contextmanager
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+import torch
+
+import hvdlm
+from hvdlm.checkpoint import store
+from hvdlm.model.kernels.grouped import Grouped
+from hvdlm.model.kernels.varlen import Varlen
+from hvdlm.scoring.adapters.icefall import IcefallLM
+from hvdlm.training import start
+from hvdlm.training.trainer import Trainer
+from tests.fake_cuda import inductor
+from tests.fake_cuda.card import H100, T4, V100
+from tests.fake_cuda.driver import build_guard, fake_cuda
+from tests.support import Process, records, shell
+
+#: With sizes that are odd, so that nothing is aligned by chance.
+SHAPE = ["model.dim=48", "model.heads=3", "model.ffn_dim=85", "model.bias=true"]
+
+
+@pytest.fixture(scope="session")
+def guard(tmp_path_factory):
+    return build_guard(tmp_path_factory.mktemp("guard"))
+
+
+@pytest.fixture
+def on(guard):
+    def run(model, body, *arguments):
+        return Process(_with_card, (model, guard, body, arguments)).wait().ok()
+
+    return run
+
+
+def _with_card(model, guard, body, arguments):
+    with fake_cuda(model, guard) as card:
+        body(card, *arguments)
+
+
+def command(name, *words):
+    return import_module(f"hvdlm.cli.{name}").main(list(map(str, words)))
+
+
+@contextmanager
+def watching_steps(card):
+    """Yields a list that gains, for each step, its passes and what it added to the card's lists."""
+    steps = []
+
+    class Watched(Trainer):
+        def step(self, work, lr):
+            self.before = {name: len(getattr(card, name)) for name in ("waits", "graphs", "ops")}
+            return super().step(work, lr)
+
+        def account(self, work, event):
+            super().account(work, event)
+            added = {name: getattr(card, name)[count:] for name, count in self.before.items()}
+            steps.append({"passes": work.passes, "pausing": event.pausing, **added})
+
+    start.Trainer = Watched
+    yield steps
+    start.Trainer = Trainer
+
+
+def train_without_waiting(card, words, attention):
+    with watching_steps(card) as steps:
+        assert command("train", *words) == 0
+    assert len(steps) >= 3
+    for number, step in enumerate(steps):
+        assert all(type(packed.attention) is attention for packed in step["passes"])
+        assert not step["graphs"], "a step compiled again"
+        # For the step before; only a pause waits for its own step too.
+        assert [wait.split()[0] for wait in step["waits"]] == ["event"] * ((number > 0) + step["pausing"]), step[
+            "waits"
+        ]
+    return steps
+
+
+def train_evaluate_save_and_resume(card, words, dtype, attention):
+    words = [*words, *SHAPE, "run_dir=run", "data.epoch_split=12"]
+    train_without_waiting(card, [*words, "train.stop_after_steps=4"], attention)
+    assert len(card.graphs) == 3, "a block's two halves and the loss are compiled"
+    assert (dtype, False) in card.products
+    assert "dev_ppl" in records("run")[0]
+    train_without_waiting(card, ["run_dir=run", "train.stop_after_steps=7", "train.compile=false"], attention)
+    assert store.newest(Path("run")).step == 7
+
+
+@pytest.mark.parametrize(
+    ("model", "words", "dtype", "attention"),
+    [
+        (H100, ["train.micro_batch_tokens=128", "model.kv_heads=1"], torch.bfloat16, Varlen),
+        (T4, ["optim.name=adamw", "train.activation_checkpointing=true"], torch.float16, Grouped),
+    ],
+    ids=["H100", "T4"],
+)
+def test_a_step_compiles_nothing_and_waits_only_for_the_one_before(on, data, model, words, dtype, attention):
+    result = on(model, train_evaluate_save_and_resume, [*data.words, *words], dtype, attention)
+    assert "warning" not in result.err and str(dtype).removeprefix("torch.") in result.err
+
+
+def graphs(card, words):
+    words = [
+        *words,
+        *SHAPE,
+        "optim.name=sgd",
+        "train.compile=false",
+        "train.cuda_graphs=true",
+        "train.stop_after_steps=3",
+    ]
+    steps = train_without_waiting(card, [*words, "run_dir=replayed"], Varlen)
+    assert all(step["ops"].count("replay") == 1 and "aten::mm" not in step["ops"] for step in steps)
+    assert "does not work" not in Path("replayed/train.log").read_text()
+
+    card.capture_fails = True
+    steps = train_without_waiting(card, [*words, "run_dir=failed"], Varlen)
+    assert card.stream == "default" and not any("replay" in step["ops"] for step in steps)
+    assert "a CUDA graph does not work" in Path("failed/train.log").read_text()
+
+
+def test_a_cuda_graph_replays_and_a_failed_capture_leaves_no_trace(on, data):
+    on(H100, graphs, data.words)
+
+
+def generate_code(card, words):
+    sources = []
+    card.compiler = lambda graph, inputs: sources.append(inductor.generate(graph, inputs))
+    assert command("train", *words, "model.dim=64", "train.stop_after_steps=1") == 0
+    assert [len(passes) for passes in sources] == [2, 2, 1]  # the loss has its gradient in the forward pass
+    assert all(inductor.kernels(source) for passes in sources for source in passes)
+    (before_attention, _), _, _ = sources
+    assert inductor.passes_over_queries_and_keys(before_attention) == 1
+    inductor.assemble([source for passes in sources for source in passes], card.model.capability)
+
+
+def test_inductor_generates_triton_kernels(on, data):
+    assert "warning" not in on(H100, generate_code, data.words).err
+
+
+def fail_to_link(card, words):
+    def compiler(graph, inputs):
+        raise RuntimeError("/usr/bin/ld: cannot find -lcuda")
+
+    card.compiler = compiler
+    train_without_waiting(card, [*words, "train.stop_after_steps=3"], Varlen)
+
+
+def test_a_compiler_that_fails_costs_only_speed_and_its_needs_are_named(on, data):
+    assert "libcuda.so.1" in on(H100, fail_to_link, data.words).err
+
+
+def score(card, run, text):
+    expected = {"fp32": (torch.float32, False), "tf32": (torch.float32, True), "bf16": (torch.bfloat16, False)}
+    if card.model.capability < (8, 0):
+        del expected["bf16"]
+        assert command("ppl", run, text, "--precision", "bf16") == 2
+    for precision, products in expected.items():
+        card.products.clear()
+        lm = hvdlm.load(run) if precision == "fp32" else hvdlm.load(run, precision=precision)
+        assert len(lm.score(["the value", "the value of a name", "the value of the name"])) == 3
+        _, states = lm.step([lm.start()], [lm.bos_id])
+        log_probs, _ = lm.step([*states, lm.start()], [5, lm.bos_id])
+        assert log_probs.device == lm.device == torch.device("cuda", 0) and log_probs.dtype == torch.float32
+        assert command("ppl", run, text, "--precision", precision) == 0
+        assert products in card.products and all(tf32 == products[1] for _, tf32 in card.products)
+        assert precision == "bf16" or card.products == {products}
+    assert not torch.backends.cuda.matmul.allow_tf32
+    lm.generate(["the value"], max_tokens=2, seed=0)
+    adapter = IcefallLM(lm, lm.pieces, 0.3).to("cuda").eval()
+    assert adapter.score_token(torch.tensor([[1, 5]]), torch.tensor([2]))[0].device.type == "cpu"
+
+
+@pytest.mark.parametrize("model", [H100, T4], ids=["H100", "T4"])
+def test_scoring_in_each_precision(on, run, data, model):
+    on(model, score, run, data.dev)
+
+
+def refuse(card, words, run, text):
+    assert command("train", *words) == command("ppl", run, text) == command("score", run, text) == 2
+    torch.cuda.is_available = torch.cuda.get_device_properties = torch.cuda.set_device = None  # must not be called
+    assert command("ppl", run, text, "--device", "cpu") == command("score", run, text, "--device", "cpu") == 0
+    assert not card.ops
+
+
+def test_a_card_without_kernels_is_refused_and_the_cpu_still_serves(on, run, data):
+    result = on(V100, refuse, data.words, run, data.dev_text)
+    assert result.err.count("no kernels for the Tesla V100") == result.err.count("CUDA 12.6") == 3
+
+
+def test_two_horovod_ranks_share_one_card(guard, data):
+    words = [*data.words, "train.compile=false", "train.stop_after_steps=3"]
+    result = shell("horovodrun", "-np", 2, sys.executable, "-m", __name__, guard, *words).ok()
+    assert "share a GPU" in result.err and "bfloat16" in result.err
+    assert store.newest(Path("runs/demo")).step == 3
+
+
+if __name__ == "__main__":  # one rank under horovodrun
+    with fake_cuda(H100, sys.argv[1]):
+        sys.exit(command("train", *sys.argv[2:]))

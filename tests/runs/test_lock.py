@@ -1,0 +1,20 @@
+from pathlib import Path
+
+import pytest
+
+from hvdlm.errors import RunError, UserError
+from hvdlm.runs import lock
+
+
+def test_a_holder_on_another_host_is_judged_by_its_signs_of_life(monkeypatch):
+    monkeypatch.setattr(lock, "_BEAT", 0.05)
+    monkeypatch.setattr(lock, "_WATCH_AFAR", 1.0)
+    holder = lock.RunLock(Path())
+    monkeypatch.setattr(lock, "_process_table", lambda: "another host")
+    with pytest.raises(UserError, match="live job"):
+        lock.RunLock(Path())
+    holder._released.set()  # it falls silent
+    successor = lock.RunLock(Path())
+    successor.release()
+    with pytest.raises(RunError, match="taken over"):
+        holder.check()

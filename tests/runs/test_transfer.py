@@ -1,0 +1,68 @@
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+
+from hvdlm.checkpoint import format, store
+from hvdlm.checkpoint.format import TRAINING, WEIGHTS, Contents
+from hvdlm.checkpoint.state import Held, Spread, State
+from hvdlm.cluster.communicator import Communicator
+from hvdlm.errors import UserError
+from hvdlm.runs import transfer
+from tests.ranks import on_ranks
+from tests.support import train
+
+
+def there_and_back(comm):
+    stored = {"shard/w": torch.arange(6.0).view(2, 3), "same": torch.ones(2), "own": torch.tensor(5.0)}
+    start, size = [(4, 2), (0, 0), (0, 4)][comm.rank]
+    held = [Held.whole("same", torch.zeros(2)), Held.whole("own", torch.zeros(()), Spread.OWN)]
+    held += [Held("shard/w", torch.zeros(size), Spread.SHARDED, (2, 3), start)] if size else []
+    transfer.restore(comm, State(held), stored if comm.rank == 2 else {}, "it", root=2)
+    found = {entry.name: entry.tensor.tolist() for entry in held}
+    assert found == {"same": [1, 1], "own": 5, **({"shard/w": list(range(start, start + size))} if size else {})}
+
+    collected = transfer.collect(comm, State(held), keep=comm.rank == 1)
+    torch.testing.assert_close(collected, stored if comm.rank == 1 else {})
+
+
+def test_whole_tensors_go_to_any_spread_and_come_back_whole():
+    on_ranks(3, there_and_back)
+
+
+@pytest.mark.parametrize(
+    ("stored", "problem"),
+    [
+        ({}, "lacks the tensor mean/w"),
+        ({"mean/w": torch.ones(2), "other/w": torch.ones(2)}, "unknown tensor other/w"),
+        ({"mean/w": torch.ones(3)}, "shape"),
+    ],
+)
+def test_a_tensor_that_does_not_fit_is_an_error_unless_its_owner_allows_it(stored, problem):
+    state = State([Held.whole("mean/w", torch.zeros(2))])
+    with pytest.raises(UserError, match=problem):
+        transfer.restore(Communicator(), state, stored, "it")
+    if problem != "shape":
+        transfer.restore(Communicator(), replace(state, optional=["mean", "other"]), stored, "it")
+
+
+def test_a_run_whose_checkpoint_lacks_a_tensor_is_refused(cli, run):
+    shutil.copytree(run, "run")
+    old = store.newest(Path("run"))
+    training = {name: tensor for name, tensor in old.tensors(TRAINING).items() if name != "mean/output"}
+    contents = Contents(old.config, old.tokenizer(), old.tensors(WEIGHTS), old.step + 1, None, old.run, training)
+    format.write(store.path_for(Path("run"), old.step + 1), contents)
+    cli("train", "run_dir=run", "train.epochs=5").refused("mean/output", "init_from")
+
+
+def test_a_resume_may_change_the_settings_that_optional_state_depends_on(data):
+    words = "optim.name=sgd", "optim.lr=0.1", "optim.momentum=0.5", "sync.reduce_type=param", "train.precision=fp16"
+    train(2, *data.words, *words, "run_dir=run", "train.stop_after_steps=2")
+    others = "optim.momentum=0", "sync.reduce_type=grad", "train.precision=fp32"
+    train(2, "run_dir=run", *others, "train.stop_after_steps=4")
+    assert not store.newest(Path("run")).tensors(TRAINING)
+    train(2, "run_dir=run", *words, "train.stop_after_steps=6")
+    kinds = {name.partition("/")[0] for name in store.newest(Path("run")).tensors(TRAINING)}
+    assert kinds == {"momentum", "outer_momentum", "loss_scale", "finite_steps"}

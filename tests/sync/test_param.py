@@ -1,0 +1,66 @@
+import math
+
+import pytest
+
+from hvdlm.sync.news import News, Request, Totals
+from tests.ranks import on_ranks
+from tests.sync.toy import Toy
+
+PLAIN = {"sync.reduce_type": "param", "sync.sync_step": 2, "sync.period_growth": None, "sync.outer_momentum": 0}
+
+
+def averaging(comm):
+    toy = Toy(comm, PLAIN)
+    tokens, slope = [(1, 8.0), (3, 4.0), (0, 0.0)][comm.rank]
+    assert toy.step(tokens, 4, slope) == News() and toy.weight == -slope
+    toy.wishes = {Request.CHECKPOINT} if comm.rank == 1 else set()
+    news = toy.step(tokens, 4, slope)
+    assert toy.weight == -10
+    assert news == News(Totals(nll=16, tokens=8, sentences=4), {Request.CHECKPOINT}, 0, pytest.approx(math.sqrt(0.12)))
+    toy.step(tokens, 4, slope)
+    assert toy.sync.settle().totals.tokens == 4 and toy.weight == -15
+    assert toy.sync.settle() == News()
+
+
+@pytest.mark.parametrize("engine", ["torch", "horovod"])
+def test_ranks_part_between_averages_which_weigh_them_by_tokens(engine):
+    on_ranks(3, averaging, engine=engine)
+
+
+def skipping(comm):
+    toy = Toy(comm, PLAIN)
+    for _ in range(2):
+        news = toy.step(2, 4, math.nan if comm.rank else 3.0)
+    assert (news.totals.tokens, news.totals.skipped_steps, news.failing) == (4, 2, 2)
+    return toy.weight
+
+
+def test_skipped_steps_give_a_rank_no_weight():
+    assert on_ranks(2, skipping) == [-6, -6]
+
+
+def averaged_steps(comm, settings):
+    toy = Toy(comm, {**PLAIN, **settings})
+    return [[toy.steps, toy.weight] for _ in range(20) if toy.step(1, 2, 1.0).drift is not None]
+
+
+def test_the_period_grows():
+    found, _ = on_ranks(2, averaged_steps, {"sync.sync_step": 5, "sync.period_growth": 0.5})
+    assert [step for step, _ in found] == [1, 2, 4, 8, 13, 18]
+
+
+def test_the_outer_step_is_nesterovs():
+    found, _ = on_ranks(2, averaged_steps, {"sync.outer_momentum": 0.5, "sync.outer_lr": 2})
+    assert found[:2] == [[2, -2 * (2 + 0.5 * 2)], [4, -6 - 2 * (2 + 0.5 * 3)]]
+
+
+def compressed(comm):
+    toy = Toy(comm, {**PLAIN, "sync.compress_bits": 4}, sizes=[512])
+    for _ in range(20):
+        toy.step(1, 2, 1.0 + 2 * comm.rank)
+    return toy.weight
+
+
+def test_compressed_averages_are_the_same_on_all_ranks_and_lose_nothing():
+    first, second = on_ranks(2, compressed)
+    assert first == second == pytest.approx(-40, abs=0.5)

@@ -1,0 +1,42 @@
+"""The smallest model and trainer that a way of syncing can be driven with."""
+
+import torch
+from torch import nn
+
+from hvdlm import overrides
+from hvdlm.optim.flat import FlatParameters
+from hvdlm.optim.optimizer import Optimizer
+from hvdlm.sync.base import Share
+from hvdlm.sync.choice import make_sync
+
+
+class Toy:
+    """Plain SGD at a rate of 1 on weights of 0. Each token's gradient is `slope` on every weight."""
+
+    def __init__(self, comm, settings, sizes=(70, 3)):
+        config = overrides.build({"optim.name": "sgd", "optim.clip": None, **settings})
+        self.model = nn.ModuleList(nn.ParameterList([torch.zeros(size)]) for size in sizes)
+        self.flat = FlatParameters(self.model)
+        self.wishes = set()
+        self.sync = make_sync(config, comm, self.flat, lambda: self.wishes)
+        self.optimizer = Optimizer(self.flat, config.optim, self.sync.scope)
+        self.steps = 0
+
+    def step(self, tokens, step_tokens, slope):
+        self.steps += 1
+        share = Share(self.steps, tokens, min(1, tokens), step_tokens)
+        self.optimizer.zero_grad()
+        if tokens:
+            self.sync.before_last_pass()
+            total = sum(weight.sum() for weight in self.model.parameters())
+            (total * slope * tokens / self.sync.divisor(share)).backward()
+        gradient = self.sync.after_backward(share, torch.tensor(2.0 * tokens))
+        applied = self.optimizer.step(1.0, gradient.loss, gradient.norm, self.sync.after_stage) if gradient else None
+        return self.sync.after_step(applied)
+
+    @property
+    def weight(self):
+        """The one value that all weights have."""
+        values = torch.cat([weight.detach() for weight in self.model.parameters()])
+        assert values.max() - values.min() <= 1e-5 * values.abs().max()
+        return values[0].item()
