@@ -1,10 +1,10 @@
-# Another torch: make install TORCH='torch==2.11.*'
+# Another torch: make install TORCH='torch==2.11.*'. Other compilers: CC=gcc-14 CXX=g++-14.
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
 VENV ?= .venv
 export PATH := $(abspath $(VENV))/bin:$(PATH)
 
-STAMP := $(VENV)/.installed-$(shell printf %s '$(TORCH)' | cksum | cut -d ' ' -f 1)
+STAMP := $(VENV)/.installed-$(shell printf %s '$(TORCH) $(CC) $(CXX)' | cksum | cut -d ' ' -f 1)
 DEMO := runs/make-demo
 OUT ?= runs/bench
 
@@ -12,7 +12,7 @@ OUT ?= runs/bench
 
 install: $(STAMP)
 
-$(STAMP): setup.cfg constraints.txt hvdlm/cluster/horovod_build.py
+$(STAMP): setup.cfg constraints.txt hvdlm/cluster/horovod_build.py hvdlm/cluster/horovod_edits.py
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --constraint constraints.txt '$(TORCH)' --editable '.[dev]'
 	$(VENV)/bin/pip install --quiet --no-deps espnet==202511  # tests drive its beam search, which needs only torch
@@ -30,7 +30,8 @@ demo: install
 	hvdlm-ppl $(DEMO)/run $(DEMO)/dev.txt
 
 test: install
-	pytest -q -n 2 -m 'not root'
+	pytest -q -n 2 -m 'not root and not cuda'
+	if python -c 'import torch; exit(not torch.cuda.is_available())'; then pytest -q --gpu; fi
 
 # Needs root, and Debian's iproute2, slurmctld, slurmd, slurm-client and munge.
 test-cluster: install
@@ -51,6 +52,8 @@ $(OUT)/dev.h5: | install
 
 bench: $(OUT)/dev.h5
 	python -m tools.bench.speed $(OUT)/train.h5
+	python -m tools.bench.waiting $(OUT)/train.h5 $(OUT)/dev.h5
+	horovodrun -np 4 python -m tools.bench.sharding
 	python -m tools.bench.saving
 	python -m tools.bench.dump '$(TRAIN)' '$(TOKENIZER)'
 ifdef NBEST
@@ -63,6 +66,4 @@ bench-sync: $(OUT)/dev.h5
 	python -m tools.bench.sync $(OUT)/train.h5 $(OUT)/dev.h5 $(OUT)/sync.jsonl --plot $(OUT)/sync.png $(if $(LINK),--link $(LINK))
 
 check-gpu: install
-	python -c 'import torch; assert torch.cuda.is_available(), "no GPU is visible"'
-	pytest -q -m cuda
-	python -m tools.bench.gpu
+	python -m tools.check_gpu

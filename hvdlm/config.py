@@ -1,9 +1,10 @@
 """Every setting of a run, with its type, default and meaning."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 
 from hvdlm.errors import UserError
 
@@ -20,6 +21,17 @@ def _listed(value: Any) -> Any:
 
 def _sources(value: Any) -> Any:
     return [{"path": entry} if isinstance(entry, str) else entry for entry in _listed(value)]
+
+
+def _switch(value: Any) -> Any:
+    """Text such as `true` or `off` as a bool. A Literal does not convert by itself."""
+    with suppress(ValidationError):
+        return TypeAdapter(bool).validate_python(value)
+    return value
+
+
+def _whole(value: Any) -> Any:
+    return int(value) if isinstance(value, str) and value.isdecimal() else value
 
 
 PathName = Annotated[str, Field(min_length=1)]
@@ -92,9 +104,12 @@ class TrainConfig(Section):
         default=None, ge=1, description="Cap for one forward pass; the rest is accumulated."
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
-        default="auto", description="auto: bf16 on GPUs that have it, fp16 on older ones, fp32 on CPU."
+        default="auto",
+        description="auto: bf16 on GPUs that have it and fp16 on older ones; on a CPU, bf16 where it is faster.",
     )
-    compile: bool | None = Field(default=None, description="Compile the blocks. null: on GPUs only.")
+    compile: bool | None = Field(
+        default=None, description="Compile the blocks. null: on GPUs, and on a CPU where that is faster."
+    )
     cuda_graphs: bool = Field(default=False, description="Replay each forward and backward pass as one CUDA graph.")
     activation_checkpointing: bool = Field(default=False, description="Recompute activations to save memory.")
     stop_after_steps: int | None = Field(
@@ -142,6 +157,13 @@ class SyncConfig(Section):
     )
     reduce_type: Literal["grad", "param"] = Field(
         default="grad", description="Sum gradients every step, or average parameters now and then."
+    )
+    shard_optimizer: Annotated[Literal["auto", True, False], BeforeValidator(_switch)] = Field(
+        default="auto",
+        description="For grad: each rank keeps and updates only its part of the optimizer. auto: where that pays.",
+    )
+    grad_bits: Annotated[Literal[32, 16], BeforeValidator(_whole)] = Field(
+        default=32, description="For grad: with 16, gradients travel as bfloat16, and are summed in float32."
     )
     sync_step: int = Field(default=50, ge=1, description="Steps between averages, for param.")
     period_growth: float | None = Field(

@@ -2,10 +2,13 @@
 
 import logging
 import sys
+import textwrap
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 
 from tqdm import tqdm
+
+COLUMNS = 80
 
 
 class _Console(logging.Handler):
@@ -32,3 +35,30 @@ def notes() -> Iterator[None]:
 def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
+
+
+def wrapped(text: str, indent: str = "") -> str:
+    """Paths and flags stay whole."""
+    wrapper = textwrap.TextWrapper(COLUMNS, indent, indent, break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(text)
+
+
+def table(names: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
+    """A line for each row if that fits the terminal, else a column for each, else one list after another."""
+    if len(rows) == 1:
+        return _listed(names, rows[0])
+    for cells in ([names, *rows], list(zip(names, *rows, strict=True))):
+        lines = aligned(cells)
+        if max(map(len, lines)) <= COLUMNS:
+            return lines
+    return "\n\n".join("\n".join(_listed(names, row)) for row in rows).splitlines()
+
+
+def _listed(names: Sequence[str], values: Sequence[str]) -> list[str]:
+    indent = " " * (max(map(len, names)) + 2)
+    lines = []
+    for name, value in zip(names, values, strict=True):
+        fits = len(indent + value) <= COLUMNS
+        text = value if fits else wrapped(value, indent).lstrip()
+        lines += (name.ljust(len(indent)) + text).rstrip().splitlines()
+    return lines

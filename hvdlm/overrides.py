@@ -157,9 +157,12 @@ def reference() -> list[tuple[str, str, str]]:
     """Each key with its default and meaning."""
     rows = []
     for key, field in FIELDS.items():
-        choices = (
-            f" One of: {', '.join(get_args(field.annotation))}." if get_origin(field.annotation) is Literal else ""
-        )
-        default = field.default if isinstance(field.default, str) else json.dumps(field.default)
-        rows.append((key, default, field.description + choices))
+        meaning = field.description
+        if get_origin(field.annotation) is Literal:
+            meaning += f" One of: {', '.join(map(_as_typed, get_args(field.annotation)))}."
+        rows.append((key, _as_typed(field.default), meaning))
     return rows
+
+
+def _as_typed(value: Any) -> str:
+    return value if isinstance(value, str) else json.dumps(value)

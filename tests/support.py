@@ -59,6 +59,7 @@ def free_port():
 
 def _process_main(function, arguments, env, cwd, folder):
     os.chdir(cwd)
+    os.environ.clear()
     os.environ.update(env)
     for number, name in [(1, "out"), (2, "err")]:
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), number)
@@ -73,7 +74,7 @@ class Process:
     def __init__(self, function, arguments, env=None, cwd=None):
         self._folder = tempfile.TemporaryDirectory()
         # The fork server has the environment of whichever test started it.
-        env = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0"), **(env or {})}
+        env = {**os.environ, **(env or {})}
         call = function, arguments, env, cwd or os.getcwd(), self._folder.name
         self.process = _FORK.Process(target=_process_main, args=call, daemon=True)
         self.process.start()

@@ -97,7 +97,17 @@ def test_help_has_an_example_and_needs_no_torch():
     )
     text = shell(sys.executable, "-c", script).ok().out
     assert text.count("\nexample:\n") == len(COMMANDS)
+    assert [line for line in text.splitlines() if len(line) > 80] == []
     assert all(f"  {key} = " in text for key in overrides.FIELDS)
+
+
+@pytest.mark.parametrize("count", [1, 2, 9])
+def test_tables_fit_80_columns(cli, run, data, count):
+    for name in range(count):
+        shutil.copy(data.dev, f"a-long-name-for-a-dev-set-{name}.h5")
+    files = sorted(Path().glob("*.h5"))
+    printed = cli("ppl", run, *files).ok().out + cli("info", *files).ok().out
+    assert max(map(len, printed.splitlines())) <= 80 and all(printed.count(file.name) == 2 for file in files)
 
 
 def test_the_public_surface():

@@ -25,7 +25,15 @@ from hvdlm.reporting import metrics
 
 TIMEOUT = 8
 SPLIT = 3
-MODES = [("horovod", "grad"), ("torch", "param"), ("torch", "grad"), ("horovod", "param")]
+SYNCS = {
+    "grad": "sync.shard_optimizer=false",
+    "sharded": "sync.shard_optimizer=true",
+    "param": "sync.reduce_type=param",
+}
+MODES = [
+    *(("horovod", "sharded"), ("torch", "param"), ("torch", "sharded")),
+    *(("horovod", "grad"), ("torch", "grad"), ("horovod", "param")),
+]
 FAULTS = ["kill", "freeze", "kill all", "SIGTERM", "SIGINT", "SIGUSR1", "SIGTERM to launcher", "STOP file"]
 SETTINGS = [
     *("model.layers=1", "model.dim=32", "model.heads=2", "model.ffn_dim=64", "train.batch_tokens=512"),
@@ -117,10 +125,10 @@ class Soak:
         self.slowest_exit = max(self.slowest_exit, time.monotonic() - start)
         send(alive(ranks), signal.SIGKILL)
 
-    def run(self, name: str, engine: str, reduce_type: str, until: int) -> float:
+    def run(self, name: str, engine: str, sync: str, until: int) -> float:
         """Finish one run, with faults until there have been `until` in all. Returns its dev perplexity."""
         run = self.folder / name
-        words = [f"run_dir={run}", f"sync.reduce_type={reduce_type}"]
+        words = [f"run_dir={run}", SYNCS[sync]]
         while not self.attempt(engine, run, words, self.faults.total() < until):
             pass
         records = [record for record in metrics.read(run) if record["event"] == "sub_epoch"]
@@ -135,21 +143,21 @@ class Soak:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--faults", type=int, default=50)
-    parser.add_argument("--modes", type=int, default=len(MODES), help="how many pairs of engine and reduce type")
+    parser.add_argument("--modes", type=int, default=len(MODES), help="how many pairs of engine and way of syncing")
     parser.add_argument("--epochs", type=int, default=3, help="of each run")
     parser.add_argument("--seed", type=int, default=0)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="hvdlm-soak-") as folder:
         soak, runs, worst = Soak(Path(folder), args.seed, args.epochs), 0, 0.0
         undisturbed = soak.run("undisturbed", "torch", "grad", 0)
-        for index, (engine, reduce_type) in enumerate(MODES[: args.modes], 1):
+        for index, (engine, sync) in enumerate(MODES[: args.modes], 1):
             while soak.faults.total() < (until := args.faults * index // args.modes):
-                ppl = soak.run(f"run{(runs := runs + 1)}", engine, reduce_type, until)
+                ppl = soak.run(f"run{(runs := runs + 1)}", engine, sync, until)
                 print(
-                    f"{engine}, {reduce_type}: perplexity {ppl:.4f}, {soak.faults.total()} faults so far",
+                    f"{engine}, {sync}: perplexity {ppl:.4f}, {soak.faults.total()} faults so far",
                     file=sys.stderr,
                 )
-                worst = max(worst, abs(ppl / undisturbed - 1) * (reduce_type == "grad"))
+                worst = max(worst, abs(ppl / undisturbed - 1) * (sync != "param"))
                 soak.require(worst < 0.001, f"perplexity {ppl} against the undisturbed {undisturbed}")
         result = {"faults": soak.faults.total(), "runs": runs, "largest_grad_difference": worst}
         print(json.dumps({**result, "slowest_exit_seconds": soak.slowest_exit, "by_kind": soak.faults}))

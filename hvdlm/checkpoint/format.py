@@ -20,6 +20,8 @@ if TYPE_CHECKING:  # the dump takes tokenizers from checkpoints, and runs withou
 FORMAT = "hvdlm-checkpoint"
 VERSION = 1
 MANIFEST, WEIGHTS, TRAINING, TOKENIZER = "checkpoint.json", "model.safetensors", "training.safetensors", "tokenizer.bin"
+#: How runs behaved before these keys existed, where today's default differs.
+_BEFORE_THE_KEY = {"sync.shard_optimizer": False}
 
 
 class Damaged(UserError):
@@ -98,7 +100,7 @@ class Checkpoint:
         self.step: int = manifest["step"]
         self.dev_ppl: float | None = manifest["dev_ppl"]
         self.run: dict[str, Any] | None = manifest["run"]
-        self.settings: dict[str, Any] = manifest["config"]
+        self.settings: dict[str, Any] = {**_BEFORE_THE_KEY, **manifest["config"]}
         self.vocab_size: int = manifest["tokenizer"]["size"]
         self.weights_digest: str = manifest["files"][WEIGHTS]
         if unknown := self.settings.keys() - overrides.FIELDS.keys():

@@ -8,12 +8,13 @@ import math
 import os
 import signal
 import sys
+import textwrap
 import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from hvdlm.cluster.launch import Launch, detect
-from hvdlm.console import aligned, notes
+from hvdlm.console import COLUMNS, notes, table, wrapped
 from hvdlm.errors import Error, UserError, from_os_error
 from hvdlm.files import json_line
 from hvdlm.scoring import PRECISIONS
@@ -28,12 +29,14 @@ MODEL_HELP = "a run directory (its best checkpoint, else its newest) or one chec
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, prog: str, description: str | None, example: str) -> None:
+    def __init__(self, prog: str, description: str | None, example: str, appendix: str = "") -> None:
+        paragraphs = (description or "").strip().split("\n\n")
+        example_lines = textwrap.wrap(example, COLUMNS - 6, break_long_words=False, break_on_hyphens=False)
         super().__init__(
             prog,
-            description=description,
-            epilog=f"example:\n  {example}",
-            formatter_class=argparse.RawDescriptionHelpFormatter,
+            description="\n\n".join(wrapped(paragraph) for paragraph in paragraphs),
+            epilog="example:\n  " + " \\\n    ".join(example_lines) + appendix,
+            formatter_class=functools.partial(argparse.RawDescriptionHelpFormatter, width=COLUMNS),
             allow_abbrev=False,  # an abbreviation that works today would break when a flag is added
         )
         self.add_argument("--version", action="version", version=f"hvdlm {VERSION}")
@@ -75,15 +78,12 @@ def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callab
 
 
 def print_rows(rows: Sequence[Mapping[str, Any]], as_json: bool) -> None:
-    """Print JSON lines, a list of names and values for one row, or a table for several."""
+    """Print JSON lines, or a table."""
     if as_json:
         for row in rows:
             print(json_line(row), end="")
-        return
-    cells = [list(rows[0]), *([_cell(value) for value in row.values()] for row in rows)]
-    if len(rows) == 1:
-        cells = [list(pair) for pair in zip(*cells, strict=True)]
-    print(*aligned(cells), sep="\n")
+    else:
+        print(*table(list(rows[0]), [[_cell(value) for value in row.values()] for row in rows]), sep="\n")
 
 
 def _cell(value: Any) -> str:

@@ -16,13 +16,16 @@ from hvdlm import files, overrides
 from hvdlm.cli.common import Parser, command, import_torch
 from hvdlm.cli.launching import add_launch_flags, parse_job, spawn_ranks
 from hvdlm.cluster.launch import Launch, detect
+from hvdlm.console import wrapped
 from hvdlm.training.signals import Signals
 
 
 def parser() -> Parser:
-    keys = "\n".join(f"  {key} = {default}\n      {meaning}" for key, default, meaning in overrides.reference())
+    keys = "\n".join(
+        f"  {key} = {default}\n{wrapped(meaning, ' ' * 6)}" for key, default, meaning in overrides.reference()
+    )
     example = "horovodrun -np 2 python -m hvdlm.train configs/small.yaml data.train=train.h5 run_dir=runs/small"
-    result = Parser("hvdlm-train", __doc__, f"{example}\n\nkeys, with their defaults:\n{keys}")
+    result = Parser("hvdlm-train", __doc__, example, f"\n\nkeys, with their defaults:\n{keys}")
     add_launch_flags(result)
     result.add_argument("--print-config", action="store_true", help="show the resulting config, and do not train")
     result.add_argument("--status-file", type=Path, metavar="FILE", help="write why the job ended there, for scripts")

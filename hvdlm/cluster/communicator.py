@@ -55,7 +55,24 @@ class Communicator:
 
     def start_gather(self, tensor: Tensor, name: str) -> Pending:
         """[n] from each rank to [ranks, n]."""
-        return self._start(self.engine.gather, tensor, name, in_place=False) if self.engine else lambda: tensor[None]
+        return self._start_moving(self.engine.gather, tensor, name) if self.engine else lambda: tensor[None]
+
+    def start_scatter_sum(self, parts: Tensor, name: str) -> Pending:
+        """[ranks, n] from each rank to the [n] that is the sum of this rank's rows, taken in float32."""
+        if not self.engine:
+            return lambda: parts[0].float()
+        if self.direct and parts.is_cuda and parts.dtype == torch.float32:
+            return self._start(self.engine.scatter_sum, parts, name, in_place=False)
+        # torch's reduce-scatter on Gloo is a whole allreduce, and no engine sums in a wider type than it sends.
+        received = self._start_moving(self.engine.exchange, parts, name)
+        return lambda: received().sum(0, dtype=torch.float32)
+
+    def _start_moving(self, call: Callable[[Tensor, str], Handle], tensor: Tensor, name: str) -> Pending:
+        """For collectives without arithmetic. Horovod has no bfloat16, so that travels as bytes."""
+        if tensor.dtype != torch.bfloat16:
+            return self._start(call, tensor, name, in_place=False)
+        pending = self._start(call, tensor.view(torch.uint8), name, in_place=False)
+        return lambda: pending().view(torch.bfloat16)
 
     def broadcast(self, tensors: Sequence[Tensor], name: str, root: int = 0) -> None:
         """In place."""

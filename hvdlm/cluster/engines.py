@@ -20,6 +20,10 @@ from hvdlm.cluster import network
 from hvdlm.cluster.launch import Launch
 from hvdlm.errors import UserError
 
+# torch 2.13 renamed these two, and warns of the old names.
+_reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
+_all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+
 
 @dataclass(frozen=True)
 class Handle:
@@ -41,6 +45,13 @@ class Engine(Protocol):
     def sum(self, tensor: Tensor, name: str) -> Handle: ...
     def gather(self, tensor: Tensor, name: str) -> Handle: ...
     def broadcast(self, tensor: Tensor, name: str, root: int) -> Handle: ...
+
+    def exchange(self, parts: Tensor, name: str) -> Handle:
+        """Row r of [ranks, n] goes to rank r, and row r of the result comes from it."""
+
+    def scatter_sum(self, parts: Tensor, name: str) -> Handle:
+        """The sum of the rows that `exchange` would bring."""
+
     def beat(self, tensor: Tensor) -> Handle: ...
     def close(self) -> None: ...
 
@@ -92,10 +103,18 @@ class TorchEngine:
 
     def gather(self, tensor: Tensor, name: str) -> Handle:
         result = tensor.new_empty(self.size, len(tensor))
-        return self._handle(dist.all_gather(list(result), tensor, group=self._group(tensor), async_op=True), result)
+        return self._handle(_all_gather(result.view(-1), tensor, group=self._group(tensor), async_op=True), result)
 
     def broadcast(self, tensor: Tensor, name: str, root: int) -> Handle:
         return self._handle(dist.broadcast(tensor, root, group=self._group(tensor), async_op=True), tensor)
+
+    def exchange(self, parts: Tensor, name: str) -> Handle:
+        result = torch.empty_like(parts)
+        return self._handle(dist.all_to_all_single(result, parts, group=self._group(parts), async_op=True), result)
+
+    def scatter_sum(self, parts: Tensor, name: str) -> Handle:
+        result = parts.new_empty(parts.shape[1])
+        return self._handle(_reduce_scatter(result, parts.view(-1), group=self._group(parts), async_op=True), result)
 
     def beat(self, tensor: Tensor) -> Handle:
         # The default group serves the heartbeat alone.
@@ -166,6 +185,18 @@ class HorovodEngine:
 
     def broadcast(self, tensor: Tensor, name: str, root: int) -> Handle:
         return self._handle(self._hvd.broadcast_async_(tensor, root, name=name))
+
+    def exchange(self, parts: Tensor, name: str) -> Handle:
+        handle = self._handle(self._hvd.alltoall_async(parts, name=name))
+
+        def result() -> Tensor:
+            received, _splits = handle.result()
+            return received
+
+        return Handle(handle.done, result)
+
+    def scatter_sum(self, parts: Tensor, name: str) -> Handle:
+        return self._handle(self._hvd.reducescatter_async(parts.view(-1), name=name, op=self._hvd.Sum))
 
     def beat(self, tensor: Tensor) -> Handle:
         return self.sum(tensor, "heartbeat")

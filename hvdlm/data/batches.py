@@ -1,6 +1,5 @@
 """Dividing a step among ranks and forward passes, and gathering one rank's tokens."""
 
-import heapq
 import queue
 import threading
 from collections.abc import Generator, Iterable, Sequence
@@ -58,35 +57,49 @@ def made_up(tokens: int, longest: int, vocab_size: int) -> Batch:
     return Batch(ids, ids, even_lengths(tokens, longest), 0)
 
 
+def _runs(longest_first: NDArray[np.int64]) -> list[tuple[int, slice]]:
+    """Each distinct length, with its place. A step has thousands of sequences, but only about a hundred lengths."""
+    starts = np.flatnonzero(np.diff(longest_first, prepend=0)).tolist()
+    stops = [*starts[1:], len(longest_first)]
+    return [(int(longest_first[start]), slice(start, stop)) for start, stop in zip(starts, stops, strict=False)]
+
+
 def divide(lengths: NDArray[np.int64], weights: Sequence[float]) -> NDArray[np.int64]:
     """The rank of each sequence: longest first, each to the rank that would be done with it soonest."""
     owners = np.zeros(len(lengths), np.int64)
-    if len(weights) > 1:
-        heaps = {weight: [(0, rank) for rank, w in enumerate(weights) if w == weight] for weight in weights}
-        order = np.argsort(-lengths, kind="stable")
-        for index, length in zip(order.tolist(), lengths[order].tolist(), strict=True):
-            _, weight = min(((heap[0][0] + length) / weight, weight) for weight, heap in heaps.items())
-            load, rank = heaps[weight][0]
-            heapq.heapreplace(heaps[weight], (load + length, rank))
-            owners[index] = rank
+    if len(weights) == 1:
+        return owners
+    ranks = np.argsort(weights, kind="stable")  # a tie goes to the slowest, then to the first
+    speeds = np.array(weights, np.float64)[ranks, None]
+    loads = np.zeros_like(speeds)
+    order = np.argsort(-lengths, kind="stable")
+    for length, run in _runs(lengths[order]):
+        count = run.stop - run.start
+        # done[r, k] is when rank r would be done with k + 1 more of this length. The earliest of those are taken.
+        done = (loads + length * np.arange(1, count + 1)) / speeds
+        takers = done.argsort(axis=None, kind="stable")[:count] // count
+        owners[order[run]] = ranks[takers]
+        loads += length * np.bincount(takers, minlength=len(ranks))[:, None]
     return owners
 
 
 def fill(windows: Windows, capacity: int | None) -> list[Windows]:
-    """Forward passes of at most `capacity` tokens (or one longer window), each sorted longest first."""
+    """Passes of at most `capacity` tokens (or one longer window): longest first, each into the first with room."""
     windows = windows[np.argsort(-windows["length"], kind="stable")]
     if capacity is None or windows["length"].sum() <= capacity:
         return [windows] if len(windows) else []
-    rooms: list[int] = []
-    passes: list[list[int]] = []
-    for index, length in enumerate(windows["length"].tolist()):
-        first = next((k for k, room in enumerate(rooms) if room >= length), len(rooms))
-        if first == len(rooms):
-            rooms.append(capacity)
-            passes.append([])
-        rooms[first] -= length
-        passes[first].append(index)
-    return [windows[members] for members in passes]
+    passes = np.empty(len(windows), np.int64)
+    rooms = np.zeros(0, np.int64)
+    for length, run in _runs(windows["length"]):
+        count = run.stop - run.start
+        fitting = np.maximum(rooms // length, 0)
+        in_a_new_pass = max(1, capacity // length)
+        new_passes = max(0, -((int(fitting.sum()) - count) // in_a_new_pass))
+        fitting = np.append(fitting, np.full(new_passes, in_a_new_pass))
+        rooms = np.append(rooms, np.full(new_passes, capacity))
+        passes[run] = fitting.cumsum().searchsorted(np.arange(count), side="right")
+        rooms -= length * np.bincount(passes[run], minlength=len(rooms))
+    return [windows[passes == index] for index in range(len(rooms))]
 
 
 def gather(windows: Windows, corpora: Sequence[Corpus], bos: int) -> Batch:

@@ -12,6 +12,7 @@ from hvdlm.optim.rule import Rule, Update
 
 _STEPS = 5
 _A, _B, _C = 3.4445, -4.7750, 2.0315  # Keller Jordan's quintic, steep at zero
+_BAND = 64  # rows
 
 
 def takes_muon(piece: Piece, config: OptimConfig) -> bool:
@@ -54,20 +55,50 @@ def orthogonalize(matrices: Tensor, dtype: torch.dtype = torch.float32) -> Tenso
 
 def _iterate(x: Tensor) -> Tensor:
     for _ in range(_STEPS):
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C), x, beta=_A)
+        gram = _symmetric_product(x, x.mT)
+        x = torch.baddbmm(x, _polynomial(gram), x, beta=_A)
     return x
 
 
 def _iterate_on_gram(x: Tensor) -> Tensor:
     """The same polynomial, built up on the small square `x @ x.T` and applied once. It needs fp32."""
-    gram = x @ x.mT
+    gram = _symmetric_product(x, x.mT)
     product = None
     for step in range(_STEPS):
-        factor = torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
+        factor = _polynomial(gram)
         factor.diagonal(dim1=1, dim2=2).add_(_A)
         product = factor if product is None else factor @ product
         if step < _STEPS - 1:
-            gram = factor @ gram @ factor
+            gram = _symmetric_product(factor @ gram, factor)
     assert product is not None
     return product @ x
+
+
+def _polynomial(gram: Tensor) -> Tensor:
+    if not _worth_halving(gram):
+        return torch.baddbmm(gram, gram, gram, beta=_B, alpha=_C)
+    return _symmetric_product(gram, gram).mul_(_C).add_(gram, alpha=_B)
+
+
+def _worth_halving(left: Tensor) -> bool:
+    """Elsewhere the products are so fast that the copies cost more than they save."""
+    return left.is_cpu and left.dtype == torch.float32 and left.shape[1] >= 6 * _BAND
+
+
+def _symmetric_product(left: Tensor, right: Tensor) -> Tensor:
+    """`left @ right`, which must be symmetric, with little over half of the work."""
+    if not _worth_halving(left):
+        return left @ right
+    count, size, _ = left.shape
+    result = left.new_empty(count, size, size)
+    for start in range(0, size, _BAND):
+        stop = start + _BAND
+        band = left[:, start:stop] @ right[:, :, start:]  # from the diagonal on
+        result[:, start:, start:stop] = band.mT
+        result[:, start:stop, start:] = band
+    return result
+
+
+def iteration_flops(rows: int, columns: int) -> int:
+    short, long = sorted((rows, columns))
+    return _STEPS * (4 * short**2 * long + 2 * short**3)

@@ -3,13 +3,17 @@
 import logging
 from collections.abc import Sequence
 
+from hvdlm.checkpoint.state import Spread
 from hvdlm.config import Config, SyncConfig
 from hvdlm.data.order import Order
 from hvdlm.model.transformer import Transformer
 
 log = logging.getLogger(__name__)
 
-_FOR_AVERAGING = ("sync_step", "period_growth", "outer_lr", "outer_momentum", "compress_bits")
+_ONLY_FOR = {
+    "grad": ("shard_optimizer", "grad_bits"),
+    "param": ("sync_step", "period_growth", "outer_lr", "outer_momentum", "compress_bits"),
+}
 
 
 def describe_model(config: Config, model: Transformer, arithmetic: str) -> None:
@@ -32,7 +36,21 @@ def describe_data(config: Config, order: Order, weights: Sequence[float]) -> Non
             log.info("  %s: %d sentence(s) beyond model.max_len are trained in windows", corpus.path, long)
 
 
-def warn_of_ignored(config: SyncConfig, ranks: int) -> None:
-    changed = [f"sync.{key}" for key in _FOR_AVERAGING if getattr(config, key) != getattr(SyncConfig(), key)]
-    if changed and config.reduce_type == "grad" and ranks > 1:
-        log.warning("sync.reduce_type=grad ignores %s; set sync.reduce_type=param to average", ", ".join(changed))
+def describe_sync(config: SyncConfig, ranks: int, optimizer: Spread) -> None:
+    if ranks == 1:
+        return
+    if config.reduce_type == "grad":
+        state = "sharded" if optimizer is Spread.SHARDED else "whole on each rank"
+        log.info("Sync: gradients every step, in %d bits; the optimizer is %s", config.grad_bits, state)
+    else:
+        log.info(
+            "Sync: parameter averages every %d steps at most, in %d bits", config.sync_step, config.compress_bits or 32
+        )
+    other = "param" if config.reduce_type == "grad" else "grad"
+    asked = {key: getattr(config, key) for key in _ONLY_FOR[other]}
+    changed = [key for key, value in asked.items() if value != getattr(SyncConfig(), key) and value is not False]
+    if changed:
+        names = ", ".join(f"sync.{key}" for key in changed)
+        log.warning(
+            "sync.reduce_type=%s ignores %s; set sync.reduce_type=%s to use that", config.reduce_type, names, other
+        )

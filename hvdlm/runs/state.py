@@ -9,6 +9,14 @@ from hvdlm.data.order import Position
 from hvdlm.sync.news import Totals
 
 
+@dataclass(frozen=True)
+class CpuChoice:
+    """What `auto` means on a CPU. It is made at a run's first start, and the defaults are those of older runs."""
+
+    bf16: bool = False
+    compile: bool = False
+
+
 @dataclass
 class RunState:
     #: The fingerprint and weight of each training corpus, and the fingerprint of the first dev set.
@@ -22,6 +30,7 @@ class RunState:
     records: list[dict[str, Any]] = field(default_factory=list)
     #: Newbob's product of factors so far.
     lr_factor: float = 1.0
+    cpu: CpuChoice = CpuChoice()
 
     @property
     def dev_ppls(self) -> list[float]:
@@ -39,4 +48,9 @@ class RunState:
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "RunState":
-        return cls(**{**stored, "position": Position(**stored["position"]), "totals": Totals(**stored["totals"])})
+        nested = {
+            "position": Position(**stored["position"]),
+            "totals": Totals(**stored["totals"]),
+            "cpu": CpuChoice(**stored.get("cpu", {})),
+        }
+        return cls(**{**stored, **nested})

@@ -73,7 +73,6 @@ def _check(state: State, shapes: Mapping[str, list[int]], stored: Mapping[str, T
             problem = "lacks the tensor" if name in shapes else "holds the unknown tensor"
             raise UserError(f"{where} {problem} {name}; {remedy}")
     for name in sorted(shapes.keys() & stored.keys()):
-        if list(stored[name].shape) != shapes[name]:
-            raise UserError(
-                f"{where} holds {name} in the shape {list(stored[name].shape)}, not {shapes[name]}; {remedy}"
-            )
+        found = list(stored[name].shape)
+        if found != shapes[name]:
+            raise UserError(f"{where} holds {name} in the shape {found}, not {shapes[name]}; {remedy}")

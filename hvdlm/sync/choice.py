@@ -1,14 +1,57 @@
 """From the settings to a way of syncing."""
 
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
 from hvdlm.cluster.communicator import Communicator
-from hvdlm.config import Config
-from hvdlm.optim.flat import FlatParameters
+from hvdlm.config import Config, OptimConfig
+from hvdlm.optim.flat import FlatParameters, Piece
+from hvdlm.optim.muon import iteration_flops, takes_muon
+from hvdlm.optim.shards import Bucket, plan_shards
 from hvdlm.sync.base import Sync, Wishes
+from hvdlm.sync.buckets import bucket_size, cut_buckets
 from hvdlm.sync.grad import GradientSum
 from hvdlm.sync.param import ParameterAverage
+from hvdlm.sync.scattered import NarrowSum, ShardedSum
+
+#: Sharding adds two waits to a step. It pays if it spares a rank this much of Muon's work, or this much state.
+_FLOPS_THAT_PAY = {"cpu": 3e9, "cuda": 5e11}
+_ELEMENTS_THAT_PAY = 100e6
+_MOST_PADDING = 0.25
 
 
 def make_sync(config: Config, comm: Communicator, flat: FlatParameters, wishes: Wishes) -> Sync:
-    if config.sync.reduce_type == "param" and comm.size > 1:
-        return ParameterAverage(comm, flat, wishes, config.sync)
-    return GradientSum(comm, flat, wishes)
+    """All ranks call it, and get the same kind."""
+    settings = config.sync
+    if comm.size == 1:
+        return GradientSum(comm, flat, wishes, buckets=[])
+    if settings.reduce_type == "param":
+        return ParameterAverage(comm, flat, wishes, settings)
+
+    wire = torch.bfloat16 if settings.grad_bits == 16 else torch.float32
+    plan = partial(plan_shards, flat.in_backward_order, comm.size, smallest=bucket_size(flat))
+    if settings.shard_optimizer:
+        shards = plan(cost=partial(update_cost, config=config.optim))
+        pays = sharding_pays(shards, config.optim, flat.weights.device.type)
+        if settings.shard_optimizer is True or any(comm.gather_json(pays, "sharding")):
+            return ShardedSum(comm, flat, wishes, shards, wire)
+    if wire != torch.float32:
+        return NarrowSum(comm, flat, wishes, plan(cost=lambda weight: 0), wire)
+    return GradientSum(comm, flat, wishes, cut_buckets(flat))
+
+
+def update_cost(piece: Piece, config: OptimConfig) -> float:
+    return iteration_flops(*piece.shape) if takes_muon(piece, config) else 0
+
+
+def sharding_pays(buckets: Sequence[Bucket], config: OptimConfig, device_type: str) -> bool:
+    ranks = len(buckets[0].owned)
+    size = sum(bucket.size for bucket in buckets)
+    if ranks * sum(bucket.width for bucket in buckets) > (1 + _MOST_PADDING) * size:
+        return False
+    spared = 1 - 1 / ranks
+    flops = sum(update_cost(weight, config) for bucket in buckets for weight in bucket.weights)
+    has_state = config.name != "sgd" or bool(config.momentum)
+    return spared * flops >= _FLOPS_THAT_PAY[device_type] or (has_state and spared * size >= _ELEMENTS_THAT_PAY)

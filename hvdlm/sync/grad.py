@@ -6,19 +6,21 @@ import torch
 from torch import Tensor
 
 from hvdlm.cluster.communicator import Communicator, Pending
-from hvdlm.optim.flat import FlatParameters
+from hvdlm.optim.flat import FlatParameters, Piece
 from hvdlm.optim.optimizer import Scope
 from hvdlm.sync.base import Gradient, Share, Sync, Wishes
-from hvdlm.sync.buckets import Departures, cut_buckets
+from hvdlm.sync.buckets import Departures
 from hvdlm.sync.news import News
 from hvdlm.sync.tally import Tally
 
 
 class GradientSum(Sync):
-    def __init__(self, comm: Communicator, flat: FlatParameters, wishes: Wishes) -> None:
+    """By allreduce. scattered.py has the forms with a sharded optimizer, and with 16 bits."""
+
+    def __init__(self, comm: Communicator, flat: FlatParameters, wishes: Wishes, buckets: list[list[Piece]]) -> None:
         super().__init__(comm, flat, wishes)
         self.scope = Scope([flat.pieces])
-        self._buckets = cut_buckets(flat) if comm.size > 1 else []
+        self._buckets = buckets
         self._departures = Departures(flat, self._buckets, self._send)
         self._under_way: list[Pending] = []
         self._summed = self._counted = Tally.of(self.device)
@@ -39,10 +41,18 @@ class GradientSum(Sync):
     def after_backward(self, share: Share, loss: Tensor) -> Gradient:
         self._departures.finish()
         mine = replace(Tally.of(self.device, share.tokens, share.sentences, self.wishes()), loss=loss)
-        self._summed = Tally.unpack(self.comm.start_sum(mine.pack(), "tally")())
+        self._summed, norm = self._complete(mine)
+        return Gradient(self._summed.loss, norm)
+
+    def _complete(self, mine: Tally) -> tuple[Tally, Tensor]:
+        """Wait for all that was sent. Returns the sum of the ranks' tallies, and the gradient's norm."""
+        summed = self._sum_tally(mine)
         while self._under_way:
             self._under_way.pop()()
-        return Gradient(self._summed.loss, self.gradient_norm())
+        return summed, self.gradient_norm()
+
+    def _sum_tally(self, mine: Tally) -> Tally:
+        return Tally.unpack(self.comm.start_sum(mine.pack(), "tally")())
 
     def after_step(self, applied: Tensor | None) -> News:
         """The news of the step before, so that the host never waits for the step that it has just queued."""

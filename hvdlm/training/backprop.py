@@ -10,10 +10,12 @@ from torch import Tensor
 
 from hvdlm.config import TrainConfig
 from hvdlm.data.batches import Batch, made_up
+from hvdlm.model.kernels.attention import Lengths
 from hvdlm.model.kernels.choice import choose_attention
 from hvdlm.model.kernels.linear import padding_rows
 from hvdlm.model.kernels.loss import SoftmaxGradient, softmax_gradient, summed_loss
 from hvdlm.model.transformer import BlockRunner, Transformer
+from hvdlm.training.arithmetic import Arithmetic
 from hvdlm.training.cuda_graph import RecordedPass
 from hvdlm.training.packed import Packed
 
@@ -35,25 +37,37 @@ class _Code(NamedTuple):
 class Backprop:
     """Compiled code has a single static size. A batch that fills over half of it is padded; others run eagerly."""
 
-    def __init__(self, model: Transformer, config: TrainConfig, dtype: torch.dtype, share: float) -> None:
-        """`share` is this rank's part of a step's tokens."""
+    def __init__(
+        self,
+        model: Transformer,
+        config: TrainConfig,
+        arithmetic: Arithmetic,
+        share: float = 1,
+        lengths: Lengths | None = None,
+    ) -> None:
+        """`share` is this rank's part of a step's tokens, and `lengths` are those of a real step's sequences."""
         self._model = model
-        self._dtype = dtype
+        self._dtype = arithmetic.dtype
         self._device = model.device
-        self._plan = choose_attention(model.config, self._device, dtype)
         self._eager = _Code(BlockRunner(recompute=config.activation_checkpointing), softmax_gradient)
         self._fast = self._eager
         self._graph: RecordedPass | None = None
         self._static: int | None = None
 
         size = static_size(config.batch_tokens, share, config.micro_batch_tokens)
-        compiles = self._device.type == "cuda" if config.compile is None else config.compile
-        if compiles:
+        # A graph can only hold variable-length attention, so then there is nothing to time.
+        sample = None if lengths is None or config.cuda_graphs else _one_pass_of(lengths, size)
+        self._plan = choose_attention(model.config, self._device, self._dtype, sample)
+        if arithmetic.compile:
             self._try("compilation", self._compile, size, _COMPILER_NEEDS[self._device.type])
         if config.cuda_graphs:
             self._try("a CUDA graph", self._record, size, "Set train.cuda_graphs=false")
         #: The most tokens in one pass.
         self.capacity = self._static or config.micro_batch_tokens
+
+    @property
+    def compiled(self) -> bool:
+        return self._fast is not self._eager
 
     def __call__(self, packed: Packed, scale: Tensor) -> Tensor:
         """Add `scale` times the gradients of the summed loss, and return that sum."""
@@ -112,6 +126,10 @@ class Backprop:
 
     def _record(self, packed: Packed, scale: Tensor) -> None:
         self._graph = RecordedPass(self._model, self._forward_and_backward, packed, scale)
+
+
+def _one_pass_of(lengths: Lengths, size: int) -> Lengths:
+    return lengths[: max(1, int(lengths.cumsum().searchsorted(size, side="right")))]
 
 
 def static_size(batch_tokens: int, share: float, cap: int | None) -> int:

@@ -5,6 +5,7 @@ import math
 import statistics
 import time
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -15,8 +16,8 @@ from hvdlm.config import Config
 from hvdlm.data.batches import made_up
 from hvdlm.model.transformer import Transformer
 from hvdlm.reporting.advice import recommend
+from hvdlm.training.arithmetic import Arithmetic, choose_arithmetic, choose_for_cpu, cpu_has_bf16
 from hvdlm.training.backprop import Backprop
-from hvdlm.training.precision import choose_dtype
 
 
 def examine(cluster: Cluster, config: Config, vocab_size: int) -> dict[str, Any]:
@@ -25,8 +26,8 @@ def examine(cluster: Cluster, config: Config, vocab_size: int) -> dict[str, Any]
         with cluster.device:
             model = Transformer(config.model, vocab_size)
         model.initialize(0)
-        dtype = choose_dtype(config.train.precision, cluster.device)
-    seconds = max(comm.gather_json(_step_seconds(model, config, dtype, comm.size), "step"))
+        arithmetic = choose_arithmetic(config, cluster.device, choose_for_cpu(config.model.dim, cpu_has_bf16()))
+    seconds = max(comm.gather_json(_step_seconds(model, config, arithmetic, comm.size), "step"))
     row = {"launcher": cluster.launcher, "backend": comm.backend, "world_size": comm.size}
     row.update({f"{name}s": [getattr(m, name) for m in cluster.members] for name in ("host", "device", "interface")})
     latency, rate = _link(comm, cluster.device) if comm.size > 1 else (0.0, math.inf)
@@ -62,11 +63,12 @@ def _link(comm: Communicator, device: torch.device) -> tuple[float, float]:
     return latency, 4 * elements / max(taken - latency, taken / 2)
 
 
-def _step_seconds(model: Transformer, config: Config, dtype: torch.dtype, ranks: int) -> float:
+def _step_seconds(model: Transformer, config: Config, arithmetic: Arithmetic, ranks: int) -> float:
     """Of a rank's share of a step, uncompiled, scaled up from one pass over made-up sentences."""
     share = config.train.batch_tokens / ranks
     tokens = math.ceil(min(share, config.train.micro_batch_tokens or 4096))
-    backprop = Backprop(model, config.train.model_copy(update={"compile": False, "cuda_graphs": False}), dtype, 1)
+    without_graphs = config.train.model_copy(update={"cuda_graphs": False})
+    backprop = Backprop(model, without_graphs, replace(arithmetic, compile=False))
     packed = backprop.pack(made_up(tokens, min(32, config.model.max_len), model.vocab_size))
     scale = torch.ones((), device=model.device)
     return _median_seconds(lambda: backprop(packed, scale), model.device, 3) * share / tokens

@@ -18,6 +18,7 @@ from hvdlm.overrides import Settings
 from hvdlm.runs import resume, transfer
 from hvdlm.runs.directory import RunDirectory
 from hvdlm.runs.state import RunState
+from hvdlm.training.arithmetic import choose_for_cpu, cpu_has_bf16
 from hvdlm.training.corpora import Corpora, open_corpora
 
 log = logging.getLogger(__name__)
@@ -72,7 +73,10 @@ def make_plan(given: Settings, comm: Communicator, run_dir: RunDirectory | None,
         if checkpoint:
             resume.check_settings(config, checkpoint)
         config.check()
-    state = RunState.from_json(stored.run) if stored.run else RunState()
+    if stored.run:
+        state = RunState.from_json(stored.run)
+    else:
+        state = RunState(cpu=choose_for_cpu(config.model.dim, all(comm.gather_json(cpu_has_bf16(), "bf16"))))
 
     idle = state.is_finished(config) and not given.keys() & {"data.train", "data.dev"}
     if all(comm.gather_json(idle, "idle")):

@@ -28,11 +28,11 @@ from hvdlm.runs.directory import RunDirectory
 from hvdlm.sync.base import Share, Wishes
 from hvdlm.sync.choice import make_sync
 from hvdlm.sync.news import News, Request
+from hvdlm.training.arithmetic import agree_on_arithmetic
 from hvdlm.training.backprop import Backprop
 from hvdlm.training.evaluate import evaluate, sub_epoch_record
 from hvdlm.training.packed import Packed
 from hvdlm.training.plan import Plan
-from hvdlm.training.precision import agree_on_precision
 from hvdlm.training.stopping import Ending, ending_of
 
 
@@ -57,7 +57,7 @@ class Trainer:
         self._corpora = corpora
         self._run_dir = run_dir
         self._reports: list[Report] = []
-        self._precision = agree_on_precision(config.train.precision, device, comm)
+        self._arithmetic = arithmetic = agree_on_arithmetic(config, device, self.state.cpu, comm)
         with comm.together():
             self._order = Order.of(config, corpora.train, corpora.weights)
             self._shares = Shares(corpora.train, comm.rank, config.sync.weights_for(comm.size))
@@ -66,11 +66,11 @@ class Trainer:
         self._flat = FlatParameters(self.model)
         comm.broadcast([self._flat.weights], "weights")
 
-        precision = self._precision
-        self._backprop = Backprop(self.model, config.train, precision.dtype, self._shares.fraction)
+        lengths = next(self._steps()).windows["length"]
+        self._backprop = Backprop(self.model, config.train, arithmetic, self._shares.fraction, lengths)
         self._sync = make_sync(config, comm, self._flat, wishes)
         self._optimizer = Optimizer(
-            self._flat, config.optim, self._sync.scope, precision.scale_loss, precision.muon_dtype
+            self._flat, config.optim, self._sync.scope, arithmetic.scale_loss, arithmetic.muon_dtype
         )
         plan.restore(comm, self.tensors)
         self._meter = Meter(comm, device, peak_rate(cluster.device_names, self.model.flops_per_token))
@@ -103,8 +103,7 @@ class Trainer:
 
     def feed(self) -> Iterator[Work]:
         """The steps to come. Each is the same on any number of ranks, and only then divided among them."""
-        steps = self._order.steps(self.state.position, self.config.train.batch_tokens)
-        for number, step in enumerate(steps, self.state.step + 1):
+        for number, step in enumerate(self._steps(), self.state.step + 1):
             if self._verified.done():
                 self._verified.result()  # raises if a corpus is damaged
             batches = self._shares.batches(step, self._backprop.capacity)
@@ -112,6 +111,9 @@ class Trainer:
             sentences = sum(batch.sentences for batch in batches)
             passes = [self._backprop.pack(batch) for batch in batches]
             yield Work(step, Share(number, tokens, sentences, step.tokens), passes)
+
+    def _steps(self) -> Iterator[Step]:
+        return self._order.steps(self.state.position, self.config.train.batch_tokens)
 
     def step(self, work: Work, lr: float) -> News:
         sync, optimizer, share = self._sync, self._optimizer, work.share
@@ -148,9 +150,10 @@ class Trainer:
         with self._comm.together():
             if self._run_dir:
                 self._run_dir.begin(config, state, self.model.parameter_count)
-                summary.describe_model(config, self.model, str(self._precision.dtype).removeprefix("torch."))
+                code = "compiled" if self._backprop.compiled else "not compiled"
+                summary.describe_model(config, self.model, f"{self._arithmetic}, {code}")
+                summary.describe_sync(config.sync, self._comm.size, self._sync.scope.spread)
                 summary.describe_data(config, self._order, self._corpora.weights)
-                summary.warn_of_ignored(config.sync, self._comm.size)
                 done = self._order.done(state.position)
                 for report in make_reports(config, self._run_dir.path, self._meter, state.step, done):
                     self._reports.append(stack.enter_context(closing(report)))
@@ -166,7 +169,7 @@ class Trainer:
     def _end_sub_epoch(self, lr: float) -> float | None:
         """Evaluate and record. Returns the first dev set's perplexity."""
         config, state, comm = self.config, self.state, self._comm
-        dev = evaluate(self.model, self._corpora.dev, comm, self._precision.dtype, config.train.micro_batch_tokens)
+        dev = evaluate(self.model, self._corpora.dev, comm, self._arithmetic.dtype, config.train.micro_batch_tokens)
         if not all(math.isfinite(result["ppl"]) for result in dev):
             raise self._diverged("the dev perplexity is not finite")
         record = sub_epoch_record(state, config.data.epoch_split, lr, comm, dev)

@@ -23,6 +23,14 @@ def collectives(comm):
     assert gathered.tolist() == [[other, 7] for other in range(size)]
     assert (comm.bytes_sent > 0, comm.collectives > 0) == (size > 1, size > 1)
 
+    parts = torch.arange(2.0 * size).view(size, 2) + 10 * rank
+    expected = [size * (2 * rank + column) + 10 * sum(range(size)) for column in (0, 1)]
+    for dtype in (torch.float32, torch.bfloat16):
+        summed = comm.start_scatter_sum(parts.to(dtype), f"scatter.{dtype}")()
+        assert summed.tolist() == expected and summed.dtype == torch.float32
+    if comm.engine:  # the call that GPUs use
+        assert comm.engine.scatter_sum(parts, "native").result().tolist() == expected
+
     tensors = [torch.full((2, 3), float(rank)), torch.tensor(rank)]
     comm.broadcast(tensors, "tensors", root=size - 1)
     assert all((tensor == size - 1).all() for tensor in tensors)

@@ -110,3 +110,23 @@ def test_prefetching_passes_errors_on_and_can_be_left():
     items = prefetch(iter(range(10**9)))
     assert next(items) == 0
     items.close()
+
+
+@given(lengths, st.lists(st.sampled_from([0.3, 1.0, 2.0, 3.0]), min_size=1, max_size=8))
+def test_dividing_equals_giving_out_one_sentence_at_a_time(sizes, weights):
+    loads, expected = [0] * len(weights), [0] * len(sizes)
+    for index in sorted(range(len(sizes)), key=lambda index: -sizes[index]):
+        *_, rank = min(((loads[r] + sizes[index]) / weight, weight, r) for r, weight in enumerate(weights))
+        loads[rank] += sizes[index]
+        expected[index] = rank
+    assert divide(np.array(sizes), weights).tolist() == expected
+
+
+@given(lengths, st.integers(1, 200))
+def test_filling_equals_placing_one_sentence_at_a_time(sizes, cap):
+    windows = next(Order([Sentences(sizes)], [1], 0, 1, 1, 99).steps(Position(), 9999)).windows
+    expected = []
+    for window in sorted(windows, key=lambda window: -window["length"]):
+        roomy = [part for part in expected if sum(other["length"] for other in part) + window["length"] <= cap]
+        roomy[0].append(window) if roomy else expected.append([window])
+    assert [part.tolist() for part in fill(windows, cap)] == [np.array(part).tolist() for part in expected]

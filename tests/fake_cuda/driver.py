@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses import fake_tensor
 
+from hvdlm.cluster.engines import Handle
 from tests.fake_cuda.card import Card
 
 #: Those of torch's builds for CUDA 13.
@@ -71,6 +72,24 @@ def capture(card, graph, stream, capture_error_mode):
         if card.capture_fails:
             raise RuntimeError("CUDA error: operation failed due to a previous error during capture")
         card.stream = before
+
+
+class Nccl:
+    """An engine that takes the card's tensors as torch's NCCL does, and only notes the `calls`."""
+
+    name = "torch"
+
+    def __init__(self, ranks):
+        self.calls = []
+        self.sum = partial(self._call, "sum", lambda shape: shape)
+        self.exchange = partial(self._call, "exchange", lambda shape: shape)
+        self.gather = partial(self._call, "gather", lambda shape: (ranks, *shape))
+        self.scatter_sum = partial(self._call, "scatter_sum", lambda shape: shape[1:])
+
+    def _call(self, kind, shape_of, tensor, name):
+        assert tensor.is_cuda and tensor.is_contiguous()
+        self.calls.append(kind)
+        return Handle(lambda: True, lambda: tensor.new_empty(shape_of(tensor.shape)))
 
 
 def scaled_dot_product_attention(q, *arguments, **options):

@@ -9,15 +9,24 @@ import pytest
 import torch
 
 import hvdlm
+from hvdlm import overrides
 from hvdlm.checkpoint import store
 from hvdlm.model.kernels.grouped import Grouped
+from hvdlm.model.kernels.tiled import Tiled
 from hvdlm.model.kernels.varlen import Varlen
+from hvdlm.model.transformer import Transformer
+from hvdlm.optim.flat import FlatParameters
+from hvdlm.optim.optimizer import Optimizer
+from hvdlm.runs import transfer
 from hvdlm.scoring.adapters.icefall import IcefallLM
+from hvdlm.sync.base import Share
+from hvdlm.sync.choice import make_sync
 from hvdlm.training import start
 from hvdlm.training.trainer import Trainer
 from tests.fake_cuda import inductor
 from tests.fake_cuda.card import H100, T4, V100
-from tests.fake_cuda.driver import build_guard, fake_cuda
+from tests.fake_cuda.driver import Nccl, build_guard, fake_cuda
+from tests.ranks import on_ranks
 from tests.support import Process, records, shell
 
 #: With sizes that are odd, so that nothing is aligned by chance.
@@ -71,7 +80,7 @@ def train_without_waiting(card, words, attention):
         assert command("train", *words) == 0
     assert len(steps) >= 3
     for number, step in enumerate(steps):
-        assert all(type(packed.attention) is attention for packed in step["passes"])
+        assert all(isinstance(packed.attention, attention) for packed in step["passes"])
         assert not step["graphs"], "a step compiled again"
         # For the step before; only a pause waits for its own step too.
         assert [wait.split()[0] for wait in step["waits"]] == ["event"] * ((number > 0) + step["pausing"]), step[
@@ -94,13 +103,51 @@ def train_evaluate_save_and_resume(card, words, dtype, attention):
     ("model", "words", "dtype", "attention"),
     [
         (H100, ["train.micro_batch_tokens=128", "model.kv_heads=1"], torch.bfloat16, Varlen),
-        (T4, ["optim.name=adamw", "train.activation_checkpointing=true"], torch.float16, Grouped),
+        (T4, ["optim.name=adamw", "train.activation_checkpointing=true"], torch.float16, (Grouped, Tiled)),
     ],
     ids=["H100", "T4"],
 )
 def test_a_step_compiles_nothing_and_waits_only_for_the_one_before(on, data, model, words, dtype, attention):
     result = on(model, train_evaluate_save_and_resume, [*data.words, *words], dtype, attention)
     assert "warning" not in result.err and str(dtype).removeprefix("torch.") in result.err
+
+
+def choose_by_time(card, words):
+    words = [*words, "model.kv_heads=1", "model.head_dim=8", "train.compile=false", "train.stop_after_steps=3"]
+    card.costs["torch_attn::_varlen_attn"] = 1000
+    train_without_waiting(card, [*words, "run_dir=slow"], Tiled)
+    assert "Attention: tiled" in Path("slow/train.log").read_text()
+
+    Tiled.__call__ = lambda *arguments: 1 / 0
+    train_without_waiting(card, [*words, "run_dir=broken"], Varlen)
+    assert "tiled attention does not work" in Path("broken/train.log").read_text()
+
+
+def test_tiles_are_taken_if_they_are_faster_and_work(on, data):
+    on(H100, choose_by_time, data.words)
+
+
+def sharded(comm, guard, words):
+    with fake_cuda(H100, guard) as card:
+        config = overrides.build(overrides.from_words(words))
+        with torch.device("cuda", 0):
+            flat = FlatParameters(Transformer(config.model, 99))
+        sync = make_sync(config, comm, flat, set)
+        optimizer = Optimizer(flat, config.optim, sync.scope, muon_dtype=torch.bfloat16)
+        comm.engine, comm.direct, real = Nccl(comm.size), True, comm.engine
+        card.waits.clear()
+        gradient = sync.after_backward(Share(1, 0, 0, 9), torch.zeros((), device="cuda"))
+        sync.after_step(optimizer.step(0.1, gradient.loss, gradient.norm, sync.after_stage))
+        calls, comm.engine, comm.direct = comm.engine.calls, real, False
+        assert not card.waits
+        whole = transfer.collect(comm, optimizer.state, keep=True)
+    assert calls == ["exchange" if config.sync.grad_bits == 16 else "scatter_sum", "sum", "gather"]
+    assert whole["momentum/blocks.0.up.weight"].device.type == "cpu"
+
+
+@pytest.mark.parametrize("bits", [32, 16])
+def test_a_sharded_step_stays_on_the_card_and_a_checkpoint_is_joined_on_the_host(guard, data, bits):
+    on_ranks(2, sharded, str(guard), [*data.words, "sync.shard_optimizer=true", f"sync.grad_bits={bits}"])
 
 
 def graphs(card, words):

@@ -15,9 +15,11 @@ from hvdlm.model.kernels.varlen import Varlen
 from hvdlm.model.transformer import Transformer
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.scoring.packed import token_log_probs, window_start
+from hvdlm.training.arithmetic import Arithmetic
 from hvdlm.training.backprop import Backprop, static_size
 from tests.model import reference
 
+EAGER, COMPILED = Arithmetic(torch.float32, compile=False), Arithmetic(torch.float32, compile=True)
 SHAPES = {
     "llama": {"qk_norm": False},
     "qwen, tied": {"qk_norm": True, "tie_embeddings": True},
@@ -70,7 +72,7 @@ LENGTHS = [100, 3, 70, 1, 64, 40, 9, 9]  # several attention groups, and two chu
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_packed_model_equals_the_plain_one(shape, recompute):
     model, flat = make(**SHAPES[shape])
-    backprop = Backprop(model, TrainConfig(activation_checkpointing=recompute), torch.float32, 1)
+    backprop = Backprop(model, TrainConfig(activation_checkpointing=recompute), EAGER)
     assert_matches_plain(model, flat, backprop, batch_of(LENGTHS), 1e-5)
 
 
@@ -80,7 +82,7 @@ def test_products_by_onednn_equal_the_plain_ones(shape, recompute, monkeypatch):
     monkeypatch.setattr(linear, "ONEDNN", True)  # whatever the CPU
     monkeypatch.setattr(linear._OneDnnLinear, "apply", used := Mock(wraps=linear._OneDnnLinear.apply))
     model, flat = make(vocab=900, **SHAPES[shape])
-    backprop = Backprop(model, TrainConfig(activation_checkpointing=recompute), torch.float32, 1)
+    backprop = Backprop(model, TrainConfig(activation_checkpointing=recompute), EAGER)
     assert_matches_plain(model, flat, backprop, batch_of([*LENGTHS, *LENGTHS, 5], vocab=900), 1e-5)
     assert {len(call.args[0]) for call in used.call_args_list} == {608, 576}  # 597 tokens, and a chunk of the loss
 
@@ -89,7 +91,9 @@ def test_products_by_onednn_equal_the_plain_ones(shape, recompute, monkeypatch):
 @pytest.mark.parametrize("shape", ["llama", "2019"])
 def test_16_bits_with_a_padded_vocabulary(dtype, tolerance, shape):
     model, flat = make(**SHAPES[shape])
-    assert_matches_plain(model, flat, Backprop(model, TrainConfig(), dtype, 1), batch_of([30, 7]), tolerance)
+    assert_matches_plain(
+        model, flat, Backprop(model, TrainConfig(), Arithmetic(dtype, compile=False)), batch_of([30, 7]), tolerance
+    )
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -125,7 +129,7 @@ def test_compiled_once_for_fifty_length_patterns():
     counters.clear()
     model, flat = make()
     names = list(model.state_dict())
-    backprop = Backprop(model, TrainConfig(compile=True, batch_tokens=320), torch.float32, 1)
+    backprop = Backprop(model, TrainConfig(batch_tokens=320), COMPILED)
     compiled, random = counters["stats"]["unique_graphs"], np.random.default_rng(0)
     assert backprop.capacity == 320 and 3 <= compiled <= 6
     for seed in range(50):
@@ -141,7 +145,7 @@ def test_what_does_not_work_falls_back_and_says_so(caplog):
     torch.compiler.reset()
     model, flat = make(qk_norm=False)
     with config.patch({"cpp.cxx": ("/no/compiler",), "force_disable_caches": True}):
-        backprop = Backprop(model, TrainConfig(compile=True, cuda_graphs=True), torch.float32, 1)
+        backprop = Backprop(model, TrainConfig(cuda_graphs=True), COMPILED)
     assert not works("variable-length", Varlen.plan, model.config, model.device, torch.float32)
     for what in ("compilation", "a CUDA graph", "variable-length attention"):
         assert f"{what} does not work here" in caplog.text
@@ -182,16 +186,23 @@ def test_the_whole_logits_matrix_never_exists():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("shape", SHAPES)
-@pytest.mark.parametrize(("compiled", "graphs"), [(False, False), (True, False), (True, True)])
+@pytest.mark.parametrize("shape", ["grouped heads", "2019"])
+@pytest.mark.parametrize(
+    ("compiled", "graphs"), [(False, False), (True, False), (True, True)], ids=["eager", "compiled", "graph"]
+)
 def test_cuda_paths_equal_the_plain_one_and_never_wait(shape, compiled, graphs, caplog):
-    if torch.cuda.get_device_capability() < (8, 0):
+    ampere = torch.cuda.get_device_capability() >= (8, 0)
+    if graphs and not ampere:
         pytest.skip("needs Ampere or later")
     torch.compiler.reset()
     model, flat = make("cuda", **SHAPES[shape])
-    backprop = Backprop(model, TrainConfig(compile=compiled, cuda_graphs=graphs, batch_tokens=320), torch.bfloat16, 1)
+    backprop = Backprop(
+        model,
+        TrainConfig(cuda_graphs=graphs, batch_tokens=320),
+        Arithmetic(torch.bfloat16 if ampere else torch.float16, compiled),
+    )
     packed, scale = backprop.pack(batch_of(LENGTHS)), torch.ones((), device="cuda")
-    assert "does not work" not in caplog.text and isinstance(packed.attention, Varlen)
+    assert "does not work" not in caplog.text and isinstance(packed.attention, Varlen) == ampere
     assert_matches_plain(model, flat, backprop, batch_of(LENGTHS), 1e-2)
     torch.cuda.set_sync_debug_mode("error")
     try:

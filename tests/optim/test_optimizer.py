@@ -84,6 +84,14 @@ def test_the_gram_iteration_equals_the_plain_one(rank):
     assert not muon.orthogonalize(torch.zeros(1, 4, 9)).any()
 
 
+@pytest.mark.parametrize(("rank", "columns"), [(1, 700), (30, 700), (400, 700), (400, 400)])
+def test_halved_symmetric_products_equal_whole_ones(rank, columns):
+    torch.manual_seed(0)
+    x = torch.randn(1, 400, rank) @ torch.randn(1, rank, columns)
+    plain = muon._iterate((x / x.norm()).double())
+    assert (muon.orthogonalize(x) - plain).norm() < 0.01 * plain.norm()
+
+
 def test_schedules():
     def rates(schedule):
         return [learning_rate(OptimConfig(lr=2, warmup=0.2, schedule=schedule), p, 0.5) for p in (0.1, 0.2, 0.4, 1)]

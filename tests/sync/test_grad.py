@@ -2,11 +2,20 @@ import math
 
 import pytest
 
+from hvdlm.config import ModelConfig
+from hvdlm.model.transformer import outline
+from hvdlm.optim.flat import FlatParameters
+from hvdlm.sync.buckets import cut_buckets
 from hvdlm.sync.news import News, Request, Totals
 from tests.ranks import on_ranks
 from tests.sync.toy import Toy
 
-VARIANTS = [{}]
+VARIANTS = [
+    ("torch", {}),
+    ("torch", {"sync.shard_optimizer": True}),
+    ("torch", {"sync.grad_bits": 16}),
+    ("horovod", {"sync.shard_optimizer": True, "sync.grad_bits": 16}),
+]
 
 
 def summing(comm, settings):
@@ -26,9 +35,9 @@ def summing(comm, settings):
     assert toy.sync.settle().failing == 0 and toy.weight == -10
 
 
-@pytest.mark.parametrize("settings", VARIANTS, ids=str)
-def test_gradients_weigh_by_tokens_and_all_ranks_hear_the_same(settings):
-    on_ranks(3, summing, settings)
+@pytest.mark.parametrize(("engine", "settings"), VARIANTS, ids=str)
+def test_gradients_weigh_by_tokens_and_all_ranks_hear_the_same(engine, settings):
+    on_ranks(3, summing, settings, engine=engine)
 
 
 def early(comm):
@@ -44,3 +53,22 @@ def early(comm):
 
 def test_buckets_leave_during_the_last_backward_pass_only():
     assert on_ranks(2, early) == [[0, 2]] * 2
+
+
+def many_small_and_one_large(comm):
+    toy = Toy(comm, {"sync.grad_bits": 16}, sizes=[4096])
+    before = comm.bytes_sent
+    toy.step(1, 1, [256.0, 1.0, 1.0][comm.rank])
+    return toy.weight, comm.bytes_sent - before
+
+
+def test_16_bits_are_summed_in_float32():
+    for weight, sent in on_ranks(3, many_small_and_one_large):
+        assert weight == -258  # in bfloat16, 256 + 1 is 256
+        assert sent == pytest.approx(2 * 4096 * (1 + 1 / 3), rel=0.1)
+
+
+def test_the_output_layer_leaves_first_and_the_embedding_last():
+    flat = FlatParameters(outline(ModelConfig(dim=512, bias=True), 4096))
+    first, *_, last = ([piece.name for piece in bucket] for bucket in cut_buckets(flat))
+    assert first == ["output_bias", "output"] and last[-1] == "embedding.weight"

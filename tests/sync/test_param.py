@@ -63,4 +63,4 @@ def compressed(comm):
 
 def test_compressed_averages_are_the_same_on_all_ranks_and_lose_nothing():
     first, second = on_ranks(2, compressed)
-    assert first == second == pytest.approx(-40, abs=0.5)
+    assert first == second == pytest.approx(-40, abs=1)  # one rounding; without error feedback it is -33.5

@@ -14,7 +14,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import hvdlm
 from hvdlm.data.corpus import Corpus
 from tests.model.reference import Largest
-from tests.support import ROOT, TINY, TRAIN, horovodrun, records, same_weights, tensors, total, train
+from tests.support import ROOT, TRAIN, horovodrun, records, same_weights, tensors, total, train
 
 
 def test_eight_ranks_with_no_arguments_in_an_empty_directory(cli, monkeypatch):
@@ -197,13 +197,21 @@ def test_a_terminal_gets_a_bar(data):
 
 @pytest.mark.cuda
 @pytest.mark.parametrize(
-    "extra", [["optim.name=muon"], ["train.precision=fp16"], ["sync.reduce_type=param", "sync.compress_bits=4"]]
+    "extra",
+    [
+        ["sync.shard_optimizer=true", "train.compile=true"],
+        ["train.precision=fp16", "sync.grad_bits=16"],
+        ["sync.reduce_type=param", "sync.compress_bits=4"],
+    ],
+    ids=["sharded", "fp16", "param"],
 )
 def test_a_gpu_trains_and_resumes_like_the_cpu(data, extra, monkeypatch):
-    words = [*data.words, *extra, *TINY[:1], "model.dim=32"]
-    assert "cuda:0" in horovodrun(2, *words, "run_dir=gpu", "train.stop_after_steps=9").err
-    horovodrun(2, "run_dir=gpu")
+    words = [*data.words, "model.dim=32", "train.compile=false", *extra]
+    result = horovodrun(2, *words, "run_dir=gpu", "train.stop_after_steps=9")
+    assert "cuda:0" in result.err and "does not work" not in result.err
+    train(1, "run_dir=gpu", "train.compile=false")
     assert hvdlm.load("gpu").device == torch.device("cuda", 0)
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    horovodrun(2, *words, "run_dir=cpu")
+    train(2, *words, "train.compile=false", "run_dir=cpu", "train.stop_after_steps=9")
+    train(1, "run_dir=cpu")
     assert records("gpu")[0]["dev_ppl"] == pytest.approx(records("cpu")[0]["dev_ppl"], 0.03)

@@ -3,6 +3,7 @@
 import argparse
 import json
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -54,6 +55,11 @@ def run_together(*commands: Sequence[object], threads: int | None = 1) -> tuple[
                 other.terminate()
             sys.exit(f"{job.args!r} failed:\n{outputs[-1][-3000:]}")
     return time.perf_counter() - start, outputs
+
+
+def cpu_name() -> str:
+    fields = dict(re.findall(r"^([\w ]+?)\s*: (.*)", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    return f"{fields.get('model name')}, family {fields.get('cpu family')}, model {fields.get('model')}"
 
 
 def pinned(index: int) -> list[str]:

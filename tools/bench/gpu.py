@@ -1,9 +1,8 @@
-"""Training speed on one GPU, against a plain loop in bf16. Speed does not depend on the text, so it makes one up.
+"""Training speed on one GPU, against a plain loop in 16 bits. Speed does not depend on the text, so it makes one up.
 
-example: python -m tools.bench.gpu
+example: python -m tools.bench.gpu large
 """
 
-import json
 import sys
 from pathlib import Path
 
@@ -14,6 +13,7 @@ from hvdlm.data.writer import write_corpus
 from hvdlm.reporting import metrics
 from hvdlm.text.tokenizer import Encoded, Specials
 from hvdlm.text.vocabularies import Words
+from tools.bench.baselines import figures_in
 from tools.bench.common import ROOT, TRAIN, parser, report, run_together, scratch, steady
 
 SKIP = 10
@@ -33,57 +33,82 @@ def made_up_corpus(path: Path, vocab_size: int, sentences: int = 100_000) -> Pat
     return path
 
 
-def ours(run: Path, steps: int, *words: object) -> dict[str, float]:
-    common = [f"run_dir={run}", f"train.stop_after_steps={steps}", f"log.every_steps={SKIP}", "train.epochs=9"]
-    run_together([*TRAIN, *words, *common], threads=None)
-    last = metrics.read(run)[-1]
-    keys = ["tokens_per_second", "padding_share"] + ["mfu"] * ("mfu" in last)
-    fallbacks = (run / "train.log").read_text().count("does not work here")
-    return {
-        **{key: steady(run, SKIP, key) for key in keys},
-        "peak_gb": last["peak_memory_bytes"] / 1e9,
-        "fallbacks": fallbacks,
-    }
+class Bench:
+    """`shrink` divides the sizes, for a rehearsal."""
+
+    def __init__(self, folder: Path, steps: int, shrink: int) -> None:
+        self.folder = folder
+        self.steps = steps
+        self.shrink = shrink
+        self.on_gpu = torch.cuda.is_available()
+
+    def ours(self, name: str, *words: object) -> dict[str, float]:
+        run = self.folder / name
+        common = [f"run_dir={run}", f"train.stop_after_steps={self.steps}", f"log.every_steps={SKIP}", "train.epochs=9"]
+        run_together([*TRAIN, *words, *common], threads=None)
+        if fallbacks := [line for line in (run / "train.log").read_text().splitlines() if "does not work" in line]:
+            sys.exit(fallbacks[0])
+        last = metrics.read(run)[-1]
+        figures = {key: steady(run, SKIP, key) for key in ("tokens_per_second", "mfu") if key in last}
+        return {**figures, "peak_gb": last["peak_memory_bytes"] / 1e9}
+
+    def against_plain(self, dim: int, batch: int, **variants: str) -> dict[str, float]:
+        """With default settings, and with each of `variants`."""
+        layers, width = 24 // self.shrink, dim // self.shrink
+        heads, batch = max(1, width // 64), batch // self.shrink
+        memory = torch.cuda.get_device_properties(0).total_memory if self.on_gpu else 80e9
+        one_pass = min(batch, 32_768 if memory > 70e9 else 8192 if memory > 20e9 else 4096)
+        corpus = made_up_corpus(self.folder / "pieces.h5", 10_025 // self.shrink)
+        words = [f"data.train={corpus}", f"model.layers={layers}", f"model.dim={width}", f"model.heads={heads}"]
+        words += [
+            f"model.ffn_dim={width * 43 // 16}",
+            f"train.batch_tokens={batch}",
+            f"train.micro_batch_tokens={one_pass}",
+        ]
+        figures = self.ours("default", *words)
+        numbers = [layers, width, heads, 4 * width, one_pass, SKIP, self.steps]
+        _, (output,) = run_together(
+            [sys.executable, "-m", "tools.bench.plain_loop", corpus, self.precision(), *numbers], threads=None
+        )
+        plain = figures_in(output)["tokens_per_second"]
+        figures["against_plain"] = figures["tokens_per_second"] / plain
+        for name, word in variants.items():
+            figures[name] = self.ours(name, *words, word)["tokens_per_second"] / plain
+        return figures
+
+    def precision(self) -> str:
+        if not self.on_gpu:
+            return "fp32"
+        return "bf16" if torch.cuda.get_device_capability() >= (8, 0) else "fp16"
+
+    def large(self) -> dict[str, float]:
+        return self.against_plain(1024, 32_768)
+
+    def small(self) -> dict[str, float]:
+        variants = {"the_same_with_a_graph": "train.cuda_graphs=true"} if self.precision() == "bf16" else {}
+        return self.against_plain(512, 4096, **variants)
+
+    def words(self) -> dict[str, float]:
+        """The 2019 word model."""
+        shrink = self.shrink**2
+        corpus = made_up_corpus(self.folder / "words.h5", 200_002 // shrink)
+        words = [f"data.train={corpus}", f"data.dev={corpus}", f"train.batch_tokens={8192 // shrink}"]
+        words += [f"model.layers={96 // shrink or 1}", "train.activation_checkpointing=true", "data.epoch_split=1"]
+        figures = self.ours("deep", ROOT / "configs/librispeech-word-96x512.yaml", *words)
+        return {**figures, "minutes_for_85m_tokens": 85e6 / 60 / figures["tokens_per_second"]}
 
 
 def main() -> None:
     flags = parser(__doc__)
-    flags.add_argument("--steps", type=int, default=60)
+    flags.add_argument("case", choices=["large", "small", "words"])
+    flags.add_argument("--steps", type=int, default=30)
     flags.add_argument("--rehearse", action="store_true", help="tiny sizes on any device, to check this script")
     args = flags.parse_args()
     if not (args.rehearse or torch.cuda.is_available()):
         sys.exit("no GPU is visible; the GPU figures stay not measured")
-    shrink = 16 if args.rehearse else 1
     with scratch() as folder:
-        corpus = made_up_corpus(folder / "pieces.h5", 10_025 // shrink)
-        for dim, batch, graphs in [(1024, 32_768, False), (512, 4096, False), (512, 4096, True)]:
-            layers, width, batch = 24 // shrink, dim // shrink, batch // shrink
-            words = [f"data.train={corpus}", f"model.layers={layers}", f"model.dim={width}", "model.heads=8"]
-            words += [f"model.ffn_dim={round(width / 24) * 64}", "model.tie_embeddings=true", "model.qk_norm=false"]
-            words += [
-                "optim.name=adamw",
-                "optim.lr=0.0003",
-                f"train.batch_tokens={batch}",
-                f"train.cuda_graphs={graphs}",
-            ]
-            figures = ours(folder / f"{dim}-{graphs}", args.steps, *words)
-            if not graphs:
-                shape = [layers, width, 8, 4 * width, batch, SKIP, args.steps]
-                output = run_together([sys.executable, "-m", "tools.bench.plain_loop", corpus, *shape], threads=None)[
-                    1
-                ][0]
-                plain = json.loads(output.splitlines()[-1])["tokens_per_second"]
-            report(
-                f"{layers} x {width}, {batch} tokens",
-                graphs=graphs,
-                against_plain=figures["tokens_per_second"] / plain,
-                **figures,
-            )
-        corpus = made_up_corpus(folder / "words.h5", 200_002 // shrink**2)
-        words = [f"data.train={corpus}", f"data.dev={corpus}", f"train.batch_tokens={8192 // shrink**2}"]
-        words += [f"model.layers={96 // shrink**2 or 1}", "train.activation_checkpointing=true", "data.epoch_split=1"]
-        figures = ours(folder / "deep", args.steps, ROOT / "configs/librispeech-word-96x512.yaml", *words)
-        report("the 2019 word model", minutes_for_85m_tokens=85e6 / 60 / figures["tokens_per_second"], **figures)
+        bench = Bench(folder, args.steps, shrink=16 if args.rehearse else 1)
+        report(args.case, **getattr(bench, args.case)())
 
 
 if __name__ == "__main__":

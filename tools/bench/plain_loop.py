@@ -1,6 +1,6 @@
 """The baseline that a user would write: nn.TransformerEncoder, eager, on length-sorted padded batches.
 
-usage: plain_loop.py CORPUS.h5 LAYERS DIM HEADS FFN_DIM BATCH_TOKENS SKIPPED_STEPS STEPS
+usage: plain_loop.py CORPUS.h5 fp32|bf16|fp16 LAYERS DIM HEADS FFN_DIM BATCH_TOKENS SKIPPED_STEPS STEPS
 """
 
 import json
@@ -32,7 +32,10 @@ def batches(corpus: Corpus, size: int) -> list[list[torch.Tensor]]:
 
 
 def main() -> None:
-    corpus, (layers, dim, heads, ffn_dim, size, skip, steps) = Corpus(sys.argv[1]), map(int, sys.argv[2:])
+    _, path, precision, *numbers = sys.argv
+    corpus = Corpus(path)
+    layers, dim, heads, ffn_dim, size, skip, steps = map(int, numbers)
+    dtype = torch.float16 if precision == "fp16" else torch.bfloat16
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     embedding = nn.Embedding(corpus.tokenizer.ids.size, dim, device=device)
     nn.init.normal_(embedding.weight, std=0.02)
@@ -46,7 +49,7 @@ def main() -> None:
         ids = nn.utils.rnn.pad_sequence(batch, batch_first=True, padding_value=-1).to(device)
         inputs, targets = ids[:, :-1].clamp(min=0), ids[:, 1:]
         mask = nn.Transformer.generate_square_subsequent_mask(inputs.shape[1], device=device)
-        with torch.autocast(device.type, torch.bfloat16, enabled=device.type == "cuda"):
+        with torch.autocast(device.type, dtype, enabled=precision != "fp32"):
             hidden = encoder(embedding(inputs) * dim**0.5 + positions[: inputs.shape[1]], mask, is_causal=True)
             loss = F.cross_entropy(F.linear(hidden, embedding.weight).flatten(0, 1), targets.flatten(), ignore_index=-1)
         optimizer.zero_grad()

@@ -1,117 +1,138 @@
-"""Training speed on CPU cores: against a plain loop and RETURNN on one, and two Horovod ranks against two lone jobs.
+"""Training speed on CPU cores with the default architecture: against other trainers, and two ranks against one.
 
 example: python -m tools.bench.speed train.h5
 """
 
-import json
-import re
 import sys
 import time
 from collections import defaultdict
+from dataclasses import dataclass
 from pathlib import Path
 
-import h5py
-import numpy as np
 import torch
 
-from hvdlm.checkpoint import store
-from hvdlm.checkpoint.models import load_model
+from hvdlm import overrides
 from hvdlm.data.corpus import Corpus
+from hvdlm.model.transformer import outline
+from hvdlm.training.arithmetic import cpu_has_bf16
+from tools.bench.baselines import BATCH_TOKENS, figures_in, our_shape, plain_command, returnn_command
 from tools.bench.common import (
     HOROVODRUN,
     TRAIN,
+    cpu_name,
     parser,
     pinned,
     ratio,
     report,
-    returnn_python,
     run_together,
     scratch,
     spread,
     steady,
 )
 
-SKIP = 5
-LLAMA = ["model.layers=4", "model.dim=128", "model.ffn_dim=344", "model.tie_embeddings=true", "model.qk_norm=false"]
-#: The baselines' own shape.
-CLASSIC = ["model.ffn_dim=512", "model.activation=relu", "model.norm=layer", "model.position=sinusoidal"]
+ADAMW = "optim.name=adamw"
+#: By width: the steps that are left out of the timing, and all steps.
+STEPS = {128: (4, 24), 512: (2, 6)}
+RATIOS = [
+    ("default", "plain"),
+    ("default", "returnn"),
+    ("default", "older"),
+    ("adamw", "plain"),
+    ("adamw", "returnn"),
+    ("adamw", "product rate"),
+    ("two ranks", "default"),
+    ("two ranks, twice the batch", "two lone jobs"),
+]
 
 
-def product_rate() -> float:
-    """FLOP/s of a float32 product of the model's shape, on one core."""
+def product_rate(width: int, dtype: torch.dtype) -> float:
+    """FLOP/s of a product of the model's shape, on one core."""
     torch.set_num_threads(1)
-    x, weight, out = torch.randn(2048, 128), torch.randn(128, 512), torch.empty(2048, 512)
-    start = time.perf_counter()
-    for _ in range(300):
+    x, weight = torch.randn(BATCH_TOKENS, width).to(dtype), torch.randn(width, 4 * width).to(dtype)
+    out = x @ weight
+    start, repeats = time.perf_counter(), 0
+    while time.perf_counter() - start < 1:
         torch.mm(x, weight, out=out)
-    return 300 * 2 * x.numel() * 512 / (time.perf_counter() - start)
+        repeats += 1
+    return repeats * 2 * x.numel() * 4 * width / (time.perf_counter() - start)
 
 
-def baseline(command: list[object]) -> dict[str, float]:
-    found = re.search(r'\{"tokens_per_second.*\}', run_together([*pinned(0), *command])[1][0])
-    assert found
-    return json.loads(found[0])
+@dataclass(frozen=True)
+class Round:
+    """Each method gives tokens a second."""
 
+    corpus: Path
+    width: int
+    folder: Path
 
-def returnn_command(corpus: Corpus, folder: Path, steps: int) -> list[object]:
-    count = int(np.searchsorted(corpus.offsets, 2048 * (steps + 3)))
-    with h5py.File(folder / "train.hdf", "w") as file:
-        lengths = np.diff(corpus.offsets[: count + 1])
-        file["seqLengths"] = lengths[:, None].astype(np.int32)
-        file["seqTags"] = np.array([f"{i}" for i in range(count)], "S8")
-        file["targets/data/classes"] = corpus.tokens[: lengths.sum()].astype(np.int32)
-        file["targets/labels/classes"] = np.array([f"{i}" for i in range(corpus.tokenizer.ids.size)], "S8")
-        file.create_group("targets/size").attrs["classes"] = [corpus.tokenizer.ids.size, 1]
-    values = {"hdf": str(folder / "train.hdf"), "model": str(folder / "model"), "vocab": corpus.tokenizer.ids.size}
-    head = "".join(f"{name} = {value!r}\n" for name, value in {**values, "skip": SKIP, "steps": steps}.items())
-    (folder / "config.py").write_text("#!rnn.py\n" + head + Path(__file__).with_name("returnn.config").read_text())
-    return [returnn_python(), "-m", "returnn", folder / "config.py"]
+    def ours(self, launchers: dict[str, list[str]], *words: str) -> float:
+        """Of some runs at once, by name, summed."""
+        skip, steps = STEPS[self.width]
+        common = [*our_shape(self.width), f"data.train={self.corpus}", f"train.stop_after_steps={steps}"]
+        common += [f"log.every_steps={skip}", "log.tensorboard=false", *words]
+        run_together(*([*start, *common, f"run_dir={self.folder / name}"] for name, start in launchers.items()))
+        return sum(steady(self.folder / name, skip) for name in launchers)
+
+    def baseline(self, name: str) -> float:
+        """In the better of the precisions that this CPU has."""
+        speeds = []
+        for precision in ["fp32", "bf16"] if cpu_has_bf16() else ["fp32"]:
+            if name == "plain":
+                command = plain_command(self.corpus, self.width, precision, *STEPS[self.width])
+            else:
+                skip, steps = STEPS[self.width]
+                command = returnn_command(
+                    self.folder / precision, Corpus(self.corpus), self.width, precision, skip, steps + 1
+                )
+            _, (output,) = run_together([*pinned(0), *command])
+            speeds.append(figures_in(output)["tokens_per_second"])
+        return max(speeds)
+
+    def limit(self, run: str) -> float:
+        """If a step were only its matrix products, in the precision that the run used."""
+        dtype = torch.bfloat16 if "bfloat16" in (self.folder / run / "train.log").read_text() else torch.float32
+        config = overrides.build(overrides.from_words(our_shape(self.width)))
+        model = outline(config.model, Corpus(self.corpus).tokenizer.ids.size)
+        return product_rate(self.width, dtype) / model.flops_per_token
+
+    def measure(self, older: Path | None) -> dict[str, float]:
+        """Those that are compared run next to each other."""
+        alone, pair = [*pinned(0), *TRAIN], [*HOROVODRUN, "2", *TRAIN]
+        speeds = {"two ranks": self.ours({"pair": pair}), "default": self.ours({"default": alone})}
+        if older:
+            speeds["older"] = self.ours({"older": ["env", "--chdir", str(older), *alone]})
+        speeds["returnn"] = self.baseline("returnn")
+        speeds["adamw"] = self.ours({"adamw": alone}, ADAMW)
+        speeds["product rate"] = self.limit("adamw")
+        speeds["plain"] = self.baseline("plain")
+        if self.width == 128:
+            speeds["two lone jobs"] = self.ours({"first": TRAIN, "second": TRAIN}, ADAMW)
+            speeds["two ranks, twice the batch"] = self.ours(
+                {"both": pair}, ADAMW, f"train.batch_tokens={2 * BATCH_TOKENS}"
+            )
+        return speeds
 
 
 def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("corpus", type=Path)
-    flags.add_argument("--rounds", type=int, default=5)
-    flags.add_argument("--steps", type=int, default=40)
+    flags.add_argument("--rounds", type=int, default=3)
+    flags.add_argument("--widths", type=int, nargs="+", choices=STEPS, default=list(STEPS))
+    flags.add_argument("--older", type=Path, metavar="CHECKOUT", help="also time that version of hvdlm")
     args = flags.parse_args()
-    words = [*LLAMA, f"data.train={args.corpus}", "optim.name=adamw", "optim.lr=0.001", f"log.every_steps={SKIP}"]
-    words += [f"train.stop_after_steps={args.steps}", "log.tensorboard=false"]
-    plain = [sys.executable, "-m", "tools.bench.plain_loop", args.corpus, 4, 128, 4, 512, 2048, SKIP, args.steps]
-    speeds, parameters, waiting = defaultdict(list), {}, []
-    for _ in range(args.rounds):
-        with scratch() as folder:
-            alone, first, second, pair = ([*TRAIN, *words, *CLASSIC, f"run_dir={folder / name}"] for name in "abcd")
-            before = product_rate()
-            run_together([*pinned(0), *alone])
-            model = load_model(store.find(folder / "a"))
-            speeds["limit"].append((before + product_rate()) / 2 / model.flops_per_token)
-            speeds["hvdlm"].append(steady(folder / "a", SKIP))
-            parameters["hvdlm"], padding = model.parameter_count, steady(folder / "a", SKIP, "padding_share")
-            for name, command in [
-                ("plain", plain),
-                ("returnn", returnn_command(Corpus(args.corpus), folder, args.steps)),
-            ]:
-                result = baseline(command)
-                speeds[name].append(result["tokens_per_second"])
-                parameters[name] = int(result["parameters"])
-            run_together([*pinned(0), *TRAIN, *words, f"run_dir={folder / 'e'}"])
-            speeds["llama"].append(steady(folder / "e", SKIP))
-            run_together(first, second)
-            speeds["two lone jobs"].append(steady(folder / "b", SKIP) + steady(folder / "c", SKIP))
-            run_together([*HOROVODRUN, 2, *pair, "train.batch_tokens=4096"])
-            speeds["two ranks"].append(steady(folder / "d", SKIP))
-            waiting.append(steady(folder / "d", SKIP, "wait_share"))
-    report("tokens a second", **{name: spread(values) for name, values in speeds.items()})
-    report(
-        "one core, against", **{name: ratio(speeds["hvdlm"], speeds[name]) for name in ("plain", "returnn", "limit")}
-    )
-    report("the Llama shape against the plain loop", **ratio(speeds["llama"], speeds["plain"]))
-    report(
-        "two ranks against two lone jobs",
-        **ratio(speeds["two ranks"], speeds["two lone jobs"]),
-        waiting=spread(waiting),
-    )
-    report("model", parameters=parameters, padding_share=padding)
+    report("cpu", model=cpu_name(), bf16=cpu_has_bf16())
+    for width in args.widths:
+        speeds = defaultdict(list)
+        for _ in range(args.rounds):
+            with scratch() as folder:
+                found = Round(args.corpus.absolute(), width, folder).measure(args.older)
+            print({name: round(speed) for name, speed in found.items()}, file=sys.stderr)
+            for name, speed in found.items():
+                speeds[name].append(speed)
+        report(f"width {width}: tokens a second", **{name: spread(values) for name, values in speeds.items()})
+        for ours, theirs in RATIOS:
+            if theirs in speeds:
+                report(f"width {width}: {ours} against {theirs}", **ratio(speeds[ours], speeds[theirs]))
 
 
 if __name__ == "__main__":

@@ -17,25 +17,27 @@ class Group(NamedTuple):
     height: int
     width: int
 
-
-def group_slack(device: torch.device) -> int:
-    """The tokens of padding that cost about as much as another call."""
-    return 48 if device.type == "cpu" else 2048
+    @staticmethod
+    def widths(groups: list["Group"]) -> Lengths:
+        """Of each of their rows."""
+        widths = np.array([group.width for group in groups], np.int64)
+        return widths.repeat(np.array([group.height for group in groups], np.int64))
 
 
 @dataclass(frozen=True)
-class Grouped:
+class Layout:
+    """The way from packed rows to the places of some groups, and back."""
+
     groups: list[Group]
     #: The packed row for each padded place, and a padded place for each packed row.
     padded: Tensor
     packed: Tensor
 
     @classmethod
-    def plan(cls, lengths: Lengths, slack: int, rows: Lengths | None = None) -> "Grouped":
-        """`rows` maps each token of each sequence to its packed row. Sequences may share rows, but not in training."""
-        order = np.argsort(-lengths, kind="stable")
-        groups = _cut(lengths[order], slack)
-        widths = np.repeat([group.width for group in groups], [group.height for group in groups])
+    def plan(
+        cls, lengths: Lengths, order: Lengths, widths: Lengths, groups: list[Group], rows: Lengths | None = None
+    ) -> "Layout":
+        """The sequences are laid end to end in `order`, each padded to its width."""
         sequence = np.repeat(order, widths)
         position = positions_of(widths)
         real = position < lengths[sequence]
@@ -46,21 +48,48 @@ class Grouped:
         packed[padded[real]] = np.flatnonzero(real)
         return cls(groups, torch.from_numpy(padded), torch.from_numpy(packed))
 
-    def moved(self, move: Move) -> "Grouped":
+    def moved(self, move: Move) -> "Layout":
         return replace(self, padded=move(self.padded), packed=move(self.packed))
 
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
-        by_group = zip(self._spread(q), self._spread(k), self._spread(v), strict=True)
-        results = [attend(*group) for group in by_group]
-        return F.embedding(self.packed, torch.cat(results))
+    def spread(self, q: Tensor, k: Tensor, v: Tensor) -> list[tuple[Tensor, Tensor, Tensor]]:
+        """For each group, its q, k and v as [height, width, heads, head_dim]."""
+        return list(zip(self._spread(q), self._spread(k), self._spread(v), strict=True))
+
+    def collect(self, results: list[Tensor]) -> Tensor:
+        places = results[0] if len(results) == 1 else torch.cat(results)
+        return F.embedding(self.packed, places)
 
     def _spread(self, rows: Tensor) -> list[Tensor]:
         places = _Spread.apply(rows, self.padded, self.packed)
-        parts = places.split([group.height * group.width for group in self.groups])
+        sizes = [group.height * group.width for group in self.groups]
+        parts = [places] if len(sizes) == 1 else places.split(sizes)  # a split's derivative is a copy
         return [part.unflatten(0, group) for part, group in zip(parts, self.groups, strict=True)]
 
 
-def _cut(longest_first: Lengths, slack: int) -> list[Group]:
+@dataclass(frozen=True)
+class Grouped:
+    layout: Layout
+
+    @classmethod
+    def plan(cls, lengths: Lengths, slack: int, rows: Lengths | None = None) -> "Grouped":
+        """`rows` maps each token of each sequence to its packed row. Sequences may share rows, but not in training."""
+        order = np.argsort(-lengths, kind="stable")
+        groups = cut_groups(lengths[order], slack)
+        return cls(Layout.plan(lengths, order, Group.widths(groups), groups, rows))
+
+    def moved(self, move: Move) -> "Grouped":
+        return Grouped(self.layout.moved(move))
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
+        return self.layout.collect([attend(*group) for group in self.layout.spread(q, k, v)])
+
+
+def group_slack(device: torch.device) -> int:
+    """The tokens of padding that cost about as much as another call."""
+    return 48 if device.type == "cpu" else 2048
+
+
+def cut_groups(longest_first: Lengths, slack: int) -> list[Group]:
     """A group ends before its padding exceeds `slack` tokens."""
     groups = []
     while len(longest_first):

@@ -30,7 +30,24 @@ def norm_and_rotate(x: Tensor, weight: Tensor, epsilon: float, rotation: Tensor)
     """`rotate(rms_norm(x))`."""
     if in_place(x):
         return rotate(x.mul_(inverse_rms(x, epsilon)).mul_(weight), rotation)
+    if torch.compiler.is_compiling() and x.is_cuda:
+        return in_one_pass(x, weight, epsilon, rotation)
     return rotate(rms_norm(x, weight, epsilon), rotation)
+
+
+def in_one_pass(x: Tensor, weight: Tensor, epsilon: float, rotation: Tensor) -> Tensor:
+    """With no stack of its halves, so that the compiler makes one kernel of it, and one of its derivative.
+
+    Each channel is its own value times the cosine, plus or minus its partner's times the sine.
+    """
+    cos, sin = rotation.unbind(-1)
+    own_factor = torch.stack([cos, cos], -1).flatten(-2)
+    partner_factor = torch.stack([-sin, sin], -1).flatten(-2)
+    wide = x.float()
+    scale = (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+    weighted = wide * weight
+    partner = _pairs(weighted).flip(-1).flatten(-2)
+    return ((weighted * own_factor + partner * partner_factor) * scale).to(x.dtype)
 
 
 def _pairs(x: Tensor) -> Tensor:

@@ -1,9 +1,12 @@
 """The gated activation, from [tokens, 2 * ffn_dim] to [tokens, ffn_dim]. The gate's channels come first."""
 
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hvdlm.model.kernels.eager import in_place
+from hvdlm.model.kernels.eager import eager_on_cpu, in_place
 
 
 def plain_swiglu(x: Tensor) -> Tensor:
@@ -13,7 +16,31 @@ def plain_swiglu(x: Tensor) -> Tensor:
 
 def swiglu(x: Tensor) -> Tensor:
     """May overwrite `x`."""
-    if not in_place(x):
-        return plain_swiglu(x)
-    gate, value = x.chunk(2, -1)
-    return F.silu(gate, inplace=True).mul_(value)
+    if in_place(x):
+        gate, value = x.chunk(2, -1)
+        return F.silu(gate, inplace=True).mul_(value)
+    if eager_on_cpu(x):
+        return _Swiglu.apply(x)
+    return plain_swiglu(x)
+
+
+class _Swiglu(torch.autograd.Function):
+    """Writes both halves of the gradient into their place, where autograd would make and then join them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor) -> Tensor:
+        gate, value = x.chunk(2, -1)
+        opening = F.silu(gate)
+        ctx.save_for_backward(x, opening)
+        return opening * value
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        x, opening = ctx.saved_tensors
+        gate, value = x.chunk(2, -1)
+        result = torch.empty_like(x)
+        grad_gate, grad_value = result.chunk(2, -1)
+        torch.mul(grad, value, out=grad_gate)
+        torch.ops.aten.silu_backward(grad_gate, gate, grad_input=grad_gate)
+        torch.mul(grad, opening, out=grad_value)
+        return result

@@ -1,0 +1,83 @@
+"""Which rank updates which part of the weights.
+
+Weights are exchanged in buckets, each of which has a part for every rank. Collectives want equal parts, so the
+shorter ones are padded; and all wait for the slowest rank, so their work should be equal too.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+from hvdlm.optim.flat import ALIGNMENT, Piece, aligned
+
+#: The work of updating a weight that must stay whole, and 0 for one that may be cut anywhere.
+Cost = Callable[[Piece], float]
+
+_EVEN_ENOUGH = 1.05
+
+
+@dataclass(frozen=True)
+class Bucket:
+    weights: list[Piece]
+    #: The same elements, by the rank that updates them.
+    owned: list[list[Piece]]
+
+    @property
+    def size(self) -> int:
+        return sum(weight.size for weight in self.weights)
+
+    @property
+    def width(self) -> int:
+        """The length of each rank's part, with its padding."""
+        return aligned(max(sum(piece.size for piece in pieces) for pieces in self.owned))
+
+
+def plan_shards(weights: Sequence[Piece], ranks: int, cost: Cost, smallest: int) -> list[Bucket]:
+    """Runs of `weights`. Each grows until it has `smallest` elements and can be shared out evenly."""
+    buckets = []
+    work = [0.0] * ranks  # of the buckets so far
+    waiting: list[Piece] = []
+    for weight in weights:
+        waiting.append(weight)
+        is_last = weight is weights[-1]
+        if sum(piece.size for piece in waiting) < smallest and not is_last:
+            continue
+        bucket, work_after = _share_out(waiting, work, cost)
+        even_in_size = bucket.width * ranks <= _EVEN_ENOUGH * bucket.size
+        even_in_work = max(work_after) * ranks <= _EVEN_ENOUGH * sum(work_after)
+        if is_last or (even_in_size and even_in_work):
+            buckets.append(bucket)
+            work = work_after
+            waiting = []
+    return buckets
+
+
+def _share_out(weights: list[Piece], work_before: Sequence[float], cost: Cost) -> tuple[Bucket, list[float]]:
+    """Whole matrices go, costliest first, to the rank with the least work. The other weights fill the gaps."""
+    work = list(work_before)
+    owned: list[list[Piece]] = [[] for _ in work]
+    for matrix in sorted(filter(cost, weights), key=cost, reverse=True):
+        rank = work.index(min(work))
+        owned[rank].append(matrix)
+        work[rank] += cost(matrix)
+
+    loose = [weight for weight in weights if not cost(weight)]
+    sizes = [sum(piece.size for piece in pieces) for pieces in owned]
+    level = _level(sizes, sum(weight.size for weight in loose))
+    for pieces, size in zip(owned, sizes, strict=True):
+        room = level - size
+        while loose and room > 0:
+            piece = loose.pop(0)
+            cut = piece.start + aligned(room)
+            if cut < piece.stop:
+                loose.insert(0, replace(piece, start=cut))
+                piece = replace(piece, stop=cut)
+            pieces.append(piece)
+            room -= piece.size
+    return Bucket(weights, owned), work
+
+
+def _level(sizes: Sequence[int], amount: int) -> int:
+    """How high `amount` would stand, if it were poured over columns of these sizes."""
+    lowest_first = sorted(sizes)
+    levels = [(amount + sum(lowest_first[:count])) / count for count in range(1, len(sizes) + 1)]
+    return int(min(levels)) + ALIGNMENT

@@ -1,0 +1,83 @@
+"""The number formats that a rank trains in, and whether it compiles."""
+
+import logging
+from dataclasses import dataclass, replace
+
+import torch
+
+from hvdlm.cluster.communicator import Communicator
+from hvdlm.config import Config
+from hvdlm.errors import UserError
+from hvdlm.runs.state import CpuChoice
+
+log = logging.getLogger(__name__)
+
+_BY_NAME = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+#: In a narrower model, the products that bf16 speeds up are too small a part of a step to pay for the conversions.
+_BF16_FROM_WIDTH = 384
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    dtype: torch.dtype
+    compile: bool
+    #: These two are the same on all ranks, whose devices may differ.
+    scale_loss: bool = False
+    muon_dtype: torch.dtype = torch.float32
+
+    def __str__(self) -> str:
+        return str(self.dtype).removeprefix("torch.")
+
+
+@dataclass(frozen=True)
+class _Vote:
+    scale_loss: bool
+    muon_in_bf16: bool
+
+
+def cpu_has_bf16() -> bool:
+    """Without the instructions, torch emulates it tens of times more slowly."""
+    cpu = getattr(torch.cpu, "get_capabilities", dict)()
+    return torch.backends.mkldnn.is_available() and bool(cpu.get("avx512_bf16") or cpu.get("amx_bf16"))
+
+
+def choose_for_cpu(width: int, has_bf16: bool) -> CpuChoice:
+    """For a new run."""
+    bf16 = has_bf16 and width >= _BF16_FROM_WIDTH
+    return CpuChoice(bf16=bf16, compile=bf16)
+
+
+def choose_arithmetic(config: Config, device: torch.device, cpu: CpuChoice) -> Arithmetic:
+    """For one rank alone."""
+    setting, compiles = config.train.precision, config.train.compile
+    if device.type == "cuda":
+        muon_dtype = torch.bfloat16 if torch.cuda.get_device_capability(device) >= (8, 0) else torch.float32
+        dtype = _on_gpu(setting, device)
+        return Arithmetic(dtype, compiles is not False, dtype == torch.float16, muon_dtype)
+    if cpu.bf16 and not cpu_has_bf16():
+        log.warning("this run began on a CPU with bf16 instructions, which this one lacks, so `auto` means float32")
+        cpu = CpuChoice()
+    dtype = _BY_NAME.get(setting, torch.bfloat16 if cpu.bf16 else torch.float32)
+    fast_bf16 = cpu.bf16 and dtype == torch.bfloat16
+    compiles = cpu.compile and fast_bf16 if compiles is None else compiles
+    return Arithmetic(dtype, compiles, dtype == torch.float16, torch.bfloat16 if fast_bf16 else torch.float32)
+
+
+def agree_on_arithmetic(config: Config, device: torch.device, cpu: CpuChoice, comm: Communicator) -> Arithmetic:
+    """Gradients that are summed must share one scale, and weights that are replicated one way of updating."""
+    with comm.together():
+        mine = choose_arithmetic(config, device, cpu)
+    votes = comm.gather_records(_Vote(mine.scale_loss, mine.muon_dtype == torch.bfloat16), "arithmetic")
+    muon_dtype = torch.bfloat16 if all(vote.muon_in_bf16 for vote in votes) else torch.float32
+    return replace(mine, scale_loss=any(vote.scale_loss for vote in votes), muon_dtype=muon_dtype)
+
+
+def _on_gpu(setting: str, device: torch.device) -> torch.dtype:
+    capability = torch.cuda.get_device_capability(device)
+    if setting == "bf16" and capability < (8, 0):
+        raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16; set train.precision=auto")
+    if setting != "auto":
+        return _BY_NAME[setting]
+    if capability >= (8, 0):
+        return torch.bfloat16
+    return torch.float16 if capability >= (7, 0) else torch.float32

@@ -1,0 +1,50 @@
+import pytest
+import torch
+
+from hvdlm import overrides
+from hvdlm.training.arithmetic import Arithmetic, choose_arithmetic, choose_for_cpu
+
+FP32, BF16 = torch.float32, torch.bfloat16
+WIDE = ["model.dim=384", "train.compile=false", "run_dir=run", "train.batch_tokens=8", "data.dev=null"]
+
+
+@pytest.fixture
+def cpu(monkeypatch):
+    def has(**instructions):
+        monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: instructions)
+
+    return has
+
+
+@pytest.mark.parametrize(
+    ("has_bf16", "words", "expected"),
+    [
+        (True, "model.dim=512", Arithmetic(BF16, True, muon_dtype=BF16)),
+        (True, "model.dim=512 train.compile=false", Arithmetic(BF16, False, muon_dtype=BF16)),
+        (True, "model.dim=512 train.precision=fp32", Arithmetic(FP32, False)),
+        (True, "model.dim=128", Arithmetic(FP32, False)),
+        (False, "model.dim=512", Arithmetic(FP32, False)),
+        (False, "model.dim=512 train.precision=bf16 train.compile=true", Arithmetic(BF16, True)),
+    ],
+)
+def test_what_auto_means_on_a_cpu(cpu, has_bf16, words, expected):
+    cpu(avx512_bf16=has_bf16)
+    config = overrides.build(overrides.from_words(words.split()))
+    assert choose_arithmetic(config, torch.device("cpu"), choose_for_cpu(config.model.dim, has_bf16)) == expected
+
+
+def test_a_resume_keeps_float32_on_a_better_cpu(cli, data, cpu):
+    cpu()
+    assert "float32, not compiled" in cli("train", *data.words, *WIDE, "train.stop_after_steps=1").ok().err
+    cpu(amx_bf16=True)
+    assert "float32, not compiled" in cli("train", "run_dir=run", "train.stop_after_steps=2").ok().err
+
+
+def test_a_resume_keeps_bf16_unless_the_cpu_lacks_it(cli, data, cpu):
+    cpu(amx_bf16=True)
+    words = [*data.words, *WIDE, "model.head_dim=4"]
+    assert "bfloat16" in cli("train", *words, "train.stop_after_steps=1").ok().err
+    assert "bfloat16" in cli("train", "run_dir=run", "train.stop_after_steps=2").ok().err
+    cpu()
+    result = cli("train", "run_dir=run", "train.stop_after_steps=3").ok()
+    assert "this one lacks" in result.err and "float32, not compiled" in result.err
