@@ -3,6 +3,8 @@
 `x` is [tokens, heads, head_dim], and may be overwritten. `rotation` is [tokens, 1, head_dim / 2, 2]: cosines and sines.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 
@@ -36,18 +38,35 @@ def norm_and_rotate(x: Tensor, weight: Tensor, epsilon: float, rotation: Tensor)
 
 
 def in_one_pass(x: Tensor, weight: Tensor, epsilon: float, rotation: Tensor) -> Tensor:
-    """With no stack of its halves, so that the compiler makes one kernel of it, and one of its derivative.
+    return _InOnePass.apply(x, weight, epsilon, rotation)
 
-    Each channel is its own value times the cosine, plus or minus its partner's times the sine.
-    """
-    cos, sin = rotation.unbind(-1)
-    own_factor = torch.stack([cos, cos], -1).flatten(-2)
-    partner_factor = torch.stack([-sin, sin], -1).flatten(-2)
-    wide = x.float()
-    scale = (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
-    weighted = wide * weight
-    partner = _pairs(weighted).flip(-1).flatten(-2)
-    return ((weighted * own_factor + partner * partner_factor) * scale).to(x.dtype)
+
+class _InOnePass(torch.autograd.Function):
+    """Written so that the compiler makes one kernel of the forward pass, and keeps only a scale in float32."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, epsilon: float, rotation: Tensor) -> Tensor:
+        wide = x.float()
+        scale = (wide.square().mean(-1, keepdim=True) + epsilon).rsqrt()
+        ctx.save_for_backward(x, weight, scale, rotation)
+        return (_turned(wide * weight, rotation, 1) * scale).to(x.dtype)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        x, weight, scale, rotation = ctx.saved_tensors
+        unit = x.float() * scale
+        grad_normed = _turned(grad.float(), rotation, -1)
+        along = (grad_normed * weight * unit).mean(-1, keepdim=True)
+        grad_x = (grad_normed * weight - unit * along) * scale
+        return grad_x.to(x.dtype), (grad_normed * unit).sum((0, 1)), None, None
+
+
+def _turned(x: Tensor, rotation: Tensor, direction: int) -> Tensor:
+    """Each channel is its own value times the cosine, plus or minus its partner's times the sine."""
+    cos, sin = rotation.repeat_interleave(2, dim=-2).unbind(-1)
+    sign = direction * (torch.arange(x.shape[-1], device=x.device) % 2 * 2 - 1)
+    partner = _pairs(x).flip(-1).flatten(-2)
+    return x * cos + partner * sin * sign
 
 
 def _pairs(x: Tensor) -> Tensor:
