@@ -8,7 +8,7 @@ STAMP := $(VENV)/.installed-$(shell printf %s '$(TORCH) $(CC) $(CXX)' | cksum | 
 DEMO := runs/make-demo
 OUT ?= runs/bench
 
-.PHONY: install demo test test-cluster lint bench bench-sync check-gpu
+.PHONY: install demo test test-cluster lint bench bench-sync soak check-gpu
 
 install: $(STAMP)
 
@@ -64,6 +64,12 @@ endif
 # LINK=100mbit adds two hosts over a shaped link, and needs root.
 bench-sync: $(OUT)/dev.h5
 	python -m tools.bench.sync $(OUT)/train.h5 $(OUT)/dev.h5 $(OUT)/sync.jsonl --plot $(OUT)/sync.png $(if $(LINK),--link $(LINK))
+
+# Needs root, for the hosts of the elastic jobs.
+soak: install
+	python -m tools.soak --faults 54
+	python -m tools.soak_elastic horovod --faults 116
+	python -m tools.soak_elastic torchrun --faults 30
 
 check-gpu: install
 	python -m tools.check_gpu

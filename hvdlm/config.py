@@ -19,6 +19,10 @@ def _listed(value: Any) -> Any:
     return value if isinstance(value, list | tuple) else [value]
 
 
+def _weights(value: Any) -> Any:
+    return value if value == "auto" else _listed(value)
+
+
 def _sources(value: Any) -> Any:
     return [{"path": entry} if isinstance(entry, str) else entry for entry in _listed(value)]
 
@@ -176,22 +180,17 @@ class SyncConfig(Section):
     compress_bits: int | None = Field(
         default=None, ge=1, le=8, description="Send changes in 1, 2, 4 or 8 bits, with error feedback; for param."
     )
-    rank_weights: Annotated[list[Annotated[float, Field(gt=0)]], BeforeValidator(_listed)] = Field(
-        default=[], description="Each rank's relative share of a step, such as [3, 1]. None: equal."
+    rank_weights: Annotated[list[Annotated[float, Field(gt=0)]] | Literal["auto"], BeforeValidator(_weights)] = Field(
+        default=[], description="Each rank's relative share of a step, such as [3, 1]. None: equal. auto: by speed."
     )
     timeout_seconds: float = Field(
         default=1800, ge=1, le=1e6, description="How long to wait for an absent or frozen rank."
     )
 
-    def weights_for(self, ranks: int) -> list[float]:
-        weights = self.rank_weights or [1.0] * ranks
-        if len(weights) != ranks:
-            raise UserError(f"sync.rank_weights has {len(weights)} entries for {ranks} ranks; give one a rank")
-        return weights
-
 
 class CheckpointConfig(Section):
     every_minutes: float | None = Field(default=10, gt=0, description="Between checkpoints. null: by sub-epoch only.")
+    every_host: bool = Field(default=False, description="Each host keeps the checkpoints, in its own run_dir.")
     keep_last: int = Field(default=2, ge=1, description="Newest checkpoints kept.")
     keep_best: int = Field(default=1, ge=0, description="Checkpoints with the best dev perplexity kept.")
 

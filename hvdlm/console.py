@@ -1,10 +1,11 @@
 """Text for the terminal: the package's log on standard error, and tables."""
 
 import logging
+import os
 import sys
 import textwrap
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from tqdm import tqdm
 
@@ -14,9 +15,17 @@ COLUMNS = 80
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         if not getattr(record, "beside_bar", False):  # a progress bar says the same
-            with suppress(OSError):  # a closed terminal is no reason to lose a run
-                prefix = "warning: " if record.levelno == logging.WARNING else ""
-                tqdm.write(f"{prefix}{record.getMessage()}\n", file=sys.stderr, end="")
+            prefix = "warning: " if record.levelno == logging.WARNING else ""
+            say(prefix + record.getMessage())
+
+
+def say(line: str) -> None:
+    """On standard error. A closed pipe or terminal is no reason to lose a run, nor to change its exit status."""
+    try:
+        tqdm.write(f"{line}\n", file=sys.stderr, end="")
+        sys.stderr.flush()
+    except OSError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
 @contextmanager

@@ -142,7 +142,7 @@ def build(settings: Mapping[str, Any]) -> Config:
         return Config.model_validate(tree)
     except ValidationError as error:
         first = error.errors()[0]
-        key = ".".join(map(str, first["loc"]))
+        key = ".".join(str(part) for part in first["loc"] if "[" not in str(part))  # without a union's branch
         problem = first["msg"].replace("Input should", "it should").partition(", unable to")[0]
         if first["type"] in ("extra_forbidden", "missing", "model_type"):
             problem = "an entry should be a path or {path: ..., weight: ...}"

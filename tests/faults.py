@@ -13,7 +13,8 @@ from contextlib import contextmanager
 import torch
 
 from hvdlm.checkpoint import format
-from hvdlm.data import batches
+from hvdlm.data import batches, readahead
+from hvdlm.data.corpus import Corpus
 from hvdlm.training import start
 from hvdlm.training.backprop import Backprop
 from hvdlm.training.trainer import Trainer
@@ -31,6 +32,39 @@ def nan(first, last):
 
 def slow(at, seconds):
     _before_pass(lambda number, scale: time.sleep(seconds * (number == at)) or scale)
+
+
+def slow_until(path):
+    """So that a short run cannot end before a test has done its part."""
+    _before_pass(lambda number, scale: time.sleep(0 if os.path.exists(path) else 0.1) or scale)
+
+
+def slow_by_token(seconds):
+    original = Backprop.__call__
+    Backprop.__call__ = lambda self, packed, scale: time.sleep(seconds * len(packed)) or original(self, packed, scale)
+
+
+def slow_check(seconds):
+    """As for a large corpus."""
+    original = Corpus.verify
+    readahead._AT_ONCE = 0
+    Corpus.verify = lambda self: time.sleep(seconds) or original(self)
+
+
+def _die(*arguments):
+    os.kill(os.getpid(), signal.SIGKILL)
+
+
+def killed_in_pass(at):
+    _before_pass(lambda number, scale: _die() if number == at else scale)
+
+
+def killed_while_starting():
+    Backprop.__init__ = _die
+
+
+def killed_in_evaluation():
+    Corpus.blocks = _die
 
 
 def huge_allocation():
@@ -100,8 +134,9 @@ def read_trace(path):
     return [note["starts"] for note in notes if "starts" in note], [note for note in notes if "step" in note]
 
 
-if __name__ == "__main__":  # a traced rank under horovodrun
+if __name__ == "__main__":  # a rank under a launcher: FUNCTION [ARGUMENT ...] -- WORD ...
     from hvdlm.cli.train import main
 
-    trace(f"trace{os.environ['HOROVOD_RANK']}")
-    sys.exit(main())
+    name, *arguments = sys.argv[1 : sys.argv.index("--")]
+    globals()[name](*(argument.format(rank=os.environ.get("HOROVOD_RANK")) for argument in arguments))
+    sys.exit(main(sys.argv[sys.argv.index("--") + 1 :]))

@@ -1,4 +1,4 @@
-"""Two test hosts on one machine: network namespaces joined by a link of their own. Needs root and iproute2.
+"""Test hosts on one machine: network namespaces joined by a switch of their own. Needs root and iproute2.
 
 Like Debian desktops, their names resolve to 127.0.1.1 at home, and a Docker-like bridge is their first interface.
 
@@ -11,7 +11,7 @@ import subprocess
 import tempfile
 import uuid
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -37,26 +37,37 @@ def _ip(line: str) -> None:
 
 
 @contextmanager
-def two_hosts(rate: str | None = None) -> Iterator[tuple[Host, Host]]:
-    """`rate` shapes each direction, in tc's units, such as 100mbit. The hosts can reach nothing else."""
+def some_hosts(count: int, rate: str | None = None) -> Iterator[list[Host]]:
+    """`rate` shapes what each sends, in tc's units, such as 100mbit. The hosts can reach nothing but each other."""
     with ExitStack() as stack:
-        folder, tag = Path(stack.enter_context(tempfile.TemporaryDirectory())), uuid.uuid4().hex[:8]
-        first, second = (Host(f"n{i}", f"hvdlm-{tag}-{i}", f"10.77.0.{i}", folder / f"hosts{i}") for i in (1, 2))
-        for host, other in [(first, second), (second, first)]:
-            host.hosts_file.write_text(f"127.0.0.1 localhost\n127.0.1.1 {host.name}\n{other.address} {other.name}\n")
-            _ip(f"netns add {host.namespace}")
-            stack.callback(_ip, f"netns delete {host.namespace}")
-            _ip(f"-n {host.namespace} link add docker0 type bridge")
-            _ip(f"-n {host.namespace} address add 172.17.0.1/16 dev docker0")
-        _ip(f"-n {first.namespace} link add {INTERFACE} type veth peer name {INTERFACE} netns {second.namespace}")
-        for host in (first, second):
-            _ip(f"-n {host.namespace} address add {host.address}/24 dev {INTERFACE}")
-            for interface in ("lo", "docker0", INTERFACE):
-                _ip(f"-n {host.namespace} link set {interface} up")
-            if rate:
-                shape = f"tc qdisc add dev {INTERFACE} root tbf rate {rate} burst 32kb latency 50ms"
-                _ip(f"netns exec {host.namespace} {shape}")
-        yield first, second
+        folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
+        switch = f"hvdlm-{uuid.uuid4().hex[:8]}"
+        hosts = [Host(f"n{i}", f"{switch}-{i}", f"10.77.0.{i}", folder / f"hosts{i}") for i in range(1, count + 1)]
+        for namespace in [switch, *(host.namespace for host in hosts)]:
+            _ip(f"netns add {namespace}")
+            stack.callback(_ip, f"netns delete {namespace}")
+        _ip(f"-n {switch} link add switch up type bridge")
+        for host in hosts:
+            others = "".join(f"{other.address} {other.name}\n" for other in hosts if other != host)
+            host.hosts_file.write_text(f"127.0.0.1 localhost\n127.0.1.1 {host.name}\n{others}")
+            _connect(host, switch, rate)
+        yield hosts
+
+
+def _connect(host: Host, switch: str, rate: str | None) -> None:
+    _ip(f"-n {host.namespace} link add docker0 type bridge")
+    _ip(f"-n {host.namespace} address add 172.17.0.1/16 dev docker0")
+    _ip(f"-n {host.namespace} link add {INTERFACE} type veth peer name {host.name} netns {switch}")
+    _ip(f"-n {switch} link set dev {host.name} master switch up")
+    _ip(f"-n {host.namespace} address add {host.address}/24 dev {INTERFACE}")
+    for interface in ("lo", "docker0", INTERFACE):
+        _ip(f"-n {host.namespace} link set {interface} up")
+    if rate:
+        _ip(f"netns exec {host.namespace} tc qdisc add dev {INTERFACE} root tbf rate {rate} burst 32kb latency 50ms")
+
+
+def two_hosts(rate: str | None = None) -> AbstractContextManager[list[Host]]:
+    return some_hosts(2, rate)
 
 
 def main() -> None:

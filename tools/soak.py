@@ -34,7 +34,8 @@ MODES = [
     *(("horovod", "sharded"), ("torch", "param"), ("torch", "sharded")),
     *(("horovod", "grad"), ("torch", "grad"), ("horovod", "param")),
 ]
-FAULTS = ["kill", "freeze", "kill all", "SIGTERM", "SIGINT", "SIGUSR1", "SIGTERM to launcher", "STOP file"]
+FAULTS = ["kill", "freeze", "kill all", "SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP", "SIGTERM to launcher", "STOP file"]
+_TRAINERS = {"hvdlm.train", "tests.faults"}
 SETTINGS = [
     *("model.layers=1", "model.dim=32", "model.heads=2", "model.ffn_dim=64", "train.batch_tokens=512"),
     *("optim.name=adamw", "optim.lr=0.003", "sync.sync_step=5", f"data.epoch_split={SPLIT}", "log.every_steps=1"),
@@ -47,7 +48,7 @@ def workers(launcher: int) -> list[psutil.Process]:
     found = []
     for process in psutil.Process(launcher).children(recursive=True):
         with suppress(psutil.Error):
-            if "python" in process.name() and "hvdlm.train" in process.cmdline() and not process.children():
+            if "python" in process.name() and _TRAINERS & set(process.cmdline()) and not process.children():
                 found.append(process)
     return found
 
@@ -131,7 +132,10 @@ class Soak:
         words = [f"run_dir={run}", SYNCS[sync]]
         while not self.attempt(engine, run, words, self.faults.total() < until):
             pass
-        records = [record for record in metrics.read(run) if record["event"] == "sub_epoch"]
+        return self.check([record for record in metrics.read(run) if record["event"] == "sub_epoch"])
+
+    def check(self, records: list[metrics.Record]) -> float:
+        """A finished run's sub-epoch records. Returns its dev perplexity."""
         expected = list(itertools.product(range(1, self.epochs + 1), range(1, SPLIT + 1)))
         self.require([(r["epoch"], r["sub_epoch"]) for r in records] == expected, "not one record a sub-epoch")
         for first in range(0, len(records), SPLIT):

@@ -2,8 +2,10 @@
 
 import hashlib
 import json
+import os
+import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -41,6 +43,11 @@ class Contents:
     dev_ppl: float | None = None
     run: dict[str, Any] | None = None
     training: Mapping[str, "Tensor"] | None = None
+
+    def on_cpu(self) -> "Contents":
+        weights = {name: tensor.cpu() for name, tensor in self.weights.items()}
+        training = self.training and {name: tensor.cpu() for name, tensor in self.training.items()}
+        return replace(self, weights=weights, training=training)
 
 
 def write(path: Path, contents: Contents) -> None:
@@ -85,7 +92,8 @@ class Checkpoint:
 
     def __init__(self, path: Path) -> None:
         self.path = path
-        self._verified: set[str] = set()
+        #: The files that were verified. They stay open, so a running job may prune them meanwhile.
+        self._open: dict[str, Path] = {}
         try:
             manifest = json.loads((path / MANIFEST).read_bytes())
         except (FileNotFoundError, ValueError) as error:
@@ -112,17 +120,23 @@ class Checkpoint:
         return overrides.build(self.settings)
 
     def verify(self, *names: str) -> None:
-        for name in set(names or self._manifest["files"]) - self._verified:
-            if not (self.path / name).is_file() or files.sha256(self.path / name) != self._manifest["files"].get(name):
-                raise Damaged(self.path, f"{name} is missing or fails its checksum")
-            self._verified.add(name)
+        for name in set(names or self._manifest["files"]) - self._open.keys():
+            try:
+                descriptor = os.open(self.path / name, os.O_RDONLY)
+            except FileNotFoundError as error:
+                raise Damaged(self.path, f"{name} is missing") from error
+            weakref.finalize(self, os.close, descriptor)
+            opened = Path(f"/proc/self/fd/{descriptor}")
+            if not opened.is_file() or files.sha256(opened) != self._manifest["files"].get(name):
+                raise Damaged(self.path, f"{name} fails its checksum")
+            self._open[name] = opened
 
     def tokenizer(self) -> Tokenizer:
         self.verify(TOKENIZER)
-        return loading.restore(self._manifest["tokenizer"], (self.path / TOKENIZER).read_bytes())
+        return loading.restore(self._manifest["tokenizer"], self._open[TOKENIZER].read_bytes())
 
     def tensors(self, name: str) -> dict[str, "Tensor"]:
         from safetensors.torch import load_file
 
         self.verify(name)
-        return load_file(self.path / name)
+        return load_file(self._open[name])

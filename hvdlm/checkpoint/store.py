@@ -3,12 +3,12 @@
 import logging
 import math
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
 from hvdlm import files
-from hvdlm.checkpoint.format import MANIFEST, TOKENIZER, WEIGHTS, Checkpoint, Damaged
+from hvdlm.checkpoint.format import MANIFEST, TOKENIZER, WEIGHTS, Checkpoint, Contents, Damaged, write
 from hvdlm.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -20,10 +20,14 @@ def path_for(run_dir: Path, step: int) -> Path:
     return run_dir / "checkpoints" / f"step-{step:09d}"
 
 
+def step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))
+
+
 def listed(run_dir: Path) -> list[Path]:
     """Newest first."""
     paths = [path for path in run_dir.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)]
-    return sorted(paths, key=lambda path: -int(path.name[5:]))
+    return sorted(paths, key=step_of, reverse=True)
 
 
 def _by_perplexity(paths: Iterable[Path]) -> list[Path]:
@@ -43,7 +47,8 @@ def _first_whole(paths: Iterable[Path], *parts: str) -> Checkpoint | None:
             checkpoint = Checkpoint(path)
             checkpoint.verify(*parts)
         except Damaged as error:
-            damage.append(error)
+            if path.exists():  # else a running job has pruned it
+                damage.append(error)
             continue
         for problem in damage:
             log.warning("%s; using %s instead", problem.cause, path.name)
@@ -53,9 +58,26 @@ def _first_whole(paths: Iterable[Path], *parts: str) -> Checkpoint | None:
     return None
 
 
+def _candidates(run_dir: Path, best_first: bool) -> Iterator[Path]:
+    """Each once. The listing is renewed after each, since a running job may have pruned one and added a better."""
+    tried: set[Path] = set()
+    while paths := [path for path in listed(run_dir) if path not in tried]:
+        choice, *_ = _by_perplexity(paths) + paths if best_first else paths
+        tried.add(choice)
+        yield choice
+
+
 def newest(run_dir: Path, *parts: str) -> Checkpoint | None:
     """The newest whose `parts` (by default all files) are whole."""
-    return _first_whole(listed(run_dir), *parts)
+    return _first_whole(_candidates(run_dir, best_first=False), *parts)
+
+
+def glimpse(run_dir: Path) -> Checkpoint | None:
+    """The newest whose manifest can be read. Its other files are not checked, and no problem is reported."""
+    for path in listed(run_dir):
+        with suppress(UserError, OSError):
+            return Checkpoint(path)
+    return None
 
 
 def find(model: str | Path) -> Checkpoint:
@@ -67,8 +89,8 @@ def find(model: str | Path) -> Checkpoint:
         return Checkpoint(path)
     if not path.exists():
         raise UserError(f"{model} does not exist; give a run directory or one of its checkpoints")
-    paths = listed(path.parent if path.name == "checkpoints" else path)
-    if checkpoint := _first_whole(dict.fromkeys([*_by_perplexity(paths), *paths]), WEIGHTS, TOKENIZER):
+    run_dir = path.parent if path.name == "checkpoints" else path
+    if checkpoint := _first_whole(_candidates(run_dir, best_first=True), WEIGHTS, TOKENIZER):
         return checkpoint
     if is_run(path):
         raise UserError(f"the run {model} has no checkpoint yet; wait for its first, or train it further")
@@ -87,9 +109,32 @@ def tidy(run_dir: Path, step: int) -> None:
     for leftover in [*run_dir.glob(f".*{files.PARTIAL}"), *run_dir.glob(f"checkpoints/.*{files.PARTIAL}")]:
         files.remove(leftover)
     for path in listed(run_dir):
-        if int(path.name[5:]) > step:
-            files.remove(aside := path.with_name(f"damaged-{path.name}"))
+        if step_of(path) > step:
+            aside = path.with_name(f"damaged-{path.name}")
+            files.remove(aside)
             path.rename(aside)
+
+
+def add(run_dir: Path, contents: Contents) -> None:
+    """A step may have a checkpoint already: a last one, from before the evaluation that this one has."""
+    path = path_for(run_dir, contents.step)
+    path.parent.mkdir(parents=True, exist_ok=True)
+    if not path.exists():
+        write(path, contents)
+    elif not _holds(path, contents):
+        new, old = files.partial_name(path), files.partial_name(path)
+        write(new, contents)
+        path.rename(old)
+        new.rename(path)
+        files.remove(old)
+
+
+def _holds(path: Path, contents: Contents) -> bool:
+    with suppress(Damaged):
+        checkpoint = Checkpoint(path)
+        checkpoint.verify()
+        return len((checkpoint.run or {}).get("records", [])) >= len((contents.run or {}).get("records", []))
+    return False
 
 
 def prune(run_dir: Path, keep_last: int, keep_best: int) -> None:

@@ -14,7 +14,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from hvdlm.cluster.launch import Launch, detect
-from hvdlm.console import COLUMNS, notes, table, wrapped
+from hvdlm.console import COLUMNS, notes, say, table, wrapped
 from hvdlm.errors import Error, UserError, from_os_error
 from hvdlm.files import json_line
 from hvdlm.scoring import PRECISIONS
@@ -115,10 +115,10 @@ def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[...,
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
             return 128 + signal.SIGPIPE
         except OSError as error:
-            print(f"error: {from_os_error(error)}", file=sys.stderr)
+            say(f"error: {from_os_error(error)}")
             return UserError.status
         except KeyboardInterrupt:
-            print("interrupted", file=sys.stderr)
+            say("interrupted")
             return 128 + signal.SIGINT
 
     return main
@@ -133,7 +133,7 @@ def _report(error: Error) -> None:
     if launch.size > 1:  # a launcher ends all ranks when the first one fails, and this one is ending anyway
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
     if launch.speaks or not error.shared:
-        print(f"error: {error}\n", end="", file=sys.stderr, flush=True)
+        say(f"error: {error}")
     else:
         time.sleep(2)  # for the rank that prints to get there
 

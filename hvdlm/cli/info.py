@@ -81,7 +81,7 @@ def _run(path: Path, vocab_size: int | None) -> Row:
         step = max((record["step"] for record in metrics.read(path)), default=0)
         model = _model(config, vocab_size or _vocab_size(config, path))
         return {"kind": "run", **model, "finished": False, "step": step}
-    config, done, best = newest.config, newest.run["position"]["sub_epoch"], store.find(path)
+    config, done, best = newest.config, len(newest.run["records"]), store.find(path)
     planned = config.train.epochs * config.data.epoch_split
     row = {"kind": "run", **_model(config, newest.vocab_size), "finished": done >= planned, "step": newest.step}
     row.update(sub_epochs_done=done, sub_epochs=planned, tokenizer=str(newest.tokenizer()))

@@ -9,6 +9,7 @@ from hvdlm import overrides
 from hvdlm.cli.common import Parser, import_torch, number
 from hvdlm.config import Config
 from hvdlm.errors import UserError
+from hvdlm.training.signals import ending_signals
 
 
 def add_launch_flags(parser: Parser) -> None:
@@ -18,14 +19,16 @@ def add_launch_flags(parser: Parser) -> None:
     add("--nodes", type=number(int, 1), metavar="N", help="hosts in the job, with --nproc")
     add("--node-rank", type=number(int, 0), metavar="R", help="this host's number, from 0")
     add("--master", metavar="HOST[:PORT]", help="the address of host 0")
+    parser.set_defaults(max_restarts=0)
 
 
 def parse_job(parser: Parser, argv: Sequence[str] | None) -> tuple[argparse.Namespace, overrides.Settings]:
     try:
         args = parser.parse_intermixed_args(argv)
-        if not args.nproc and (args.nodes or args.master or args.node_rank is not None):
-            raise UserError("--nodes, --node-rank and --master go with --nproc; add --nproc auto")
-        overrides.build(given := overrides.from_words(args.words))
+        if not args.nproc and (args.nodes or args.master or args.max_restarts or args.node_rank is not None):
+            raise UserError("--nodes, --node-rank, --master and --max-restarts go with --nproc; add --nproc auto")
+        given = overrides.from_words(args.words)
+        overrides.build(given)
     except UserError as error:
         error.shared = True
         raise
@@ -33,10 +36,16 @@ def parse_job(parser: Parser, argv: Sequence[str] | None) -> tuple[argparse.Name
 
 
 def spawn_ranks(
-    args: argparse.Namespace, module: str, flags: list[str], config: Config, status: Path | None = None
+    args: argparse.Namespace,
+    module: str,
+    flags: list[str],
+    config: Config,
+    status: Path | None = None,
+    error: Path | None = None,
 ) -> int:
     import_torch()
-    from hvdlm.cluster.spawn import Layout, spawn
+    from hvdlm.cluster.spawn import Layout, Outcomes, spawn
 
-    layout = Layout(args.nproc, args.nodes, args.node_rank, args.master)
-    return spawn(layout, [module, *args.words, *flags], status, os.environ, config.sync.timeout_seconds)
+    layout = Layout(args.nproc, args.nodes, args.node_rank, args.master, args.max_restarts)
+    command = [module, *args.words, *flags]
+    return spawn(layout, command, Outcomes(status, error), ending_signals(), os.environ, config.sync.timeout_seconds)

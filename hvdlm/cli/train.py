@@ -4,6 +4,7 @@ The same command runs alone and under horovodrun, torchrun, mpirun and srun. Set
 then the YAML file, then each key=value. With no data.train, a new run trains on a built-in corpus.
 """
 
+import argparse
 import os
 import signal
 import tempfile
@@ -13,10 +14,12 @@ from pathlib import Path
 import psutil
 
 from hvdlm import files, overrides
-from hvdlm.cli.common import Parser, command, import_torch
+from hvdlm.cli.common import Parser, command, import_torch, number
 from hvdlm.cli.launching import add_launch_flags, parse_job, spawn_ranks
-from hvdlm.cluster.launch import Launch, detect
+from hvdlm.cluster import retries
+from hvdlm.cluster.launch import detect
 from hvdlm.console import wrapped
+from hvdlm.errors import RunError
 from hvdlm.training.signals import Signals
 
 
@@ -27,8 +30,11 @@ def parser() -> Parser:
     example = "horovodrun -np 2 python -m hvdlm.train configs/small.yaml data.train=train.h5 run_dir=runs/small"
     result = Parser("hvdlm-train", __doc__, example, f"\n\nkeys, with their defaults:\n{keys}")
     add_launch_flags(result)
-    result.add_argument("--print-config", action="store_true", help="show the resulting config, and do not train")
-    result.add_argument("--status-file", type=Path, metavar="FILE", help="write why the job ended there, for scripts")
+    add = result.add_argument
+    add("--max-restarts", type=number(int, 0), metavar="K", help="with --nproc: start again after a rank is lost")
+    add("--print-config", action="store_true", help="show the resulting config, and do not train")
+    add("--status-file", type=Path, metavar="FILE", help="write why the job ended there, for scripts")
+    add("--error-file", type=Path, metavar="FILE", help="write an error there that a new start would only repeat")
     return result
 
 
@@ -40,22 +46,49 @@ def main(argv: Sequence[str] | None) -> int:
         if args.print_config:
             _print_config(given)
             return 0
-        launch = detect(os.environ) if not args.nproc else Launch()
-        if launch.size > 1:  # a launcher's late SIGTERM should neither fail a safe run nor cut off the last message
-            signals.ignored_afterwards.add(signal.SIGTERM)
-        tells = args.status_file and (launch.local_rank if launch.launcher == "torchrun" else launch.rank) == 0
-        if tells:
-            files.prepare_output(args.status_file, replace=True)
-            args.status_file.unlink(missing_ok=True)  # or a failure would leave an earlier job's word there
         if args.nproc:
-            with tempfile.TemporaryDirectory(prefix="hvdlm-") as folder:
-                status = args.status_file or Path(folder, "status")
-                return spawn_ranks(args, "hvdlm.train", [f"--status-file={status}"], overrides.build(given), status)
-        import_torch()
-        from hvdlm.training.start import train
+            return _start_ranks(args, given)
+        return _be_a_rank(args, given, signals)
 
-        ending = train(given, os.environ, signals, psutil.Process().create_time())
+
+def _clear(*paths: Path | None) -> None:
+    """Or a failure would leave an earlier job's word there."""
+    for path in filter(None, paths):
+        files.prepare_output(path, replace=True)
+        path.unlink(missing_ok=True)
+
+
+def _start_ranks(args: argparse.Namespace, given: overrides.Settings) -> int:
+    with tempfile.TemporaryDirectory(prefix="hvdlm-") as folder:
+        status = args.status_file or Path(folder, "status")
+        error = args.error_file or Path(folder, "error")
+        _clear(status, error)
+        flags = [f"--status-file={status}", f"--error-file={error}"]
+        return spawn_ranks(args, "hvdlm.train", flags, overrides.build(given), status, error)
+
+
+def _be_a_rank(args: argparse.Namespace, given: overrides.Settings, signals: Signals) -> int:
+    launch = detect(os.environ)
+    if launch.size > 1:  # a launcher's late SIGTERM should neither fail a safe run nor cut off the last message
+        signals.ignored_afterwards.add(signal.SIGTERM)
+    if launch.launcher == "torchrun":
+        signals.watch_parent()
+    once_a_host = launch.launcher == "torchrun" or launch.elastic
+    tells = (launch.local_rank if once_a_host else launch.rank) == 0
+    for_torchrun = retries.torchruns_file(os.environ)
+    retries.refuse_to_repeat(for_torchrun, os.environ)
     if tells:
+        _clear(args.status_file, args.error_file)
+
+    import_torch()
+    from hvdlm.training.start import train
+    from hvdlm.training.stopping import Ending
+
+    with retries.noting_final_errors(args.error_file, for_torchrun):
+        ending = train(given, os.environ, signals, psutil.Process().create_time())
+    if ending is Ending.HAND_OVER:
+        return RunError.status  # with 0, the launcher would end the whole job
+    if tells and args.status_file:
         files.write_text(args.status_file, ending.value + "\n")
     return 0
 

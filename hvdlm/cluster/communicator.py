@@ -26,6 +26,12 @@ class _Outcome:
     message: str = ""
 
 
+class RankLost(RunError):
+    def __init__(self, rank: int, cause: str, remedy: str) -> None:
+        self.cause = cause
+        super().__init__(f"rank {rank} stops: {cause}; {remedy}")
+
+
 class Communicator:
     """With no engine there is one rank, and every collective is the identity."""
 
@@ -43,11 +49,26 @@ class Communicator:
         self._stream_waits: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self._lost: str | None = None
         self._closing = threading.Event()
+        #: Set once the main thread needs no more reminding of a lost rank.
+        self._aware = threading.Event()
         self._heart: threading.Thread | None = None
 
     @property
     def backend(self) -> str:
         return self.engine.name if self.engine else "local"
+
+    @property
+    def queues_on_gpu(self) -> bool:
+        """Whether a GPU's stream waits for a collective, while the host goes on."""
+        return self.direct and self.backend == "torch"
+
+    def set_timeout(self, seconds: float) -> None:
+        if self.engine and seconds != self.timeout:
+            self.engine.set_timeout(seconds)
+        self.timeout = seconds
+
+    def hosts_changed(self) -> bool:
+        return bool(self.engine and self.engine.hosts_changed())
 
     def start_sum(self, tensor: Tensor, name: str) -> Pending:
         """Sum in place. Call the result to wait for it."""
@@ -142,7 +163,7 @@ class Communicator:
     def _finish(self, handle: Handle, tensor: Tensor, copy_back: bool) -> Tensor:
         start = time.perf_counter()
         with self._watching():
-            if tensor.is_cuda and self.direct and self.backend == "torch":  # the stream waits, not the host
+            if tensor.is_cuda and self.queues_on_gpu:
                 before, after = (torch.cuda.Event(enable_timing=True) for _ in range(2))
                 before.record()
                 result = handle.result()
@@ -161,16 +182,19 @@ class Communicator:
         except (RuntimeError, ValueError, TimeoutError) as error:  # Horovod raises ValueError once it has shut down
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            self._lost = self._lost or f"another rank died or lost its connection ({str(error).strip()[-120:]})"
+            detail = "" if "Horovod has been shut down" in str(error) else f" ({str(error).strip()[-120:]})"
+            self._lost = self._lost or f"another rank died or lost its connection{detail}"
+            self._aware.set()
             raise self.loss_error() from error
 
-    def loss_error(self) -> RunError:
-        return RunError(f"rank {self.rank} stops: {self._lost}; {self.remedy}")
+    def loss_error(self) -> RankLost:
+        return RankLost(self.rank, str(self._lost), self.remedy)
 
-    def start_heartbeat(self, abandon: Callable[[RunError], None]) -> None:
+    def start_heartbeat(self, abandon: Callable[[RunError], None], grace: float) -> None:
         """Tell a frozen rank from a slow one: a thread of a slow one still answers.
 
-        `abandon` is called if a rank is lost and the main thread does not notice, as inside a CUDA call.
+        `abandon` is called if a rank is lost and the main thread does not notice within `grace` seconds,
+        as inside a CUDA call.
         """
 
         def run() -> None:
@@ -180,26 +204,27 @@ class Communicator:
                 while closed < self.size:  # also the barrier that keeps a rank from leaving before the others
                     self._closing.wait(min(self.timeout / 10, 5.0))
                     beat = self.engine.beat(torch.tensor([int(self._closing.is_set())]))
-                    _poll(beat, lambda waited: waited < 0.6 * self.timeout, pause=0.01)
+                    _poll(beat, lambda waited: waited < 0.6 * self.timeout and not self._lost, pause=0.01)
                     closed = int(beat.result())
                 return
             except TimeoutError:
-                self._lost = f"another rank is frozen or cut off (sync.timeout_seconds={self.timeout:g})"
+                self._lost = self._lost or f"another rank is frozen or cut off (sync.timeout_seconds={self.timeout:g})"
             except (RuntimeError, ValueError):
                 self._lost = self._lost or "another rank died or lost its connection"
-            if not self._closing.wait(min(max(1.0, 0.2 * self.timeout), 30.0)):
+            if not self._aware.wait(grace):
                 abandon(self.loss_error())
 
         if self.engine:
             self._heart = threading.Thread(target=run, name="hvdlm-heartbeat", daemon=True)
             self._heart.start()
 
-    def close(self) -> bool:
+    def close(self, even_if_lost: bool = False) -> bool:
         """Wait for all ranks to get here, and release the engine. False if one was lost instead."""
+        self._aware.set()
         self._closing.set()
         if self._heart:
             self._heart.join()
-        if self.engine and not self._lost:
+        if self.engine and (even_if_lost or not self._lost):
             self.engine.close()
         return not self._lost
 

@@ -5,8 +5,9 @@ import logging
 import os
 import socket
 import sys
+import uuid
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from datetime import timedelta
 
@@ -14,12 +15,15 @@ import torch
 from torch.distributed import TCPStore
 
 from hvdlm.cluster import engines, gpus, hosts, network
-from hvdlm.cluster.communicator import Communicator, shared
+from hvdlm.cluster.communicator import Communicator, RankLost, shared
 from hvdlm.cluster.hosts import Member
 from hvdlm.cluster.launch import Launch, detect
+from hvdlm.console import say
 from hvdlm.errors import Error, RunError, UserError
 
 log = logging.getLogger(__name__)
+
+_GRACE = 30.0  # seconds
 
 
 @dataclass(frozen=True)
@@ -29,6 +33,20 @@ class Cluster:
     device: torch.device
     members: list[Member]
     threads: list[int]
+    #: Tells this job from others.
+    job: str
+
+    @property
+    def elastic(self) -> bool:
+        return self.launch.elastic
+
+    @property
+    def regroups(self) -> bool:
+        return self.launch.regroups
+
+    @property
+    def host_count(self) -> int:
+        return len({member.host for member in self.members})
 
     @property
     def launcher(self) -> str:
@@ -63,10 +81,12 @@ def connect(
     if device.type == "cuda":
         torch.cuda.set_device(device)  # before anything else makes a context on GPU 0
     try:
-        engine = engines.start(launch, backend, timeout) if launch.size > 1 else None
+        engine = engines.start(launch, backend, timeout) if launch.size > 1 or launch.regroups else None
     except UserError as error:
         error.shared = launch.launcher in ("horovodrun", "mpirun")  # these ranks share their software and settings
         raise
+    if engine:
+        launch = replace(launch, rank=engine.rank, size=engine.size)
     comm = Communicator(engine, launch.rank, launch.size, timeout)
     try:
         members = _gather_members(comm, device)
@@ -74,17 +94,21 @@ def connect(
             gpus.require_kernels(device)
         if engine:
             _choose_route(comm, launch, members, device, backend)
-        comm.start_heartbeat(_abandon)
+        comm.start_heartbeat(_abandon, grace=max(_GRACE, timeout) if launch.regroups else _GRACE)
         threads = comm.gather_json(hosts.thread_count(members, launch.rank, env), "threads")
         torch.set_num_threads(threads[launch.rank])
         hosts.keep_freed_memory()
-        yield Cluster(launch, comm, device, members, threads)
+        job = launch.job or comm.broadcast_json(uuid.uuid4().hex, "job")
+        yield Cluster(launch, comm, device, members, threads, job)
     except BaseException as error:
+        if isinstance(error, RankLost) and launch.regroups:
+            comm.close(even_if_lost=True)
+            raise
         status = error.status if isinstance(error, Error) else 1
         if comm.engine and not (isinstance(error, Error) and error.shared and comm.close()):
             atexit.register(_exit, status)
         raise
-    if not comm.close():
+    if not comm.close(even_if_lost=launch.regroups) and not launch.regroups:
         atexit.register(_exit, 0)  # all the work was done before the rank was lost
 
 
@@ -102,7 +126,10 @@ def _choose_route(
     assert comm.engine
     nccl = hosts.gpus_are_distinct(members)
     comm.direct = nccl and all(comm.gather_json(comm.engine.enable_gpu(device), "direct"))
-    if comm.backend == "horovod" and (backend == "torch" or (backend == "auto" and nccl and not comm.direct)):
+    if launch.regroups:  # torch's NCCL could not be left after a loss
+        if nccl and not comm.direct and comm.rank == 0:
+            log.warning("this Horovod has no NCCL, so an elastic job's tensors go through the host; see CUDA_HOME")
+    elif comm.backend == "horovod" and (backend == "torch" or (backend == "auto" and nccl and not comm.direct)):
         if backend == "auto" and comm.rank == 0:
             log.info("This Horovod has no NCCL, so the GPUs talk through torch's")
         _hand_over_to_torch(comm, launch)
@@ -124,19 +151,20 @@ def _hand_over_to_torch(comm: Communicator, launch: Launch) -> None:
         addresses = [address for address, name in network.interfaces().items() if name == comm.engine.interface]
         place = launch.master or next(iter(addresses), socket.gethostname()), store.port
     master, port = comm.broadcast_json(place, "master")
-    meeting = network.meet(replace(launch, master=master, port=port, attempt="horovod"), comm.timeout)
+    meeting = network.meet(replace(launch, master=master, port=port, store_is_served=True), comm.timeout)
     comm.engine.close()
     comm.engine = engines.TorchEngine(launch, comm.timeout, *meeting)
     comm.engine.server = store
 
 
 def _abandon(error: RunError) -> None:
-    print(f"error: {error}", file=sys.stderr)
+    say(f"error: {error}")
     _exit(error.status)
 
 
 def _exit(status: int) -> None:
     """Skip the engines' own exit handlers, which would wait for ranks that are gone."""
-    sys.stdout.flush()
-    sys.stderr.flush()
+    with suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
     os._exit(status)

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout, suppress
 from dataclasses import dataclass
 from datetime import timedelta
+from functools import cache
 from importlib.util import find_spec
 from io import StringIO
 from pathlib import Path
@@ -38,6 +39,14 @@ class Engine(Protocol):
 
     name: str
     interface: str
+    rank: int
+    size: int
+
+    def set_timeout(self, timeout: float) -> None:
+        """As far as that can still be changed."""
+
+    def hosts_changed(self) -> bool:
+        """Whether an elastic launcher has told this rank that hosts are to come or go."""
 
     def enable_gpu(self, device: torch.device) -> bool:
         """Carry CUDA tensors directly from now on, if that is possible."""
@@ -69,7 +78,9 @@ class TorchEngine:
     def __init__(self, launch: Launch, timeout: float, store: dist.Store, interface: str) -> None:
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, interface)
-        self.size, self.interface = launch.size, os.environ["GLOO_SOCKET_IFNAME"]
+        self.rank = launch.rank
+        self.size = launch.size
+        self.interface = os.environ["GLOO_SOCKET_IFNAME"]
         self._limit = timedelta(seconds=stall_limit(timeout))
         try:
             dist.init_process_group(
@@ -86,6 +97,14 @@ class TorchEngine:
         if dist.is_nccl_available():
             self._gpu = dist.new_group(backend="nccl", timeout=self._limit)
         return dist.is_nccl_available()
+
+    def set_timeout(self, timeout: float) -> None:
+        self._limit = timedelta(seconds=stall_limit(timeout))
+        for group in (self._cpu, self._gpu):
+            dist.distributed_c10d._set_pg_timeout(self._limit, group)
+
+    def hosts_changed(self) -> bool:
+        return False  # torchrun restarts its ranks instead
 
     def _group(self, tensor: Tensor) -> Any:
         return self._gpu if tensor.is_cuda else self._cpu
@@ -145,6 +164,24 @@ def _polite_threads() -> Iterator[None]:
             os.sched_setscheduler(0, before, os.sched_param(0))
 
 
+class _HostListener:
+    changed = False
+
+    def on_hosts_updated(self, timestamp: int, kind: int) -> None:
+        self.changed = True
+
+
+@cache
+def _host_listener() -> _HostListener:
+    """Horovod's own `State` would broadcast the news with pickle, and skip the sync after a removal."""
+    from horovod.common.elastic import notification_manager
+
+    listener = _HostListener()
+    notification_manager.register_listener(listener)
+    notification_manager.init()
+    return listener
+
+
 class HorovodEngine:
     name = "horovod"
 
@@ -162,9 +199,13 @@ class HorovodEngine:
             os.environ.setdefault(variable, str(value))
         self._hvd = hvd = import_horovod()
         self.interface = os.environ.get("HOROVOD_GLOO_IFACE", "chosen by MPI")
+        self._listener = _host_listener() if launch.regroups else _HostListener()
+        self._listener.changed = False
         with _polite_threads():
-            hvd.init()
-        if (hvd.rank(), hvd.size()) != (launch.rank, launch.size):
+            hvd.init()  # after a shutdown, an elastic launcher gives each rank its new place here
+        self.rank = hvd.rank()
+        self.size = hvd.size()
+        if not launch.regroups and (self.rank, self.size) != (launch.rank, launch.size):
             raise UserError(
                 f"{launch.launcher} started {launch.size} ranks, but Horovod sees {hvd.size()}; "
                 "run `hvdlm-install-horovod --force` with this launcher's mpicxx on PATH, or set sync.backend=torch"
@@ -172,6 +213,12 @@ class HorovodEngine:
 
     def enable_gpu(self, device: torch.device) -> bool:
         return bool(self._hvd.nccl_built())
+
+    def set_timeout(self, timeout: float) -> None:
+        """Horovod reads its limits once, at the start."""
+
+    def hosts_changed(self) -> bool:
+        return self._listener.changed
 
     def _handle(self, handle: int) -> Handle:
         # synchronize() alone would spin a core, and keep Python's signal handlers from running.
@@ -225,6 +272,8 @@ def import_horovod() -> Any:
 
 def start(launch: Launch, backend: str, timeout: float) -> Engine:
     """The engine that suits the launcher. Under horovodrun that is always Horovod, at least to begin with."""
+    if launch.regroups and backend == "torch":
+        raise UserError("sync.backend=torch cannot outlive a rank under horovodrun; leave it at auto, or use torchrun")
     if launch.launcher == "horovodrun" or (launch.launcher == "mpirun" and _horovod_over_mpi(launch, backend)):
         return HorovodEngine(launch, timeout)
     if backend == "horovod":

@@ -8,6 +8,7 @@ from hvdlm.errors import UserError
 VERSION = "0.28.1"
 #: Horovod, Gloo and Flatbuffers use these without including them, which works less with each GCC from 13 on.
 _FORGOTTEN_HEADERS = ("cstdint", "stdexcept", "string")
+_PROCESS_SET = "  assert(global_context.IsEnabled());\n"
 
 
 @dataclass(frozen=True)
@@ -15,19 +16,23 @@ class Edit:
     path: str
     old: str
     new: str
+    times: int = 1
 
     def apply(self, root: Path) -> None:
         text = (root / self.path).read_text(encoding="utf-8")
-        if (count := text.count(self.old)) != 1:
-            raise UserError(f"{self.path} holds {self.old!r} {count} times, not once; use Horovod {VERSION}'s source")
+        count = text.count(self.old)
+        if count != self.times:
+            raise UserError(f"{self.path} holds {self.old!r} {count} times; use Horovod {VERSION}'s source")
         (root / self.path).write_text(text.replace(self.old, self.new), encoding="utf-8")
 
 
 def edits(torch_version: str) -> list[Edit]:
+    return [*_for_building(torch_version), *_for_running(), *_for_outliving_a_rank()]
+
+
+def _for_building(torch_version: str) -> list[Edit]:
     release = tuple(int(part) for part in torch_version.split(".")[:2])
     standard = f"CMAKE_CXX_STANDARD {20 if release >= (2, 14) else 17}"
-    process_set = "  assert(global_context.IsEnabled());\n"
-    parse = "    args = parser.parse_args()\n"
     flags = "-pthread -fPIC -Wall -ftree-vectorize"
     includes = "".join(f" -include {header}" for header in _FORGOTTEN_HEADERS)
     return [
@@ -58,11 +63,17 @@ def edits(torch_version: str) -> list[Edit]:
         Edit("horovod/torch/CMakeLists.txt", "${Pytorch_LIBRARIES})", "${Pytorch_LIBRARIES} $ENV{HVDLM_LINK_LAST})"),
         # Debugging symbols only lengthen the build.
         Edit("setup.py", "'RelWithDebInfo'", "'Release'"),
+    ]
+
+
+def _for_running() -> list[Edit]:
+    parse = "    args = parser.parse_args()\n"
+    return [
         # Else the chosen interface is ignored, and hosts whose name resolves to loopback cannot be reached.
         Edit(
             "horovod/common/gloo/gloo_context.cc",
-            process_set,
-            process_set + "  gloo_iface_ = global_context.gloo_iface_;\n",
+            _PROCESS_SET,
+            _PROCESS_SET + "  gloo_iface_ = global_context.gloo_iface_;\n",
         ),
         # Else the stall inspector sees no ranks, and a stalled job hangs for ever.
         Edit("horovod/common/gloo/gloo_controller.cc", "global_ranks_.reserve(", "global_ranks_.resize("),
@@ -72,5 +83,37 @@ def edits(torch_version: str) -> list[Edit]:
             "horovod/runner/launch.py",
             parse,
             parse + "    args.use_gloo = args.use_gloo or not (args.use_mpi or args.use_jsrun or args.mpi_args)\n",
+        ),
+    ]
+
+
+def _for_outliving_a_rank() -> list[Edit]:
+    enqueuing = "  ThrowIfError(common::CheckInitialized());\n"
+    not_fixed = " {\n    Eigen::VectorXd v = TunableParameter::BestValue();"
+    starting = "void Controller::Initialize() {\n"
+    declaration = "  void RemoveCachedTensor("
+    return [
+        # Else a rank that has seen the failure keeps its sockets open, and those that wait for it hear nothing.
+        Edit("horovod/common/gloo/gloo_context.cc", _PROCESS_SET, _PROCESS_SET + "  enabled_ = true;\n"),
+        # After a failure Horovod frees tensors, which takes the GIL, while it holds a lock that this call waits for.
+        Edit(
+            "horovod/torch/mpi_ops_v2.cc", enqueuing, enqueuing + "  pybind11::gil_scoped_release no_gil;\n", times=18
+        ),
+        # Else a second init() crashes if both the cycle time and the fusion threshold are set.
+        Edit(
+            "horovod/common/parameter_manager.cc",
+            "else" + not_fixed,
+            "else if (!fixed_values_.count(variable))" + not_fixed,
+        ),
+        # Else collectives that the failure cut short still count after a second init().
+        Edit(
+            "horovod/common/controller.cc",
+            starting,
+            starting + "  message_table_.clear();\n  stall_inspector_.Clear();\n",
+        ),
+        Edit(
+            "horovod/common/stall_inspector.h",
+            declaration,
+            "  void Clear() { cached_tensor_table.clear(); uncached_tensor_table.clear(); }\n" + declaration,
         ),
     ]

@@ -26,9 +26,18 @@ class Launch:
     port: int = DEFAULT_PORT
     #: The index of this rank's GPU among the visible ones.
     gpu: int | None = None
-    #: Set where torchrun's agent runs the store: the name of this attempt in it.
-    attempt: str | None = None
+    #: Whether another process than rank 0, such as torchrun's agent, runs the store.
+    store_is_served: bool = False
+    #: Whether the launcher goes on without a rank that is lost.
+    elastic: bool = False
+    #: Set if it is the same for all ranks that the job ever has.
+    job: str | None = None
     notes: tuple[str, ...] = ()
+
+    @property
+    def regroups(self) -> bool:
+        """Whether survivors stay alive and join anew. Their rank and size are then only those of the first start."""
+        return self.elastic and self.launcher == "horovodrun"
 
     @property
     def speaks(self) -> bool:
@@ -41,10 +50,13 @@ def detect(env: Env, gpus: int = 0) -> Launch:
     env = {name: value for name, value in env.items() if value.strip()}
     if "TORCHELASTIC_RUN_ID" in env:
         launch = _ranked("torchrun", env, "RANK", "WORLD_SIZE", "LOCAL_RANK")
-        if env.get("TORCHELASTIC_USE_AGENT_STORE") == "True":
-            launch = replace(launch, attempt=env.get("TORCHELASTIC_RESTART_COUNT", "0"))
+        served = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        launch = replace(launch, store_is_served=served, elastic=env.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0")
     elif "HOROVOD_RANK" in env or "HOROVOD_SIZE" in env:
         launch = _ranked("horovodrun", env, "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK")
+        if env.get("HOROVOD_ELASTIC") == "1":
+            meeting = f"{env.get('HOROVOD_GLOO_RENDEZVOUS_ADDR')}:{env.get('HOROVOD_GLOO_RENDEZVOUS_PORT')}"
+            launch = replace(launch, elastic=True, job=meeting)
     elif "OMPI_COMM_WORLD_RANK" in env or "OMPI_COMM_WORLD_SIZE" in env:
         launch = _mpirun(env)
     elif "RANK" in env or ("NODE_RANK" in env and _step_tasks(env) < 2):

@@ -5,6 +5,7 @@ import json
 import logging
 import socket
 import time
+import uuid
 from collections.abc import Callable
 from datetime import timedelta
 from typing import TypeVar
@@ -42,14 +43,14 @@ def interfaces() -> dict[str, str]:
     }
 
 
-def meet(launch: Launch, timeout: float, noun: str = "rank") -> tuple[Store, str]:
+def meet(launch: Launch, timeout: float, noun: str = "rank", attempt: int = 0) -> tuple[Store, str]:
     """Wait until all have reached the store on rank 0's host. Return it, and the interface to talk over.
 
     The host's own name is no guide: on Debian it resolves to 127.0.1.1, and the first interface may be Docker's.
     """
     assert launch.master
     place, waiting = f"{launch.master}:{launch.port}", _Waiting(timeout)
-    serves = launch.rank == 0 and launch.attempt is None
+    serves = launch.rank == 0 and not launch.store_is_served
     advice = f"check that it runs, and that MASTER_ADDR (or --master) is {noun} 0's address as this host sees it"
     address = "127.0.0.1" if serves else waiting.until(lambda: _knock(launch, noun), advice)
     try:
@@ -60,8 +61,10 @@ def meet(launch: Launch, timeout: float, noun: str = "rank") -> tuple[Store, str
             f"cannot {'listen on' if serves else 'use'} {place}: another program or job seems to have that port; "
             "choose another with MASTER_PORT or --master HOST:PORT"
         ) from error
-    store = PrefixStore(f"hvdlm/{noun}/{launch.attempt}", server)
     try:
+        this_round = _Round(server, launch)
+        name = waiting.until(this_round.name, advice) if launch.store_is_served else attempt
+        store = PrefixStore(f"hvdlm/{noun}/{name}", server)
         if store.add(f"claim/{launch.rank}", 1) > 1:
             raise UserError(f"{noun} {launch.rank} has joined {place} twice; give each its own RANK or --node-rank")
         store.set(f"member/{launch.rank}", json.dumps([source_address(address), launch.size]))
@@ -71,6 +74,7 @@ def meet(launch: Launch, timeout: float, noun: str = "rank") -> tuple[Store, str
             store.set(f"ready/{launch.rank}", "")
 
         def everyone() -> list[str]:
+            this_round.answer()
             if store.check(["refusal"]):
                 raise UserError(f"{store.get('refusal').decode()}; give all the same WORLD_SIZE or --nodes")
             if missing := [str(rank) for rank in range(launch.size) if not store.check([f"ready/{rank}"])]:
@@ -84,6 +88,33 @@ def meet(launch: Launch, timeout: float, noun: str = "rank") -> tuple[Store, str
     if is_loopback(mine) and (remote := next((peer for peer in addresses if not is_loopback(peer)), None)):
         mine = source_address(remote)
     return store, interfaces().get(mine, "lo")
+
+
+class _Round:
+    """torchrun's store outlives a restart, and its hosts count restarts differently. So rank 0 names each round.
+
+    A rank asks with a random word, to which no earlier round can have left an answer.
+    """
+
+    def __init__(self, server: Store, launch: Launch) -> None:
+        self._store = PrefixStore("hvdlm/rounds", server)
+        self._launch = launch
+        self._word = uuid.uuid4().hex
+
+    def name(self) -> str:
+        if self._launch.rank == 0:
+            return self._word
+        self._store.set(f"question/{self._launch.rank}", self._word)
+        if not self._store.check([f"answer/{self._word}"]):
+            raise _NotYet("rank 0 to join")
+        return self._store.get(f"answer/{self._word}").decode()
+
+    def answer(self) -> None:
+        if self._launch.rank or not self._launch.store_is_served:
+            return
+        for rank in range(1, self._launch.size):
+            if self._store.check([f"question/{rank}"]):
+                self._store.set(f"answer/{self._store.get(f'question/{rank}').decode()}", self._word)
 
 
 class _NotYet(Exception):

@@ -17,6 +17,8 @@ from hvdlm.cluster import hosts, launch, network
 from hvdlm.cluster.launch import Launch
 from hvdlm.errors import RunError, UserError
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True)
 class Layout:
@@ -26,6 +28,7 @@ class Layout:
     nodes: int | None = None
     node_rank: int | None = None
     master: str | None = None
+    max_restarts: int = 0
 
 
 def plan(layout: Layout, env: Mapping[str, str], gpus: int) -> tuple[int, Launch]:
@@ -51,35 +54,79 @@ def plan(layout: Layout, env: Mapping[str, str], gpus: int) -> tuple[int, Launch
     return max(1, gpus) if layout.nproc == "auto" else int(layout.nproc), node
 
 
-def spawn(layout: Layout, command: Sequence[str], status: Path | None, env: Mapping[str, str], timeout: float) -> int:
+@dataclass(frozen=True)
+class Outcomes:
+    """New files, which the ranks write once they have ended in good order, or of an error that would only repeat."""
+
+    status: Path | None = None
+    error: Path | None = None
+
+
+def spawn(
+    layout: Layout,
+    command: Sequence[str],
+    outcomes: Outcomes,
+    signals: Sequence[signal.Signals],
+    env: Mapping[str, str],
+    timeout: float,
+) -> int:
     """Run `python -m` with `command` on each of this host's ranks, and return the job's exit status.
 
-    `status` is a new file that the ranks write once they have ended in good order.
+    `signals` are passed on to the ranks. The restarts are ours, since torchrun's would repeat a user's mistake too.
     """
+    ranks, node = plan(layout, env, torch.cuda.device_count())
+    for name in [name for name in os.environ if name.startswith("PET_")]:
+        del os.environ[name]  # torchrun would take them for flags
+    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, hosts.usable_cores() // ranks)))  # torchrun would set 1
+    meetings = []
+    for attempt in range(layout.max_restarts + 1):
+        if attempt:
+            log.warning(
+                "a rank failed, so the ranks start again (%d of --max-restarts %d)", attempt, layout.max_restarts
+            )
+        if node.size == 1:
+            with socket.create_server(("127.0.0.1", 0)) as probe:
+                node = replace(node, master="127.0.0.1", port=probe.getsockname()[1])
+        else:
+            # torchrun would wait in silence, and end in a traceback. So meet first; it then shares the open store.
+            meetings.append(network.meet(node, timeout, "node", attempt))
+        flags = {
+            "nnodes": node.size,
+            "node-rank": node.rank,
+            "nproc-per-node": ranks,
+            "master-addr": node.master,
+            "master-port": node.port,
+            "rdzv-id": f"attempt{attempt}",
+            "rdzv-conf": f"timeout={max(60, round(timeout))}",
+            "signals-to-handle": ",".join(number.name for number in signals),
+        }
+        try:
+            return _torchrun(flags, command, outcomes.status)
+        except _RanksFailed as failure:
+            status = failure.status
+        if status == UserError.status or (outcomes.error and outcomes.error.exists()):
+            break
+    return status
+
+
+class _RanksFailed(Exception):
+    def __init__(self, status: int) -> None:
+        self.status = status
+
+
+def _torchrun(flags: Mapping[str, object], command: Sequence[str], status: Path | None) -> int:
     from torch.distributed import run
     from torch.distributed.elastic.multiprocessing.api import SignalException
     from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
     from torch.distributed.elastic.rendezvous import RendezvousError
 
-    ranks, node = plan(layout, env, torch.cuda.device_count())
-    if node.size == 1:
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            node = replace(node, master="127.0.0.1", port=probe.getsockname()[1])
-    else:
-        # torchrun would wait in silence, and end in a traceback. So meet first; it then shares the open store.
-        _meeting = network.meet(node, timeout, "node")
-    for name in [name for name in os.environ if name.startswith("PET_")]:
-        del os.environ[name]  # torchrun would take them for flags
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, hosts.usable_cores() // ranks)))  # torchrun would set 1
     logging.disable(logging.CRITICAL)  # the ranks explain their own failures
     with tempfile.TemporaryDirectory(prefix="hvdlm-") as folder:
-        flags = {"nnodes": node.size, "node-rank": node.rank, "nproc-per-node": ranks, "master-addr": node.master}
-        flags.update({"master-port": node.port, "log-dir": folder, "signals-to-handle": "SIGTERM,SIGINT,SIGUSR1"})
-        flags["rdzv-conf"] = f"timeout={max(60, round(timeout))}"
+        words = [f"--{name}={value}" for name, value in {**flags, "log-dir": folder}.items()]
         try:
-            run.run(run.parse_args([*(f"--{name}={value}" for name, value in flags.items()), "-m", *command]))
+            run.run(run.parse_args([*words, "-m", *command]))
         except ChildFailedError as error:
-            return max(1, *(failure.exitcode for failure in error.failures.values()))
+            raise _RanksFailed(max(1, *(failure.exitcode for failure in error.failures.values()))) from error
         except SignalException as error:
             if not (status and status.exists()):
                 for child in psutil.Process().children():  # after a second signal, torchrun leaves them running

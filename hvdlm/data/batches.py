@@ -14,6 +14,8 @@ from hvdlm.data.order import Step, Windows
 
 T = TypeVar("T")
 
+PREFETCHED = 4
+
 
 @dataclass(frozen=True)
 class Batch:
@@ -26,24 +28,14 @@ class Batch:
     sentences: int
 
 
-@dataclass(frozen=True)
-class Shares:
-    """Gives one rank its part of each step, by its weight among all ranks'."""
-
-    corpora: Sequence[Corpus]
-    rank: int
-    weights: Sequence[float]
-
-    @property
-    def fraction(self) -> float:
-        return self.weights[self.rank] / sum(self.weights)
-
-    def batches(self, step: Step, capacity: int | None) -> list[Batch]:
-        """One for each pass, and none if nothing is left for this rank."""
-        owners = divide(step.windows["length"], self.weights)
-        passes = fill(step.windows[owners == self.rank], capacity)
-        tokenizer = self.corpora[0].tokenizer
-        return [gather(windows, self.corpora, tokenizer.ids.bos) for windows in passes]
+def batches_of(
+    step: Step, corpora: Sequence[Corpus], rank: int, weights: Sequence[float], capacity: int | None
+) -> list[Batch]:
+    """A rank's share of a step, by its weight among all ranks': a batch for each pass, and none if nothing is left."""
+    owners = divide(step.windows["length"], weights)
+    passes = fill(step.windows[owners == rank], capacity)
+    tokenizer = corpora[0].tokenizer
+    return [gather(windows, corpora, tokenizer.ids.bos) for windows in passes]
 
 
 def even_lengths(tokens: int, longest: int) -> NDArray[np.int64]:
@@ -121,9 +113,9 @@ class _End:
     error: Exception | None
 
 
-def prefetch(items: Iterable[T], depth: int = 4) -> Generator[T, None, None]:
+def prefetch(items: Iterable[T]) -> Generator[T, None, None]:
     """Produce `items` in a thread, a few ahead. Its errors surface here."""
-    ready: queue.Queue[T | _End] = queue.Queue(depth)
+    ready: queue.Queue[T | _End] = queue.Queue(PREFETCHED)
     closed = threading.Event()
 
     def produce() -> None:

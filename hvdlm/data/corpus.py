@@ -4,6 +4,7 @@ import hashlib
 import json
 import mmap
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
@@ -67,6 +68,9 @@ class Corpus:
             self.words, self.bytes, self.unknown, self.longest = (int(file.attrs[name]) for name in TOTALS)
             self._tokenizer = json.loads(file["tokenizer"].attrs["header"]), file["tokenizer"][()].tobytes()
             self._map = mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ)
+            self._descriptor = os.dup(raw.fileno())
+            weakref.finalize(self, os.close, self._descriptor)
+            self._written = os.fstat(self._descriptor).st_mtime_ns
             self._starts = {name: file[name].id.get_offset() for name in ("offsets", "tokens")}
             if None in self._starts.values():
                 raise UserError(f"{path} was repacked or compressed and cannot be mapped; use the dump's own file")
@@ -103,28 +107,44 @@ class Corpus:
     def expect_random_access(self) -> None:
         self._map.madvise(mmap.MADV_RANDOM)
 
+    def keep_in_memory(self) -> None:
+        self.offsets = self.offsets.copy()
+        self.tokens = self.tokens.copy()
+
     def verify(self) -> None:
         """Read the file in sequence, offsets first, against its fingerprint. This also fills the page cache."""
-        digests = []
-        with open(self.path, "rb", buffering=0) as file:
-            for name, size in [("offsets", self.offsets.nbytes), ("tokens", self.tokens.nbytes)]:
-                digest = hashlib.sha256()
-                file.seek(self._starts[name])
-                while size and (block := file.read(min(size, _BLOCK))):
-                    digest.update(block)
-                    size -= len(block)
-                digests.append(digest.hexdigest())
-        if fingerprint(self.tokenizer.fingerprint, *digests) != self.fingerprint:
+        if not self._is_whole():
             raise damaged(self.path)
+
+    def check_unchanged(self) -> None:
+        """Call it before reading. A file that is written over in place gives other tokens, or a bus error."""
+        now = os.fstat(self._descriptor)
+        if now.st_mtime_ns != self._written and (now.st_size != self.file_size or not self._is_whole()):
+            raise UserError(
+                f"{self.path} was overwritten while in use. Earlier checkpoints are whole; put it back, and resume. "
+                "To replace a corpus safely, write another file and rename it, as hvdlm-dump does"
+            )
+        self._written = now.st_mtime_ns
+
+    def _is_whole(self) -> bool:
+        digests = []
+        for name, size in [("offsets", self.offsets.nbytes), ("tokens", self.tokens.nbytes)]:
+            digest = hashlib.sha256()
+            for done in range(0, size, _BLOCK):
+                digest.update(os.pread(self._descriptor, min(size - done, _BLOCK), self._starts[name] + done))
+            digests.append(digest.hexdigest())
+        return fingerprint(self.tokenizer.fingerprint, *digests) == self.fingerprint
 
     def blocks(self, part: int = 0, parts: int = 1, tokens: int = 1 << 16) -> Iterator[Encoded]:
         """One of `parts` runs of sentences with equally many tokens, in blocks.
 
         Words and bytes are stored as totals only, so the corpus's first block carries them all.
         """
+        self.check_unchanged()
         bounds = [len(self.tokens) * k // parts for k in (part, part + 1)]
         first, last = map(int, np.searchsorted(self.offsets, bounds))
         while first < last:
+            self.check_unchanged()
             end = min(last, int(np.searchsorted(self.offsets, self.offsets[first] + tokens)))
             offsets = self.offsets[first : end + 1]
             totals = (0, 0) if first else (self.words, self.bytes)

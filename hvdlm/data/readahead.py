@@ -12,7 +12,7 @@ from hvdlm.data.corpus import Corpus
 
 log = logging.getLogger(__name__)
 
-_AT_ONCE = 1 << 26  # bytes that are verified before training starts
+_AT_ONCE = 1 << 26  # bytes that are verified before training starts, and held in memory
 
 
 def memory_limit() -> int:
@@ -42,6 +42,9 @@ def read_ahead(corpora: Sequence[Corpus], leads_host: bool, memory: int) -> Futu
         except Exception as error:
             result.set_exception(error)
 
+    if size <= _AT_ONCE:
+        for corpus in corpora:
+            corpus.keep_in_memory()
     if size > 0.8 * memory:
         for corpus in corpora:
             corpus.expect_random_access()  # else each sentence drags megabytes in with it

@@ -15,7 +15,7 @@ def advise(record: Record, config: Config) -> str | None:
         remedy = "sync.reduce_type=param" if grad else "sync.compress_bits or a larger sync.sync_step"
         return (
             f"most of the time goes to waiting for other ranks: try a larger train.batch_tokens, {remedy} on a slow "
-            "link, or sync.rank_weights for a slow host; hvdlm-doctor measures the link"
+            "link, or sync.rank_weights=auto for a slow host; hvdlm-doctor measures the link"
         )
     if record["data_share"] > 0.5:
         return "most of the time goes to waiting for data: if that lasts, copy the corpus to a local disk"

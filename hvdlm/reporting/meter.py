@@ -57,6 +57,8 @@ class Meter:
         self._device = device
         self._peak_rate = peak_rate
         self._usage = _Usage()
+        #: Of the latest step: its time without the waits for other ranks.
+        self.busy_seconds = 0.0
         self.restart()
 
     def restart(self) -> None:
@@ -75,6 +77,7 @@ class Meter:
         before = self._last
         self.restart()
         now = self._last
+        self.busy_seconds = (now.clock - before.clock) - (now.waited - before.waited)
         self._usage.seconds += now.clock - before.clock
         self._usage.waited += now.waited - before.waited
         self._usage.tokens += share.tokens

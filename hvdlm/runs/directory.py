@@ -20,9 +20,9 @@ _BETWEEN_LOOKS = 0.2  # seconds between looks for the STOP file: a network disk 
 
 
 class RunDirectory:
-    """Claimed until it is closed. Nothing in it changes before `begin`, so a refusal leaves no trace."""
+    """Claimed until it is closed. A refusal before `begin` leaves no trace in it."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, job: str) -> None:
         if path.is_file() or (path / MANIFEST).exists():
             raise UserError(f"run_dir={path} is a file or a checkpoint; name a run's directory, or a new one")
         taken = [name for name in ("config.yaml", metrics.FILE, "train.log") if (path / name).exists()]
@@ -33,19 +33,33 @@ class RunDirectory:
         self._saver: Saver | None = None
         self._looked_for_stop = 0.0
         self._stop_seen = False
+        self._noted_early = False
         with ExitStack() as stack:
             logging.getLogger("hvdlm").addHandler(self._notes)
             stack.callback(logging.getLogger("hvdlm").removeHandler, self._notes)
             stack.callback(_remove_if_unused, [folder for folder in [path, *path.parents] if not folder.exists()])
             path.mkdir(parents=True, exist_ok=True)
-            self._lock = RunLock(path)
+            self._lock = RunLock(path, job)
             stack.callback(self._lock.release)
             self._claims = stack.pop_all()
 
-    def begin(self, config: Config, state: RunState, parameters: int) -> None:
-        store.tidy(self.path, state.step)
+    def note_settings(self, config: Config) -> None:
+        """Early for a new run: if it dies while it compiles, `run_dir` alone must still mean the same run."""
+        self._noted_early = not (self.path / "config.yaml").exists()
+        if self._noted_early:
+            self._write_settings(config)
+
+    def withdraw_settings(self) -> None:
+        if self._noted_early:
+            (self.path / "config.yaml").unlink()
+
+    def _write_settings(self, config: Config) -> None:
         header = f"{store.RUN_HEADER} These were the settings of its latest start; a resume reads the checkpoint's.\n"
         files.write_text(self.path / "config.yaml", header + overrides.to_yaml(config))
+
+    def begin(self, config: Config, state: RunState, parameters: int) -> None:
+        store.tidy(self.path, state.step)
+        self._write_settings(config)
         (self.path / "checkpoints").mkdir(exist_ok=True)
         metrics.restore(self.path, state.step, state.records)
         self._notes.open(self.path / "train.log")

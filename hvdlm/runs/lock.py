@@ -50,16 +50,27 @@ def _read(path: Path) -> dict[str, Any]:
     return {}
 
 
+def _locks(run_dir: Path) -> list[Path]:
+    return sorted((path for path in run_dir.glob(".lock.*") if path.suffix[1:].isdecimal()), key=_number)
+
+
+def is_held_by(run_dir: Path, job: str) -> bool:
+    """By any of its ranks, alive or not."""
+    locks = _locks(run_dir)
+    return bool(locks) and _read(locks[-1]).get("job") == job
+
+
 class RunLock:
-    def __init__(self, run_dir: Path) -> None:
+    def __init__(self, run_dir: Path, job: str | None = None) -> None:
+        """A rank takes over at once from an earlier rank of the same `job`."""
         self._run_dir = run_dir
         self._released = threading.Event()
         pid = os.getpid()
         self._me = {"host": socket.gethostname(), "table": _process_table(), "pid": pid, "birth": _birth(pid)}
-        self._me["token"] = uuid.uuid4().hex
+        self._me.update(token=uuid.uuid4().hex, job=job)
         while True:
-            held = self._held()
-            holder = self._live_holder(held[-1]) if held else None
+            held = _locks(self._run_dir)
+            holder = self._live_holder(held[-1]) if held and not (job and is_held_by(run_dir, job)) else None
             if holder:
                 raise UserError(
                     f"{run_dir} is in use by a live job (process {holder.get('pid')} on {holder.get('host')}); "
@@ -74,10 +85,6 @@ class RunLock:
             stale.unlink(missing_ok=True)
         self._thread = threading.Thread(target=self._beat, name="hvdlm-lock", daemon=True)
         self._thread.start()
-
-    def _held(self) -> list[Path]:
-        paths = [path for path in self._run_dir.glob(".lock.*") if path.suffix[1:].isdecimal()]
-        return sorted(paths, key=_number)
 
     def _live_holder(self, path: Path) -> dict[str, Any] | None:
         """On this host ask the kernel. Elsewhere watch for signs of life, since clocks cannot be compared."""
@@ -108,7 +115,7 @@ class RunLock:
                     self._write(beat, "r+")
 
     def _is_mine(self) -> bool:
-        return self._held()[-1:] == [self._path] and _read(self._path).get("token") == self._me["token"]
+        return _locks(self._run_dir)[-1:] == [self._path] and _read(self._path).get("token") == self._me["token"]
 
     def check(self) -> None:
         """A job that was frozen for long may find that another has taken over."""

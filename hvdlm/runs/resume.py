@@ -1,8 +1,9 @@
 """The rules for going on with a run, and for starting from another one's weights."""
 
 import logging
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from hvdlm import overrides
 from hvdlm.checkpoint import store
@@ -13,30 +14,52 @@ from hvdlm.errors import UserError
 from hvdlm.overrides import Settings
 from hvdlm.runs.state import RunState
 
+if TYPE_CHECKING:  # --print-config runs without torch
+    from hvdlm.runs.sources import Source
+
 log = logging.getLogger(__name__)
 
 #: These belong to one start of the job, not to the run.
 _NOT_INHERITED = ("train.stop_after_steps", "train.max_minutes", "sync.backend", "log.profile")
+_OF_ONE_OPTIMIZER = ("optim.lr", "optim.weight_decay", "optim.momentum")
 _FIXED = ("model.", "seed", "data.epoch_split", "optim.name")
 
 
-def inherited(run_dir: Path, checkpoint: Checkpoint | None, given: Settings) -> Settings:
+def inherited(run_dir: Path, checkpoint: "Source | None", given: Settings) -> Settings:
     """The settings that replace the defaults: the run's own, or the shape of the model that is fine-tuned."""
     stored: Settings = {}
     if checkpoint:
         stored = checkpoint.settings
     elif store.is_run(run_dir) and not given.get("data.train"):  # it died before its first checkpoint
-        stored = overrides.from_file(run_dir / "config.yaml")
+        stored = _as_asked(overrides.from_file(run_dir / "config.yaml"), given)
     elif init_from := overrides.build(given).init_from:
         stored = {key: value for key, value in store.find(init_from).settings.items() if key.startswith("model.")}
     return {key: value for key, value in stored.items() if key not in _NOT_INHERITED}
 
 
-def layered(base: Settings, given: Settings, ranks: int) -> Config:
-    """`given` over `base`, without stored weights that were for another number of ranks."""
+def _as_asked(stored: Settings, given: Settings) -> Settings:
+    """Without the optimizer's settings that followed from others, or that were for another optimizer."""
+    rest = {key: value for key, value in stored.items() if key not in _OF_ONE_OPTIMIZER}
+    resolved, usual = flatten(overrides.build(stored)), flatten(overrides.build(rest))
+    if given.get("optim.name", resolved["optim.name"]) != resolved["optim.name"]:
+        return rest
+    return {**rest, **{key: resolved[key] for key in _OF_ONE_OPTIMIZER if resolved[key] != usual[key]}}
+
+
+def timeout_for_joining(given: Settings) -> float:
+    """Engines take it before the ranks can tell each other the run's settings, so each looks for itself."""
+    run_dir = Path(overrides.build(given).run_dir).expanduser()
+    stored: Settings = {}
+    with suppress(UserError, OSError):  # rank 0 will report it
+        stored = inherited(run_dir, store.glimpse(run_dir), {**given, "init_from": None})
+    return overrides.build({**stored, **given}).sync.timeout_seconds
+
+
+def layered(base: Settings, given: Settings, ranks: int, elastic: bool) -> Config:
+    """`given` over `base`, without weights that were for another number of ranks."""
     config = overrides.build({**base, **given})
     weights = config.sync.rank_weights
-    if len(weights) != ranks and weights == base.get("sync.rank_weights"):
+    if weights != "auto" and len(weights) != ranks and (elastic or weights == base.get("sync.rank_weights")):
         return overrides.build({**base, **given, "sync.rank_weights": []})
     return config
 
@@ -47,10 +70,10 @@ def _refuse(run_dir: str, what: str) -> UserError:
     )
 
 
-def check_settings(config: Config, checkpoint: Checkpoint) -> None:
+def check_settings(config: Config, checkpoint: "Source") -> None:
     before = flatten(checkpoint.config)
     if not checkpoint.run:
-        raise _refuse(config.run_dir, f"{checkpoint.path.name}, which holds only weights")
+        raise _refuse(config.run_dir, f"{checkpoint.path}, which holds only weights")
     version = checkpoint.run["order_version"]
     if version > order.VERSION:
         raise UserError(f"{checkpoint.path} uses version {version} of the data order; upgrade hvdlm")
@@ -58,7 +81,11 @@ def check_settings(config: Config, checkpoint: Checkpoint) -> None:
     for key, value in changed.items():
         if key.startswith(_FIXED) or (key == "train.epochs" and value < before[key]):
             raise _refuse(config.run_dir, f"{key}={value}, since it was trained with {before[key]}")
-    for key in sorted(changed.keys() - {"run_dir", *_NOT_INHERITED}):
+    if changed.get("init_from"):
+        log.warning(
+            "init_from=%s is ignored, since this run has begun; choose a new run_dir to use it", config.init_from
+        )
+    for key in sorted(changed.keys() - {"run_dir", "init_from", *_NOT_INHERITED}):
         log.info("%s changes from %s to %s", key, before[key], changed[key])
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
-from hvdlm.checkpoint import format, store
+from hvdlm.checkpoint import store
 from hvdlm.checkpoint.format import Contents
 from hvdlm.config import CheckpointConfig
 from hvdlm.errors import RunError
@@ -68,8 +68,7 @@ class Saver:
             start = time.monotonic()
             self._still_ours()
             try:
-                path.parent.mkdir(parents=True, exist_ok=True)
-                format.write(path, contents)
+                store.add(self._run_dir, contents)
                 break
             except OSError as error:
                 if pause is None:

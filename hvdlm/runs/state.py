@@ -31,13 +31,28 @@ class RunState:
     #: Newbob's product of factors so far.
     lr_factor: float = 1.0
     cpu: CpuChoice = CpuChoice()
+    #: Of the latest step.
+    lr: float = 0.0
+    #: Random, to tell runs apart.
+    id: str | None = None
 
     @property
     def dev_ppls(self) -> list[float]:
         return [record["dev_ppl"] for record in self.records if "dev_ppl" in record]
 
+    @property
+    def owes_record(self) -> bool:
+        """Whether a sub-epoch's steps are done, and its evaluation is not."""
+        return len(self.records) < self.position.sub_epoch
+
+    @property
+    def dev_ppl(self) -> float | None:
+        """Of the weights as they are now, if they were evaluated."""
+        latest = self.records[-1] if self.records else {}
+        return latest.get("dev_ppl") if latest.get("step") == self.step else None
+
     def is_finished(self, config: Config) -> bool:
-        return self.position.sub_epoch >= config.train.epochs * config.data.epoch_split
+        return len(self.records) >= config.train.epochs * config.data.epoch_split
 
     def close_sub_epoch(self, record: dict[str, Any]) -> None:
         self.records.append(record)

@@ -74,5 +74,17 @@ class Sync(ABC):
     def settle(self) -> News:
         """Make the weights the same on all ranks, and return what has not been reported yet."""
 
+    @property
+    def agreed(self) -> bool:
+        """Whether all ranks have the same weights now."""
+        return True
+
+    @abstractmethod
+    def go_back(self) -> News | None:
+        """After a rank was lost: put back the last weights that were agreed, and return the news still unreported.
+
+        None if the state is not whole without that rank.
+        """
+
     def gradient_norm(self) -> Tensor:
         return total_norm(self._grads)

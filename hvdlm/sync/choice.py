@@ -22,8 +22,8 @@ _ELEMENTS_THAT_PAY = 100e6
 _MOST_PADDING = 0.25
 
 
-def make_sync(config: Config, comm: Communicator, flat: FlatParameters, wishes: Wishes) -> Sync:
-    """All ranks call it, and get the same kind."""
+def make_sync(config: Config, comm: Communicator, flat: FlatParameters, wishes: Wishes, regroups: bool = False) -> Sync:
+    """All ranks call it, and get the same kind. Ranks that `regroup` after a loss need all the state on each."""
     settings = config.sync
     if comm.size == 1:
         return GradientSum(comm, flat, wishes, buckets=[])
@@ -34,7 +34,7 @@ def make_sync(config: Config, comm: Communicator, flat: FlatParameters, wishes: 
     plan = partial(plan_shards, flat.in_backward_order, comm.size, smallest=bucket_size(flat))
     if settings.shard_optimizer:
         shards = plan(cost=partial(update_cost, config=config.optim))
-        pays = sharding_pays(shards, config.optim, flat.weights.device.type)
+        pays = not regroups and sharding_pays(shards, config.optim, flat.weights.device.type)
         if settings.shard_optimizer is True or any(comm.gather_json(pays, "sharding")):
             return ShardedSum(comm, flat, wishes, shards, wire)
     if wire != torch.float32:

@@ -67,6 +67,10 @@ class GradientSum(Sync):
         self._unread = None
         return news
 
+    def go_back(self) -> News | None:
+        """The optimizer has not begun the step that failed, unless that was queued on a GPU behind the sum."""
+        return None if self.comm.queues_on_gpu else self.settle()
+
 
 class _OnItsWayToTheHost:
     def __init__(self, tally: Tally) -> None:

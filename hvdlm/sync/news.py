@@ -12,6 +12,7 @@ class Request(Enum):
     STOP_FILE = "stop_file"
     SIGNAL = "signal"
     TIME = "time_limit"
+    REGROUP = "regroup"
 
 
 @dataclass

@@ -77,6 +77,16 @@ class ParameterAverage(Sync):
         self._shares.clear()
         return news
 
+    @property
+    def agreed(self) -> bool:
+        return not self._shares
+
+    def go_back(self) -> News | None:
+        if self.comm.queues_on_gpu:
+            return None
+        self.flat.weights.copy_(self._anchor)
+        return News()
+
     def _take_change(self) -> Tensor:
         """In the weights' own buffer, since they are about to be replaced."""
         change = self.flat.weights.sub_(self._anchor)

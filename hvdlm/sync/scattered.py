@@ -119,3 +119,6 @@ class ShardedSum(_ScatteredSum):
     def after_step(self, applied: Tensor | None) -> News:
         self._wait_for_returns()
         return super().after_step(applied)
+
+    def go_back(self) -> None:
+        """The lost rank's shard is gone."""

@@ -6,15 +6,18 @@ from dataclasses import dataclass, replace
 import torch
 
 from hvdlm.cluster.communicator import Communicator
-from hvdlm.config import Config
+from hvdlm.config import Config, ModelConfig
 from hvdlm.errors import UserError
+from hvdlm.model.kernels import linear
 from hvdlm.runs.state import CpuChoice
 
 log = logging.getLogger(__name__)
 
 _BY_NAME = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-#: In a narrower model, the products that bf16 speeds up are too small a part of a step to pay for the conversions.
-_BF16_FROM_WIDTH = 384
+#: From this width on, a float32 step is nearly all matrix products. bf16 speeds those up, and compiling all the rest.
+_WIDE = 384
+#: In a narrower model, compiling saves 20 ns for each token, layer and channel. This many repay it several times over.
+_WORTH_COMPILING = 5e9
 
 
 @dataclass(frozen=True)
@@ -37,14 +40,16 @@ class _Vote:
 
 def cpu_has_bf16() -> bool:
     """Without the instructions, torch emulates it tens of times more slowly."""
-    cpu = getattr(torch.cpu, "get_capabilities", dict)()
+    cpu: dict[str, object] = getattr(torch.cpu, "get_capabilities", dict)()
     return torch.backends.mkldnn.is_available() and bool(cpu.get("avx512_bf16") or cpu.get("amx_bf16"))
 
 
-def choose_for_cpu(width: int, has_bf16: bool) -> CpuChoice:
-    """For a new run."""
-    bf16 = has_bf16 and width >= _BF16_FROM_WIDTH
-    return CpuChoice(bf16=bf16, compile=bf16)
+def choose_for_cpu(model: ModelConfig, has_bf16: bool, tokens: int) -> CpuChoice:
+    """For a new run, in which each rank trains on so many `tokens`."""
+    if model.dim >= _WIDE:
+        return CpuChoice(bf16=has_bf16, compile=has_bf16)
+    # Compiled code cannot take oneDNN's products, which gain as much.
+    return CpuChoice(compile=not linear.ONEDNN and tokens * model.layers * model.dim >= _WORTH_COMPILING)
 
 
 def choose_arithmetic(config: Config, device: torch.device, cpu: CpuChoice) -> Arithmetic:
@@ -57,9 +62,11 @@ def choose_arithmetic(config: Config, device: torch.device, cpu: CpuChoice) -> A
     if cpu.bf16 and not cpu_has_bf16():
         log.warning("this run began on a CPU with bf16 instructions, which this one lacks, so `auto` means float32")
         cpu = CpuChoice()
-    dtype = _BY_NAME.get(setting, torch.bfloat16 if cpu.bf16 else torch.float32)
+    usual = torch.bfloat16 if cpu.bf16 else torch.float32
+    dtype = _BY_NAME.get(setting, usual)
     fast_bf16 = cpu.bf16 and dtype == torch.bfloat16
-    compiles = cpu.compile and fast_bf16 if compiles is None else compiles
+    if compiles is None:
+        compiles = cpu.compile and dtype == usual
     return Arithmetic(dtype, compiles, dtype == torch.float16, torch.bfloat16 if fast_bf16 else torch.float32)
 
 

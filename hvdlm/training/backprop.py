@@ -47,6 +47,7 @@ class Backprop:
     ) -> None:
         """`share` is this rank's part of a step's tokens, and `lengths` are those of a real step's sequences."""
         self._model = model
+        self._config = config
         self._dtype = arithmetic.dtype
         self._device = model.device
         self._eager = _Code(BlockRunner(recompute=config.activation_checkpointing), softmax_gradient)
@@ -62,8 +63,16 @@ class Backprop:
             self._try("compilation", self._compile, size, _COMPILER_NEEDS[self._device.type])
         if config.cuda_graphs:
             self._try("a CUDA graph", self._record, size, "Set train.cuda_graphs=false")
-        #: The most tokens in one pass.
-        self.capacity = self._static or config.micro_batch_tokens
+
+    @property
+    def capacity(self) -> int | None:
+        """The most tokens in one pass."""
+        return self._static or self._config.micro_batch_tokens
+
+    def expect(self, share: float) -> None:
+        """This rank's part of the steps that are packed from now on. Another size is compiled when it first runs."""
+        if self.compiled:
+            self._static = static_size(self._config.batch_tokens, share, self._config.micro_batch_tokens)
 
     @property
     def compiled(self) -> bool:
@@ -78,7 +87,7 @@ class Backprop:
 
     def _forward_and_backward(self, packed: Packed, scale: Tensor) -> Tensor:
         model, dtype = self._model, self._dtype
-        code = self._fast if len(packed) == self._static else self._eager
+        code = self._fast if packed.static else self._eager
         with torch.autocast(self._device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
             hidden = model(packed.inputs, packed.positions, packed.attention, code.blocks)
         weight, bias = model.output_weight, model.output_bias
@@ -93,7 +102,7 @@ class Backprop:
             padding = self._static - tokens
         else:
             padding = padding_rows(tokens, self._device)
-        packed = Packed.of(batch, padding, self._plan)
+        packed = Packed.of(batch, padding, self._plan, static=tokens + padding == self._static)
         if self._device.type != "cuda":
             return packed
         with torch.cuda.device(self._device):  # a new thread starts on GPU 0

@@ -17,7 +17,8 @@ log = logging.getLogger(__name__)
 
 #: Paths, and settings that affect one rank only or that only rank 0 acts on.
 _MAY_DIFFER = (
-    *("run_dir", "init_from", "data.train", "data.dev", "log.", "checkpoint.", "sync.timeout_seconds", "sync.backend"),
+    *("run_dir", "init_from", "data.train", "data.dev", "log.", "sync.timeout_seconds", "sync.backend"),
+    *("checkpoint.every_minutes", "checkpoint.keep_"),
     *(f"train.{name}" for name in ("micro_batch_tokens", "compile", "cuda_graphs", "activation_checkpointing")),
     *("train.precision", "train.max_minutes"),
 )
@@ -38,6 +39,10 @@ class Corpora:
         return self.tokenizer.ids.size
 
     @property
+    def epoch_tokens(self) -> int:
+        return round(sum(len(corpus.tokens) * weight for corpus, weight in zip(self.train, self.weights, strict=True)))
+
+    @property
     def train_identity(self) -> list[list[Any]]:
         """By which a resumed run knows its corpora again."""
         return [[corpus.fingerprint, weight] for corpus, weight in zip(self.train, self.weights, strict=True)]
@@ -45,6 +50,10 @@ class Corpora:
     @property
     def dev_identity(self) -> str | None:
         return self.dev[0].fingerprint if self.dev else None
+
+    def check_unchanged(self) -> None:
+        for corpus in self.train:
+            corpus.check_unchanged()
 
     def require_tokenizer(self, owner: str, tokenizer: Tokenizer) -> None:
         tokenizer.require_same(owner, self.tokenizer, self.train[0].path)

@@ -26,7 +26,7 @@ def examine(cluster: Cluster, config: Config, vocab_size: int) -> dict[str, Any]
         with cluster.device:
             model = Transformer(config.model, vocab_size)
         model.initialize(0)
-        arithmetic = choose_arithmetic(config, cluster.device, choose_for_cpu(config.model.dim, cpu_has_bf16()))
+        arithmetic = choose_arithmetic(config, cluster.device, choose_for_cpu(config.model, cpu_has_bf16(), 0))
     seconds = max(comm.gather_json(_step_seconds(model, config, arithmetic, comm.size), "step"))
     row = {"launcher": cluster.launcher, "backend": comm.backend, "world_size": comm.size}
     row.update({f"{name}s": [getattr(m, name) for m in cluster.members] for name in ("host", "device", "interface")})

@@ -27,7 +27,7 @@ def evaluate(
     return results
 
 
-def sub_epoch_record(state: RunState, epoch_split: int, lr: float, comm: Communicator, dev: list[Record]) -> Record:
+def sub_epoch_record(state: RunState, epoch_split: int, comm: Communicator, dev: list[Record]) -> Record:
     """Of the sub-epoch that has just ended."""
     epoch, sub_epoch = divmod(state.position.sub_epoch - 1, epoch_split)
     totals = state.totals
@@ -38,7 +38,7 @@ def sub_epoch_record(state: RunState, epoch_split: int, lr: float, comm: Communi
         "step": state.step,
         "sentences": totals.sentences,
         "tokens": totals.tokens,
-        "lr": lr,
+        "lr": state.lr,
         **rates(totals),
         "seconds": totals.seconds,
         "world_size": comm.size,

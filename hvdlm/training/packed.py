@@ -1,6 +1,6 @@
 """One pass's input, as tensors."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -19,22 +19,32 @@ class Packed:
     attention: Planned
     #: How many of the rows, at the end, are padding.
     padding: int = 0
+    #: Whether it has a size that is compiled.
+    static: bool = False
 
     @classmethod
-    def of(cls, batch: Batch, padding: int, plan: Planner) -> "Packed":
+    def of(cls, batch: Batch, padding: int, plan: Planner, static: bool) -> "Packed":
         """The padding is further sequences, no longer than the real ones, whose loss does not count."""
         lengths = np.concatenate([batch.lengths, even_lengths(padding, int(batch.lengths.max()))])
         inputs = np.pad(batch.inputs, (0, padding))
         targets = np.pad(batch.targets, (0, padding), constant_values=IGNORE)
-        positions = positions_of(lengths)
         return cls(
-            torch.from_numpy(inputs), torch.from_numpy(positions), torch.from_numpy(targets), plan(lengths), padding
+            inputs=torch.from_numpy(inputs),
+            positions=torch.from_numpy(positions_of(lengths)),
+            targets=torch.from_numpy(targets),
+            attention=plan(lengths),
+            padding=padding,
+            static=static,
         )
 
     def __len__(self) -> int:
         return len(self.inputs)
 
     def moved(self, move: Move) -> "Packed":
-        return Packed(
-            move(self.inputs), move(self.positions), move(self.targets), self.attention.moved(move), self.padding
+        return replace(
+            self,
+            inputs=move(self.inputs),
+            positions=move(self.positions),
+            targets=move(self.targets),
+            attention=self.attention.moved(move),
         )

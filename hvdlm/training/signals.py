@@ -4,35 +4,63 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FrameType
+
+#: These say that this host must leave. SIGINT and SIGUSR1 say that the job must stop.
+_LEAVE = {signal.SIGTERM, signal.SIGHUP}
 
 
 class Signals:
-    """Turns SIGTERM, SIGINT and SIGUSR1 into a flag. A second SIGINT leaves at once."""
+    """A second SIGINT calls `leave`, and raises KeyboardInterrupt."""
 
     def __init__(self, leave: Callable[[], object] = lambda: None) -> None:
         self._leave = leave
-        self.received: list[int] = []
+        self._received: set[int] = set()
+        self._launcher: int | None = None
         #: Signals that go from caught straight to ignored, with no moment in which they would kill.
         self.ignored_afterwards: set[signal.Signals] = set()
+
+    def watch_parent(self) -> None:
+        """For a launcher that, if it is killed, would leave its ranks running."""
+        self._launcher = os.getppid()
+
+    @property
+    def told_to_leave(self) -> bool:
+        orphaned = self._launcher is not None and os.getppid() != self._launcher
+        return orphaned or bool(self._received & _LEAVE)
+
+    @property
+    def told_to_stop(self) -> bool:
+        return bool(self._received - _LEAVE)
+
+    def caught_while_training(self) -> AbstractContextManager[None]:
+        return self.caught(*ending_signals())
 
     @contextmanager
     def caught(self, *numbers: signal.Signals) -> Iterator[None]:
         if threading.current_thread() is not threading.main_thread():
             numbers = ()  # only the main thread may set handlers
-        before = {number: signal.signal(number, self._handle) for number in numbers}
+        handlers = {number: signal.getsignal(number) for number in numbers}
+        for number in numbers:
+            signal.signal(number, self._handle)
         try:
             yield
         finally:
-            for number, handler in before.items():
+            for number, handler in handlers.items():
                 after = signal.SIG_IGN if number in self.ignored_afterwards else handler
                 signal.signal(number, after or signal.SIG_DFL)
 
     def _handle(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT:
-            if number in self.received:
+            if number in self._received:
                 self._leave()
                 raise KeyboardInterrupt
-            os.write(2, b"\nStopping after a checkpoint; press Ctrl-C again to leave at once\n")
-        self.received.append(number)
+            with suppress(OSError):  # the same Ctrl-C may have ended the `tee` that reads this
+                os.write(2, b"\nStopping after a checkpoint; press Ctrl-C again to leave at once\n")
+        self._received.add(number)
+
+
+def ending_signals() -> list[signal.Signals]:
+    under_nohup = signal.getsignal(signal.SIGHUP) == signal.SIG_IGN
+    return [signal.SIGTERM, signal.SIGINT, signal.SIGUSR1] + ([] if under_nohup else [signal.SIGHUP])

@@ -6,13 +6,14 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 import torch
+from torch import Tensor
 
 from hvdlm.checkpoint.format import Contents
 from hvdlm.checkpoint.state import State
 from hvdlm.cluster.communicator import shared
 from hvdlm.cluster.connect import Cluster
-from hvdlm.data.batches import Shares, prefetch
-from hvdlm.data.order import Order, Step
+from hvdlm.data.batches import batches_of, prefetch
+from hvdlm.data.order import Order, Position, Step
 from hvdlm.data.permutation import derive
 from hvdlm.data.readahead import memory_limit, read_ahead
 from hvdlm.errors import RunError
@@ -30,6 +31,7 @@ from hvdlm.sync.choice import make_sync
 from hvdlm.sync.news import News, Request
 from hvdlm.training.arithmetic import agree_on_arithmetic
 from hvdlm.training.backprop import Backprop
+from hvdlm.training.balance import Balance
 from hvdlm.training.evaluate import evaluate, sub_epoch_record
 from hvdlm.training.packed import Packed
 from hvdlm.training.plan import Plan
@@ -45,8 +47,16 @@ class Work:
     passes: list[Packed]
 
 
+@dataclass(frozen=True)
+class _Agreed:
+    """The latest step after which all ranks had the same weights."""
+
+    step: int
+    position: Position
+
+
 class Trainer:
-    """Only the rank that keeps the run directory gets `run_dir`."""
+    """Only ranks that keep a run directory get `run_dir`."""
 
     def __init__(self, plan: Plan, cluster: Cluster, run_dir: RunDirectory | None, wishes: Wishes) -> None:
         config, corpora, comm, device = plan.config, plan.corpora, cluster.comm, cluster.device
@@ -57,33 +67,33 @@ class Trainer:
         self._corpora = corpora
         self._run_dir = run_dir
         self._reports: list[Report] = []
+        self._agreed = _Agreed(self.state.step, self.state.position)
+        self._behind = plan.from_memory or self.state.owes_record
         self._arithmetic = arithmetic = agree_on_arithmetic(config, device, self.state.cpu, comm)
         with comm.together():
             self._order = Order.of(config, corpora.train, corpora.weights)
-            self._shares = Shares(corpora.train, comm.rank, config.sync.weights_for(comm.size))
+            self._balance = Balance(config.sync, comm)
             self._verified = read_ahead(corpora.train + corpora.dev, cluster.leads_host, memory_limit())
             self.model = plan.make_model(corpora.vocab_size, device, comm.rank)
         self._flat = FlatParameters(self.model)
-        comm.broadcast([self._flat.weights], "weights")
+        comm.broadcast([self._flat.weights], "weights", plan.root)
 
-        lengths = next(self._steps()).windows["length"]
-        self._backprop = Backprop(self.model, config.train, arithmetic, self._shares.fraction, lengths)
-        self._sync = make_sync(config, comm, self._flat, wishes)
+        first = next(self._steps(), None)
+        lengths = first.windows["length"] if first else None
+        self._backprop = Backprop(self.model, config.train, arithmetic, self._balance.fraction(0), lengths)
+        self._sync = make_sync(config, comm, self._flat, wishes, cluster.regroups)
         self._optimizer = Optimizer(
             self._flat, config.optim, self._sync.scope, arithmetic.scale_loss, arithmetic.muon_dtype
         )
         plan.restore(comm, self.tensors)
         self._meter = Meter(comm, device, peak_rate(cluster.device_names, self.model.flops_per_token))
 
-    @property
-    def tensors(self) -> State:
-        """What a checkpoint holds besides the weights."""
-        return State.joined([self._optimizer.state, self._sync.state])
-
     def run(self) -> Ending:
         """Train until the run is finished or stopped."""
         with ExitStack() as stack:
             self._begin(stack)
+            if self._behind and (ending := self._pause(News())):  # a lost rank cut an evaluation or a save short
+                return ending
             feed = stack.enter_context(closing(prefetch(self.feed())))
             for work in self._meter.timed(feed):
                 lr = learning_rate(self.config.optim, work.step.progress, self.state.lr_factor)
@@ -93,27 +103,28 @@ class Trainer:
                 if pausing:
                     news.add(self._sync.settle())
                 self.account(work, StepDone(self.state.step, lr, work.step.done, news, pausing))
-                if not pausing:
-                    continue
-                ending = ending_of(news.requests, self.state.is_finished(self.config), at_limit)
-                self._pause(work.step, lr, news, ending)
-                if ending:
+                if pausing and (ending := self._pause(news)):
                     return ending
         return Ending.FINISHED
 
+    def _steps(self) -> Iterator[Step]:
+        """Each is the same on any number of ranks."""
+        return self._order.steps(self.state.position, self.config.train.batch_tokens)
+
     def feed(self) -> Iterator[Work]:
-        """The steps to come. Each is the same on any number of ranks, and only then divided among them."""
+        """The steps to come, each divided among the ranks."""
+        backprop = self._backprop
         for number, step in enumerate(self._steps(), self.state.step + 1):
-            if self._verified.done():
-                self._verified.result()  # raises if a corpus is damaged
-            batches = self._shares.batches(step, self._backprop.capacity)
+            backprop.expect(self._balance.fraction(number))
+            weights = self._balance.weights(number)
+            batches = batches_of(step, self._corpora.train, self._comm.rank, weights, backprop.capacity)
+            self._corpora.check_unchanged()  # what was read is sound
             tokens = sum(len(batch.inputs) for batch in batches)
             sentences = sum(batch.sentences for batch in batches)
-            passes = [self._backprop.pack(batch) for batch in batches]
-            yield Work(step, Share(number, tokens, sentences, step.tokens), passes)
-
-    def _steps(self) -> Iterator[Step]:
-        return self._order.steps(self.state.position, self.config.train.batch_tokens)
+            yield Work(step, Share(number, tokens, sentences, step.tokens), [backprop.pack(batch) for batch in batches])
+            self._corpora.check_unchanged()  # and so is what will be
+            if self._verified.done():
+                self._verified.result()  # raises if a corpus is damaged
 
     def step(self, work: Work, lr: float) -> News:
         sync, optimizer, share = self._sync, self._optimizer, work.share
@@ -134,16 +145,21 @@ class Trainer:
 
         self.state.step = share.step
         self.state.position = work.step.after
+        self.state.lr = lr
         return news
 
     def account(self, work: Work, event: StepDone) -> None:
-        news = event.news
-        news.totals.add(self._meter.lap(work.share, padding=sum(packed.padding for packed in work.passes)))
+        news, share = event.news, work.share
+        news.totals.add(self._meter.lap(share, padding=sum(packed.padding for packed in work.passes)))
         self.state.totals.add(news.totals)
         for report in self._reports:
             report.step(event)
         if (news.failing or 0) >= self.config.train.max_skipped_steps:
             raise self._diverged(f"{news.failing} steps in a row had a non-finite loss or gradient")
+        self._balance.observe(share.step, share.tokens, self._meter.busy_seconds)
+        if self._sync.agreed:
+            self._agreed = _Agreed(self.state.step, self.state.position)
+            self._balance.compare(share.step, self._backprop.compiled)
 
     def _begin(self, stack: ExitStack) -> None:
         config, state = self.config, self.state
@@ -159,22 +175,30 @@ class Trainer:
                     self._reports.append(stack.enter_context(closing(report)))
         self._meter.restart()
 
-    def _pause(self, step: Step, lr: float, news: News, ending: Ending | None) -> None:
-        dev_ppl = self._end_sub_epoch(lr) if step.ends_sub_epoch else None
+    def _pause(self, news: News) -> Ending | None:
+        """Evaluate if a sub-epoch is over, and save. Returns why to stop, if there is a reason."""
+        evaluates = self.state.owes_record
+        if evaluates:
+            self._end_sub_epoch()
+        ending = ending_of(news.requests, self.state, self.config)
         # Amid non-finite steps the weights are suspect, and must not push good checkpoints out.
-        if ending or step.ends_sub_epoch or not news.failing or Request.SAVE_FAILED in news.requests:
-            self._save(dev_ppl, wait=ending is not None)
+        if ending or evaluates or not news.failing or Request.SAVE_FAILED in news.requests:
+            self._save(wait=ending is not None)
         self._meter.restart()
+        return ending
 
-    def _end_sub_epoch(self, lr: float) -> float | None:
-        """Evaluate and record. Returns the first dev set's perplexity."""
+    def _end_sub_epoch(self) -> None:
         config, state, comm = self.config, self.state, self._comm
+        is_last = state.position.sub_epoch == self._order.sub_epochs
+        with comm.together():
+            if is_last:
+                self._verified.result()  # a run on a damaged corpus must not count as finished
         dev = evaluate(self.model, self._corpora.dev, comm, self._arithmetic.dtype, config.train.micro_batch_tokens)
         if not all(math.isfinite(result["ppl"]) for result in dev):
             raise self._diverged("the dev perplexity is not finite")
-        record = sub_epoch_record(state, config.data.epoch_split, lr, comm, dev)
+        record = sub_epoch_record(state, config.data.epoch_split, comm, dev)
         state.close_sub_epoch(record)
-        if state.is_finished(config) and not any(earlier["tokens"] for earlier in state.records):
+        if is_last and not any(earlier["tokens"] for earlier in state.records):
             raise self._diverged("no step had a finite loss and gradient")
         if record["tokens"]:  # a sub-epoch of skipped steps is no plateau
             state.lr_factor = newbob(config.optim, state.lr_factor, state.dev_ppls)
@@ -183,19 +207,39 @@ class Trainer:
                 self._run_dir.check_still_ours()
             for report in self._reports:
                 report.sub_epoch(record)
-        return record.get("dev_ppl")
 
-    def _save(self, dev_ppl: float | None, wait: bool) -> None:
+    @property
+    def tensors(self) -> State:
+        """What a checkpoint holds besides the weights."""
+        return State.joined([self._optimizer.state, self._sync.state])
+
+    def _contents(self, training: dict[str, Tensor]) -> Contents:
+        state, weights = self.state, self.model.state_dict()
+        return Contents(
+            self.config, self._corpora.tokenizer, weights, state.step, state.dev_ppl, state.to_json(), training
+        )
+
+    def _save(self, wait: bool) -> None:
         training = transfer.collect(self._comm, self.tensors, keep=self._run_dir is not None)
         with self._comm.together():
             if self._run_dir:
                 if not self._flat.weights.sum().isfinite():
                     raise self._diverged("the weights are not finite")
-                weights, run = self.model.state_dict(), self.state.to_json()
-                contents = Contents(
-                    self.config, self._corpora.tokenizer, weights, self.state.step, dev_ppl, run, training
-                )
-                self._run_dir.save(contents, wait)
+                self._run_dir.save(self._contents(training), wait)
+
+    def whole_state(self) -> Contents:
+        """In host memory, after `run` has returned. All ranks call it."""
+        return self._contents(transfer.collect(self._comm, self.tensors, keep=True)).on_cpu()
+
+    def last_whole_step(self) -> Contents | None:
+        """In host memory, after a rank was lost. None if this rank alone does not have it."""
+        unreported = self._sync.go_back()
+        if unreported is None or not self._agreed.step or not self._flat.weights.sum().isfinite():
+            return None
+        self.state.totals.add(unreported.totals)
+        self.state.step = self._agreed.step
+        self.state.position = self._agreed.position
+        return self._contents({held.name: held.tensor for held in self.tensors.held}).on_cpu()
 
     def _diverged(self, what: str) -> RunError:
         return shared(

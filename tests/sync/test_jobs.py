@@ -7,14 +7,16 @@ import torch
 from hvdlm.checkpoint import store
 from hvdlm.data.corpus import Corpus
 from tests.faults import read_trace
-from tests.support import ROOT, SGD, horovodrun, records, same_weights, shell, tensors, total, train
+from tests.support import SGD, horovodrun, records, same_weights, shell, tensors, total, train
 
 PARAM = ["sync.reduce_type=param", "sync.period_growth=null"]
 
 
 def traced(size, *words, engine="torch", **options):
     if engine == "horovod":
-        shell("horovodrun", "-np", size, sys.executable, ROOT / "tests/faults.py", *words).ok()
+        shell(
+            "horovodrun", "-np", size, sys.executable, "-m", "tests.faults", "trace", "trace{rank}", "--", *words
+        ).ok()
     else:
         train(size, *words, prepare={r: ("trace", Path(f"trace{r}").absolute()) for r in range(size)}, **options)
     traces = [read_trace(Path(f"trace{rank}")) for rank in range(size)]

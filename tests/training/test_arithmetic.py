@@ -2,6 +2,9 @@ import pytest
 import torch
 
 from hvdlm import overrides
+from hvdlm.config import ModelConfig
+from hvdlm.model.kernels import linear
+from hvdlm.runs.state import CpuChoice
 from hvdlm.training.arithmetic import Arithmetic, choose_arithmetic, choose_for_cpu
 
 FP32, BF16 = torch.float32, torch.bfloat16
@@ -30,7 +33,13 @@ def cpu(monkeypatch):
 def test_what_auto_means_on_a_cpu(cpu, has_bf16, words, expected):
     cpu(avx512_bf16=has_bf16)
     config = overrides.build(overrides.from_words(words.split()))
-    assert choose_arithmetic(config, torch.device("cpu"), choose_for_cpu(config.model.dim, has_bf16)) == expected
+    assert choose_arithmetic(config, torch.device("cpu"), choose_for_cpu(config.model, has_bf16, 1_000_000)) == expected
+
+
+@pytest.mark.parametrize("onednn", [False, True])
+def test_a_narrow_model_is_compiled_for_a_long_run(monkeypatch, onednn):
+    monkeypatch.setattr(linear, "ONEDNN", onednn)
+    assert choose_for_cpu(ModelConfig(), True, 20_000_000) == CpuChoice(bf16=False, compile=not onednn)
 
 
 def test_a_resume_keeps_float32_on_a_better_cpu(cli, data, cpu):

@@ -29,7 +29,7 @@ from tests.support import (
 )
 from tools.soak import workers
 
-ENDLESS = ["train.epochs=100000", "log.every_steps=1", "run_dir=run"]
+ENDLESS = ["train.epochs=9999", "log.every_steps=1", "run_dir=run"]
 
 
 def newest_step(run_dir="run"):
@@ -97,8 +97,8 @@ def test_time_limits(data):
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_dead_or_frozen_rank_ends_the_others(data, number, victim):
-    ranks = start_ranks(3, *data.words, *ENDLESS, "sync.timeout_seconds=3", "checkpoint.every_minutes=0.002")
-    wait_until(lambda: store.listed(Path("run")))
+    ranks = start_ranks(3, *data.words, *ENDLESS, "sync.timeout_seconds=3")
+    wait_for_steps("run")
     ranks[victim].signal(number)
     try:
         for rank in ranks[:victim] + ranks[victim + 1 :]:
@@ -106,6 +106,7 @@ def test_a_dead_or_frozen_rank_ends_the_others(data, number, victim):
     finally:
         ranks[victim].process.kill()
         ranks[victim].wait()
+    assert records("run", "step")[-1]["step"] - newest_step() <= 2
     train(2, "run_dir=run", "sync.timeout_seconds=60", f"train.stop_after_steps={(step := newest_step() + 3)}")
     assert newest_step() == step
 
@@ -117,6 +118,7 @@ def test_the_same_under_horovodrun(data, number):
         wait_for_steps("run")
         workers(job.pid)[1].send_signal(number)
         assert "to resume" in job.communicate(timeout=50)[1] and job.returncode
+    assert records("run", "step")[-1]["step"] - newest_step() <= 2
 
 
 def test_a_late_sigterm_does_not_silence_a_survivor(data):

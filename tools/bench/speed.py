@@ -38,6 +38,7 @@ RATIOS = [
     ("default", "returnn"),
     ("default", "older"),
     ("adamw", "plain"),
+    ("adamw, compiled", "plain"),
     ("adamw", "returnn"),
     ("adamw", "product rate"),
     ("two ranks", "default"),
@@ -106,6 +107,7 @@ class Round:
         speeds["product rate"] = self.limit("adamw")
         speeds["plain"] = self.baseline("plain")
         if self.width == 128:
+            speeds["adamw, compiled"] = self.ours({"compiled": alone}, ADAMW, "train.compile=true")
             speeds["two lone jobs"] = self.ours({"first": TRAIN, "second": TRAIN}, ADAMW)
             speeds["two ranks, twice the batch"] = self.ours(
                 {"both": pair}, ADAMW, f"train.batch_tokens={2 * BATCH_TOKENS}"

@@ -10,7 +10,7 @@
 
 # Edit only the lines above: one task for each GPU. With hvdlm's environment active, submit as
 #   sbatch train.sbatch CONFIG.yaml run_dir=runs/big data.train=train.h5
-# The job saves before its time is up, and requeues itself until the run is finished.
+# The job saves before its time is up, and requeues itself until the run is finished, also after a lost node.
 
 set -euo pipefail
 
@@ -20,14 +20,27 @@ if [[ -z ${SLURM_JOB_END_TIME:-} ]]; then
     export SLURM_JOB_END_TIME
 fi
 
-status=$(mktemp)
-trap 'rm -f "$status"' EXIT
+notes=$(mktemp -d)
+trap 'rm -rf "$notes"' EXIT
+touch "$notes/status"
+failures=.hvdlm-failures-$SLURM_JOB_ID
 
-# Some releases do not pass --cpus-per-task on to srun. --wait=0 lets rank 0 finish saving after the others.
-srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=1 --wait=0 \
-    hvdlm-train --status-file "$status" "$@"
+# Some releases do not pass --cpus-per-task on to srun. After a lost rank, the others get five minutes to save.
+code=0
+srun --cpus-per-task="${SLURM_CPUS_PER_TASK:-1}" --kill-on-bad-exit=0 --wait=300 \
+    hvdlm-train --status-file "$notes/status" --error-file "$notes/error" "$@" || code=$?
 
-# A STOP file and train.stop_after_steps are the user's wish to stop, and a failure would only repeat.
-case $(cat "$status") in
-    time_limit | signal) scontrol requeue "$SLURM_JOB_ID" ;;
-esac
+if ((code == 0)); then
+    rm -f "$failures"
+    # A STOP file and train.stop_after_steps are the user's wish to stop.
+    case $(cat "$notes/status") in
+        time_limit | signal) scontrol requeue "$SLURM_JOB_ID" ;;
+    esac
+elif ((code != 2)) && [[ ! -e $notes/error ]]; then
+    # Not a mistake or a diverged run, which would only repeat. But give up after five failures in a row.
+    echo >>"$failures"
+    if (($(wc -l <"$failures") < 5)); then
+        scontrol requeue "$SLURM_JOB_ID"
+    fi
+fi
+exit "$code"

@@ -1,0 +1,97 @@
+import shutil
+import signal
+from pathlib import Path
+
+import pytest
+
+import hvdlm
+from hvdlm.checkpoint import store
+from hvdlm.runs import resume
+from tests.support import Rank, free_port, records, train, wait_until
+
+ENDLESS = ["train.epochs=9999", "log.every_steps=1", "run_dir=run"]
+
+
+def config_of(run_dir="run"):
+    return store.newest(Path(run_dir)).config
+
+
+@pytest.mark.parametrize("death", [("killed_in_pass", 2), ("killed_while_starting",)])
+@pytest.mark.parametrize(
+    ("first", "then", "lr", "momentum"),
+    [([], [], 0.01, 0.9), (["optim.lr=0.5"], [], 0.5, 0.9), (["optim.lr=0.5"], ["optim.name=adamw"], 0.004, 0)],
+)
+def test_death_before_the_first_checkpoint(data, death, first, then, lr, momentum):
+    assert Rank([*data.words, *first, "run_dir=run"], prepare=death).wait().status == -signal.SIGKILL
+    train(1, "run_dir=run", *then, "train.stop_after_steps=1")
+    config = config_of()
+    assert (config.model.dim, config.optim.lr, config.optim.momentum) == (16, lr, momentum)
+
+
+def test_a_refusal_after_the_settings_were_noted_leaves_no_trace(cli, data):
+    cli("train", *data.words, "data.epoch_split=999").refused("data.epoch_split")
+    assert not list(Path().iterdir())
+
+
+def test_newbobs_cut_ends_with_newbob(cli, data):
+    words = "optim.schedule=newbob", "optim.newbob_threshold=0.99", "optim.warmup=0", "data.epoch_split=3"
+    cli("train", *data.words, *words, "run_dir=run").ok()
+    cli("train", "run_dir=run", "optim.schedule=constant", "train.epochs=2").ok()
+    assert [record["lr"] for record in records("run")] == pytest.approx([0.01, 0.01, 0.008, 0.01, 0.01, 0.01])
+
+
+def test_another_init_from_is_warned_of(cli, run):
+    shutil.copytree(run, "run")
+    result = cli("train", "run_dir=run", f"init_from={run}", "train.epochs=5").ok()
+    assert f"warning: init_from={run} is ignored" in result.err
+
+
+def test_averaging_unrelated_runs_is_warned_of(cli, data):
+    for name in ("first", "second"):
+        cli("train", *data.words, f"run_dir={name}", "data.epoch_split=30", "train.stop_after_steps=3").ok()
+    assert "different runs" in cli("average", "first", "second", "mixed").ok().err
+    assert not cli("average", *store.listed(Path("first"))[:2], "related").ok().err
+
+
+def test_the_stored_timeout_is_known_before_the_ranks_join(cli, data):
+    cli("train", *data.words, "run_dir=run", "sync.timeout_seconds=7000", "train.stop_after_steps=1").ok()
+    given = [{"run_dir": "run"}, {"run_dir": "run", "sync.timeout_seconds": 5}, {"run_dir": "new"}]
+    assert list(map(resume.timeout_for_joining, given)) == [7000, 5, 1800]
+    cli("train", "run_dir=run", "sync.timeout_seconds=1", "train.stop_after_steps=2").ok()
+    env = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
+    Rank(["run_dir=run"], env).wait(30).refused("gave up after 1 s", status=1)
+
+
+@pytest.mark.parametrize("truncates", [True, False])
+def test_a_corpus_that_is_overwritten_in_place(data, truncates):
+    shutil.copy(data.train, "train.h5")
+    rank = Rank([*data.words, *ENDLESS, "data.train=train.h5", "checkpoint.every_minutes=1e-4"])
+    wait_until(lambda: store.listed(Path("run")))
+    Path("train.h5").touch()  # which is no change
+    step = records("run", "step")[-1]["step"]
+    wait_until(lambda: store.listed(Path("run")) and store.step_of(store.listed(Path("run"))[0]) > step + 9)
+    with open("train.h5", "wb" if truncates else "r+b") as file:
+        file.write(bytes(0 if truncates else data.train.stat().st_size))
+    rank.wait().refused("train.h5 was overwritten")
+    shutil.copy(data.train, "train.h5")
+    train(1, "run_dir=run", f"train.stop_after_steps={store.newest(Path('run')).step + 1}")
+
+
+def test_a_damaged_corpus_whose_check_outlasts_the_run(data):
+    content = bytearray(data.train.read_bytes())
+    content[content.index(data.corpus.tokens[:50].tobytes())] ^= 1
+    Path("train.h5").write_bytes(content)
+    result = Rank([*data.words, "data.train=train.h5", "run_dir=run"], prepare=("slow_check", 2)).wait()
+    assert "Finished" not in result.refused("train.h5", "damaged").err and not store.listed(Path("run"))
+
+
+def test_loading_a_run_while_it_prunes(data, caplog):
+    words = "checkpoint.every_minutes=1e-9", "checkpoint.keep_last=1", "checkpoint.keep_best=0"
+    rank = Rank([*data.words, *ENDLESS, *words])
+    try:
+        wait_until(lambda: store.listed(Path("run")))
+        steps = {store.find("run").step for _ in range(150) if hvdlm.load("run")}
+    finally:
+        rank.signal(signal.SIGTERM)
+        rank.wait().ok()
+    assert len(steps) > 5 and not caplog.text
