@@ -34,7 +34,7 @@ class ElasticSoak:
 
     def run(self, name: str, sync: str, until: int) -> float:
         """Finish one run, with faults until there have been `until` in all. Returns its dev perplexity."""
-        words = [*self.soak.words, SYNCS[sync], "checkpoint.every_minutes=10", "sync.timeout_seconds=30"]
+        words = [*self.soak.words, SYNCS[sync], "checkpoint.every_minutes=10", "sync.timeout_seconds=10"]
         with elastic_job(self.launcher, self.soak.folder / name, words) as job:
             job.wait_until_training()
             while self.faults.total() < until and job.records("step")[-1]["progress"] < _LAST_FAULT_AT:

@@ -1,6 +1,7 @@
 """Collectives among the ranks of a job, whichever engine carries them."""
 
 import json
+import re
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -18,6 +19,8 @@ from hvdlm.errors import Error, RunError, UserError, from_os_error
 Pending = Callable[[], Tensor]
 E = TypeVar("E", bound=Error)
 Record = TypeVar("Record")
+
+_DIED = "another rank died or lost its connection"
 
 
 @dataclass(frozen=True)
@@ -182,8 +185,7 @@ class Communicator:
         except (RuntimeError, ValueError, TimeoutError) as error:  # Horovod raises ValueError once it has shut down
             if isinstance(error, torch.OutOfMemoryError):
                 raise
-            detail = "" if "Horovod has been shut down" in str(error) else f" ({str(error).strip()[-120:]})"
-            self._lost = self._lost or f"another rank died or lost its connection{detail}"
+            self._lost = self._lost or f"{_DIED} ({_reason(error)})"
             self._aware.set()
             raise self.loss_error() from error
 
@@ -210,7 +212,7 @@ class Communicator:
             except TimeoutError:
                 self._lost = self._lost or f"another rank is frozen or cut off (sync.timeout_seconds={self.timeout:g})"
             except (RuntimeError, ValueError):
-                self._lost = self._lost or "another rank died or lost its connection"
+                self._lost = self._lost or _DIED
             if not self._aware.wait(grace):
                 abandon(self.loss_error())
 
@@ -233,6 +235,11 @@ def shared(error: E) -> E:
     """Mark an error that every rank raises at this point."""
     error.shared = True
     return error
+
+
+def _reason(error: Exception) -> str:
+    """The engine's first sentence, without the place in its source."""
+    return re.sub(r"^\[.*?\] ", "", str(error).strip()).partition(". ")[0][:120]
 
 
 def _tensor(data: bytes, size: int) -> Tensor:

@@ -116,7 +116,7 @@ class _Job:
             ending = trainer.run()
             if ending is Ending.SIGNAL:
                 ending = meaning_of_signal(self._signals, cluster)
-            if ending is Ending.REGROUP:
+            if cluster.regroups and ending in (Ending.REGROUP, Ending.HAND_OVER):
                 self._memory = trainer.whole_state()
             return ending
         except RankLost:

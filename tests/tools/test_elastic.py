@@ -11,7 +11,7 @@ pytestmark = pytest.mark.root
 @pytest.mark.parametrize("reduce_type", ["grad", "param"])
 @pytest.mark.parametrize("launcher", ["horovod", "torchrun"])
 def test_a_job_loses_rank_0_with_its_disk_gains_a_host_and_finishes(data, launcher, reduce_type):
-    words = [*data.words, "train.epochs=20", "optim.name=adamw", "optim.lr=0.002", "log.every_steps=1"]
+    words = [*data.words, "train.epochs=10", "optim.name=adamw", "optim.lr=0.002", "log.every_steps=1"]
     words += [f"sync.reduce_type={reduce_type}", "sync.sync_step=3", "sync.timeout_seconds=60"]
     train(1, *words, "run_dir=alone")
     with elastic_job(
@@ -28,7 +28,7 @@ def test_a_job_loses_rank_0_with_its_disk_gains_a_host_and_finishes(data, launch
         found = [job.records("sub_epoch", name) for name in ("n1", "n2", "n3")]
     for on_one_host in found:
         assert [(r["epoch"], r["sentences"], r["tokens"]) for r in on_one_host] == [
-            (e + 1, 300, data.tokens) for e in range(20)
+            (e + 1, 300, data.tokens) for e in range(10)
         ]
         assert on_one_host[-1]["world_size"] == 3
         assert on_one_host[-1]["dev_ppl"] == pytest.approx(

@@ -158,9 +158,13 @@ def test_elastic_horovod_goes_on_without_a_host_that_is_told_to_leave(data):
     with subprocess.Popen(
         [*launcher, *FAULTY, "slow_until", "go", "--", *words], stderr=subprocess.PIPE, text=True
     ) as job:
-        wait_for_steps("run")
-        workers(job.pid)[0].terminate()
-        wait_until(lambda: "survivors' memory" in Path("run/train.log").read_text())
+        try:
+            wait_for_steps("run")
+            workers(job.pid)[0].terminate()
+            wait_until(lambda: "survivors' memory" in Path("run/train.log").read_text(), 40)
+        except AssertionError:
+            job.terminate()
+            raise
         Path("go").touch()
         output = job.communicate(timeout=120)[1]
     assert job.returncode == 0, output
