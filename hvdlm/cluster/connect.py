@@ -102,6 +102,7 @@ def connect(
         yield Cluster(launch, comm, device, members, threads, job)
     except BaseException as error:
         if isinstance(error, RankLost) and launch.regroups:
+            log.warning("%s; the launcher regroups the ranks once that one has ended", error.cause)
             comm.close(even_if_lost=True)
             raise
         status = error.status if isinstance(error, Error) else 1

@@ -51,10 +51,9 @@ def train(given: Settings, env: Mapping[str, str], signals: Signals, started: fl
                     ending = job.train_with(cluster)
                 if ending is not Ending.REGROUP:
                     return ending
-            except RankLost as lost:
+            except RankLost:
                 if not detect(env).regroups:
                     raise
-                log.warning("%s; waiting for the launcher to regroup the ranks", lost.cause)
             _drop_the_old_trainer()
 
 
