@@ -241,6 +241,10 @@ class Config(Section):
             raise UserError("model.tie_embeddings needs a full-width embedding; set model.embed_dim=null")
         if self.sync.compress_bits not in (None, 1, 2, 4, 8):
             raise UserError(f"sync.compress_bits={self.sync.compress_bits} is not one of 1, 2, 4, 8 and null")
+        if self.train.cuda_graphs and self.sync.rank_weights == "auto":
+            raise UserError(
+                "a CUDA graph has one size, and sync.rank_weights=auto changes it; state the weights instead"
+            )
         if self.optim.schedule == "newbob" and self.data.train and not self.data.dev:
             raise UserError("optim.schedule=newbob follows the dev perplexity; set data.dev")
 

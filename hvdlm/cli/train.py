@@ -80,12 +80,14 @@ def _be_a_rank(args: argparse.Namespace, given: overrides.Settings, signals: Sig
     if tells:
         _clear(args.status_file, args.error_file)
 
+    # The time limit is the job's, and torchrun's ranks may be a later attempt's.
+    started = psutil.Process(os.getppid() if launch.launcher == "torchrun" else None).create_time()
     import_torch()
     from hvdlm.training.start import train
     from hvdlm.training.stopping import Ending
 
     with retries.noting_final_errors(args.error_file, for_torchrun):
-        ending = train(given, os.environ, signals, psutil.Process().create_time())
+        ending = train(given, os.environ, signals, started)
     if ending is Ending.HAND_OVER:
         return RunError.status  # with 0, the launcher would end the whole job
     if tells and args.status_file:

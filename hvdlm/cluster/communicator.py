@@ -61,6 +61,18 @@ class Communicator:
         return self.engine.name if self.engine else "local"
 
     @property
+    def interface(self) -> str:
+        return self.engine.interface if self.engine else "-"
+
+    def enable_gpu(self, device: torch.device) -> bool:
+        return bool(self.engine and self.engine.enable_gpu(device))
+
+    def change_engine(self, start: Callable[[], Engine]) -> None:
+        assert self.engine
+        self.engine.close()
+        self.engine = start()
+
+    @property
     def queues_on_gpu(self) -> bool:
         """Whether a GPU's stream waits for a collective, while the host goes on."""
         return self.direct and self.backend == "torch"

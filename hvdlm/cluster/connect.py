@@ -114,7 +114,7 @@ def connect(
 
 
 def _gather_members(comm: Communicator, device: torch.device) -> list[Member]:
-    me = hosts.describe_self(device, comm.engine.interface if comm.engine else "-")
+    me = hosts.describe_self(device, comm.interface)
     try:
         return comm.gather_records(me, "members")
     except TypeError as error:
@@ -124,9 +124,8 @@ def _gather_members(comm: Communicator, device: torch.device) -> list[Member]:
 def _choose_route(
     comm: Communicator, launch: Launch, members: list[Member], device: torch.device, backend: str
 ) -> None:
-    assert comm.engine
     nccl = hosts.gpus_are_distinct(members)
-    comm.direct = nccl and all(comm.gather_json(comm.engine.enable_gpu(device), "direct"))
+    comm.direct = nccl and all(comm.gather_json(comm.enable_gpu(device), "direct"))
     if launch.regroups:  # torch's NCCL could not be left after a loss
         if nccl and not comm.direct and comm.rank == 0:
             log.warning("this Horovod has no NCCL, so an elastic job's tensors go through the host; see CUDA_HOME")
@@ -134,7 +133,7 @@ def _choose_route(
         if backend == "auto" and comm.rank == 0:
             log.info("This Horovod has no NCCL, so the GPUs talk through torch's")
         _hand_over_to_torch(comm, launch)
-        comm.direct = nccl and comm.engine.enable_gpu(device)
+        comm.direct = nccl and comm.enable_gpu(device)
     if comm.direct:  # NCCL connects on first use, and a failure then should not look like a lost rank's
         comm.remedy = "NCCL could not connect the GPUs: run with NCCL_DEBUG=INFO to see why"
         comm.start_sum(torch.zeros(1, device=device), "nccl")().item()
@@ -143,19 +142,16 @@ def _choose_route(
 
 def _hand_over_to_torch(comm: Communicator, launch: Launch) -> None:
     """horovodrun sets no MASTER_ADDR, so rank 0 opens a store on a free port and tells the others through Horovod."""
-    assert comm.engine
     store = place = None
     if comm.rank == 0:
         store = TCPStore(
             "127.0.0.1", 0, is_master=True, timeout=timedelta(seconds=comm.timeout), wait_for_workers=False
         )
-        addresses = [address for address, name in network.interfaces().items() if name == comm.engine.interface]
+        addresses = [address for address, name in network.interfaces().items() if name == comm.interface]
         place = launch.master or next(iter(addresses), socket.gethostname()), store.port
     master, port = comm.broadcast_json(place, "master")
     meeting = network.meet(replace(launch, master=master, port=port, store_is_served=True), comm.timeout)
-    comm.engine.close()
-    comm.engine = engines.TorchEngine(launch, comm.timeout, *meeting)
-    comm.engine.server = store
+    comm.change_engine(lambda: engines.TorchEngine(launch, comm.timeout, *meeting, server=store))
 
 
 def _abandon(error: RunError) -> None:

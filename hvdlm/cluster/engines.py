@@ -72,10 +72,11 @@ def stall_limit(timeout: float) -> float:
 
 class TorchEngine:
     name = "torch"
-    #: A store that this process serves, kept alive with the engine.
-    server: dist.Store | None = None
 
-    def __init__(self, launch: Launch, timeout: float, store: dist.Store, interface: str) -> None:
+    def __init__(
+        self, launch: Launch, timeout: float, store: dist.Store, interface: str, server: dist.Store | None = None
+    ) -> None:
+        self._server = server  # a store that this process serves, kept alive with the engine
         for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
             os.environ.setdefault(variable, interface)
         self.rank = launch.rank

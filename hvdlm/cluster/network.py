@@ -43,9 +43,10 @@ def interfaces() -> dict[str, str]:
     }
 
 
-def meet(launch: Launch, timeout: float, noun: str = "rank", attempt: int = 0) -> tuple[Store, str]:
+def meet(launch: Launch, timeout: float, noun: str = "rank", again: bool = False) -> tuple[Store, str]:
     """Wait until all have reached the store on rank 0's host. Return it, and the interface to talk over.
 
+    `again` says that the store may have seen earlier meetings.
     The host's own name is no guide: on Debian it resolves to 127.0.1.1, and the first interface may be Docker's.
     """
     assert launch.master
@@ -62,8 +63,8 @@ def meet(launch: Launch, timeout: float, noun: str = "rank", attempt: int = 0) -
             "choose another with MASTER_PORT or --master HOST:PORT"
         ) from error
     try:
-        this_round = _Round(server, launch)
-        name = waiting.until(this_round.name, advice) if launch.store_is_served else attempt
+        this_round = _Round(server, launch) if again or launch.store_is_served else None
+        name = waiting.until(this_round.name, advice) if this_round else "only"
         store = PrefixStore(f"hvdlm/{noun}/{name}", server)
         if store.add(f"claim/{launch.rank}", 1) > 1:
             raise UserError(f"{noun} {launch.rank} has joined {place} twice; give each its own RANK or --node-rank")
@@ -74,7 +75,8 @@ def meet(launch: Launch, timeout: float, noun: str = "rank", attempt: int = 0) -
             store.set(f"ready/{launch.rank}", "")
 
         def everyone() -> list[str]:
-            this_round.answer()
+            if this_round:
+                this_round.answer()
             if store.check(["refusal"]):
                 raise UserError(f"{store.get('refusal').decode()}; give all the same WORLD_SIZE or --nodes")
             if missing := [str(rank) for rank in range(launch.size) if not store.check([f"ready/{rank}"])]:
@@ -91,7 +93,7 @@ def meet(launch: Launch, timeout: float, noun: str = "rank", attempt: int = 0) -
 
 
 class _Round:
-    """torchrun's store outlives a restart, and its hosts count restarts differently. So rank 0 names each round.
+    """The store outlives a restart, and hosts count restarts differently. So rank 0 names each round.
 
     A rank asks with a random word, to which no earlier round can have left an answer.
     """
@@ -110,7 +112,7 @@ class _Round:
         return self._store.get(f"answer/{self._word}").decode()
 
     def answer(self) -> None:
-        if self._launch.rank or not self._launch.store_is_served:
+        if self._launch.rank:
             return
         for rank in range(1, self._launch.size):
             if self._store.check([f"question/{rank}"]):

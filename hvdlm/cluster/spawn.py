@@ -5,6 +5,7 @@ import os
 import signal
 import socket
 import tempfile
+import uuid
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
@@ -75,8 +76,8 @@ def spawn(
     `signals` are passed on to the ranks. The restarts are ours, since torchrun's would repeat a user's mistake too.
     """
     ranks, node = plan(layout, env, torch.cuda.device_count())
-    for name in [name for name in os.environ if name.startswith("PET_")]:
-        del os.environ[name]  # torchrun would take them for flags
+    for variable in [variable for variable in os.environ if variable.startswith("PET_")]:
+        del os.environ[variable]  # torchrun would take them for flags
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, hosts.usable_cores() // ranks)))  # torchrun would set 1
     meetings = []
     for attempt in range(layout.max_restarts + 1):
@@ -84,19 +85,22 @@ def spawn(
             log.warning(
                 "a rank failed, so the ranks start again (%d of --max-restarts %d)", attempt, layout.max_restarts
             )
+        name = uuid.uuid4().hex
         if node.size == 1:
             with socket.create_server(("127.0.0.1", 0)) as probe:
                 node = replace(node, master="127.0.0.1", port=probe.getsockname()[1])
         else:
             # torchrun would wait in silence, and end in a traceback. So meet first; it then shares the open store.
-            meetings.append(network.meet(node, timeout, "node", attempt))
+            store, _ = network.meet(node, timeout, "node", again=layout.max_restarts > 0)
+            meetings.append(store)
+            name = store.compare_set("name", "", name).decode()  # the first host's holds for all
         flags = {
             "nnodes": node.size,
             "node-rank": node.rank,
             "nproc-per-node": ranks,
             "master-addr": node.master,
             "master-port": node.port,
-            "rdzv-id": f"attempt{attempt}",
+            "rdzv-id": name,
             "rdzv-conf": f"timeout={max(60, round(timeout))}",
             "signals-to-handle": ",".join(number.name for number in signals),
         }

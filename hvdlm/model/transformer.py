@@ -119,6 +119,10 @@ class Transformer(nn.Module):
         return std
 
     @property
+    def input_weight(self) -> Tensor:
+        return self.embedding.weight
+
+    @property
     def output_weight(self) -> Tensor:
         return self.embedding.weight if self.output is None else self.output
 

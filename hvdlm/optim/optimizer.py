@@ -20,6 +20,8 @@ from hvdlm.optim.rule import Rule, Update
 from hvdlm.optim.sgd import Sgd
 
 _LARGEST_STACK = 1 << 26  # elements that Muon orthogonalises at once
+#: The rule for all weights that Muon does not take.
+_ELEMENTWISE: dict[str, type[AdamW | Sgd]] = {"adamw": AdamW, "muon": AdamW, "sgd": Sgd}
 
 
 @dataclass(frozen=True)
@@ -84,7 +86,7 @@ def make_rules(
     others = [piece for piece in pieces if not takes_muon(piece, config)]
     matrices = [piece for piece in others if piece.is_matrix]
     vectors = [piece for piece in others if not piece.is_matrix]  # apart, since they have no weight decay
-    elementwise = Sgd if config.name == "sgd" else AdamW
+    elementwise = _ELEMENTWISE[config.name]
     for group in (matrices, vectors):
         if group:
             yield elementwise(flat, group, config, spread)

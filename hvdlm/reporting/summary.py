@@ -7,6 +7,7 @@ from hvdlm.checkpoint.state import Spread
 from hvdlm.config import Config, SyncConfig
 from hvdlm.data.order import Order
 from hvdlm.model.transformer import Transformer
+from hvdlm.optim.optimizer import Scope
 
 log = logging.getLogger(__name__)
 
@@ -36,11 +37,11 @@ def describe_data(config: Config, order: Order, weights: Sequence[float]) -> Non
             log.info("  %s: %d sentence(s) beyond model.max_len are trained in windows", corpus.path, long)
 
 
-def describe_sync(config: SyncConfig, ranks: int, optimizer: Spread) -> None:
+def describe_sync(config: SyncConfig, ranks: int, scope: Scope) -> None:
     if ranks == 1:
         return
     if config.reduce_type == "grad":
-        state = "sharded" if optimizer is Spread.SHARDED else "whole on each rank"
+        state = "sharded" if scope.spread is Spread.SHARDED else "whole on each rank"
         log.info("Sync: gradients every step, in %d bits; the optimizer is %s", config.grad_bits, state)
     else:
         log.info(

@@ -1,6 +1,7 @@
 """The rules for going on with a run, and for starting from another one's weights."""
 
 import logging
+import socket
 from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -95,6 +96,23 @@ def check_data(config: Config, state: RunState, corpora: list[list[Any]], dev: s
         raise _refuse(config.run_dir, f"another corpus or other weights in data.train ({names})")
     if state.dev and state.dev != dev:
         raise _refuse(config.run_dir, "another first dev set in data.dev, which picks the best checkpoint")
+
+
+def check_same_run(run_dir: Path, config: Config, state: RunState) -> None:
+    """The state may have come from another host, and must not be saved over some other run."""
+    here = store.glimpse(run_dir)
+    if not here or not here.run:
+        return
+    if here.run.get("id"):
+        same = here.run["id"] == state.id
+    else:  # older runs have none
+        ours, theirs = flatten(config), flatten(here.config)
+        same = here.run["corpora"] == state.corpora and all(
+            ours[key] == theirs[key] for key in ours if key.startswith(_FIXED)
+        )
+    if not same:
+        place = f"{run_dir.resolve()} on {socket.gethostname()}"
+        raise UserError(f"the hosts hold different runs: {place} is not the one that would go on; move one away")
 
 
 def check_init(config: Config, source: Checkpoint) -> None:

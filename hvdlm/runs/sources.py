@@ -4,7 +4,6 @@ import socket
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
@@ -42,8 +41,6 @@ Source = Checkpoint | InMemory
 class _Offer:
     step: int
     sub_epochs: int
-    #: Of the run that it has, even if it offers nothing of it.
-    run_id: str | None
     #: Why it offers nothing, if that is an error.
     problem: str | None
 
@@ -67,25 +64,13 @@ def find_newest(
             found, problem = _newest_on_disk(run_dir)
             source = found if found and found.step > known else source
 
-    here = glimpse if counts and glimpse else source
-    mine = _Offer(
-        step=source.step if source else -1,
-        sub_epochs=len(_run_of(source).get("records", [])),
-        run_id=_run_of(here).get("id"),
-        problem=problem,
-    )
-    offers = comm.gather_records(mine, "offers")
+    records = source.run["records"] if source and source.run else []
+    offers = comm.gather_records(_Offer(source.step if source else -1, len(records), problem), "offers")
     root = max(range(comm.size), key=lambda rank: (offers[rank].step, offers[rank].sub_epochs))
-    for rank, offer in enumerate(offers):
-        if offer.problem and offers[root].step < 0:
-            raise shared(UserError(offer.problem))
-        if offer.run_id and offers[root].run_id not in (None, offer.run_id):
-            raise shared(UserError(f"{places[rank]} and {places[root]} hold different runs; move one of them away"))
+    problems = [offer.problem for offer in offers if offer.problem]
+    if problems and offers[root].step < 0:
+        raise shared(UserError(problems[0]))
     return root, source if comm.rank == root else None
-
-
-def _run_of(source: Source | None) -> dict[str, Any]:
-    return (source and source.run) or {}
 
 
 def _newest_on_disk(run_dir: Path) -> tuple[Checkpoint | None, str | None]:

@@ -35,6 +35,14 @@ class Gradient:
     norm: Tensor
 
 
+@dataclass(frozen=True)
+class Agreed:
+    """The last weights that all ranks had, in a flat buffer that no abandoned collective still writes to."""
+
+    weights: Tensor
+    unreported: News
+
+
 class Sync(ABC):
     #: What the optimizer on this rank must update.
     scope: Scope
@@ -72,7 +80,7 @@ class Sync(ABC):
 
     @abstractmethod
     def settle(self) -> News:
-        """Make the weights the same on all ranks, and return what has not been reported yet."""
+        """Make the weights the same on all ranks, and return what has not been reported yet. All ranks call it."""
 
     @property
     def agreed(self) -> bool:
@@ -80,11 +88,11 @@ class Sync(ABC):
         return True
 
     @abstractmethod
-    def go_back(self) -> News | None:
-        """After a rank was lost: put back the last weights that were agreed, and return the news still unreported.
+    def last_agreed(self) -> Agreed | None:
+        """After a rank was lost. None if the state is not whole without it."""
 
-        None if the state is not whole without that rank.
-        """
+    def close(self) -> None:  # noqa: B027
+        """Let go of the model."""
 
     def gradient_norm(self) -> Tensor:
         return total_norm(self._grads)

@@ -37,9 +37,16 @@ class Departures:
         #: How many weights of each bucket still lack their gradient. Empty outside a step's last pass.
         self._missing: list[int] = []
         self._sent = 0
-        for index, bucket in enumerate(buckets):
-            for piece in bucket:
-                flat.named[piece.name].register_post_accumulate_grad_hook(partial(self._filled, index))
+        self._hooks = [
+            flat.named[piece.name].register_post_accumulate_grad_hook(partial(self._filled, index))
+            for index, bucket in enumerate(buckets)
+            for piece in bucket
+        ]
+
+    def close(self) -> None:
+        """The garbage collector does not see through the hooks, so they would keep the model alive for ever."""
+        for hook in self._hooks:
+            hook.remove()
 
     def watch(self) -> None:
         """The next backward pass is the step's last."""

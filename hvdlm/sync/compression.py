@@ -10,8 +10,12 @@ _SPACING = {1: 1.596, 2: 0.9957, 4: 0.3352, 8: 0.0308}
 
 class Quantizer:
     def __init__(self, bits: int, like: Tensor) -> None:
-        self.bits, self.size = bits, len(like)
+        self.bits = bits
+        self.size = len(like)
         self._residual = like.new_zeros(-(-self.size // _BLOCK), _BLOCK)
+        spacing_bytes = len(self._residual) * torch.bfloat16.itemsize
+        level_bytes = self._residual.numel() * bits // 8
+        self._sizes_in_message = [spacing_bytes, level_bytes]
         self._middle = (2**bits - 1) / 2
 
     def encode(self, change: Tensor) -> Tensor:
@@ -31,7 +35,7 @@ class Quantizer:
         """The sum of [ranks, bytes], taken in the order of ranks, so that all get the same bits."""
         result = torch.zeros_like(self._residual)
         for message in messages:
-            spacing, packed = message[: 2 * len(result)], message[2 * len(result) :]
+            spacing, packed = message.split(self._sizes_in_message)
             planes = [packed >> shift & 2**self.bits - 1 for shift in range(0, 8, self.bits)]
             levels = torch.cat(planes).view_as(result).float().sub_(self._middle)
             result.addcmul_(levels, spacing.view(torch.bfloat16).float()[:, None])

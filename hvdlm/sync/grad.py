@@ -8,7 +8,7 @@ from torch import Tensor
 from hvdlm.cluster.communicator import Communicator, Pending
 from hvdlm.optim.flat import FlatParameters, Piece
 from hvdlm.optim.optimizer import Scope
-from hvdlm.sync.base import Gradient, Share, Sync, Wishes
+from hvdlm.sync.base import Agreed, Gradient, Share, Sync, Wishes
 from hvdlm.sync.buckets import Departures
 from hvdlm.sync.news import News
 from hvdlm.sync.tally import Tally
@@ -34,8 +34,9 @@ class GradientSum(Sync):
         self._departures.watch()
 
     def _send(self, index: int) -> None:
-        last, first = self._buckets[index][0], self._buckets[index][-1]
-        bucket = self.flat.grads[first.offset : last.offset + last.size]
+        start = min(piece.offset for piece in self._buckets[index])
+        stop = max(piece.offset + piece.size for piece in self._buckets[index])
+        bucket = self.flat.grads[start:stop]
         self._under_way.append(self.comm.start_sum(bucket, f"grad.{index}"))
 
     def after_backward(self, share: Share, loss: Tensor) -> Gradient:
@@ -67,9 +68,12 @@ class GradientSum(Sync):
         self._unread = None
         return news
 
-    def go_back(self) -> News | None:
+    def last_agreed(self) -> Agreed | None:
         """The optimizer has not begun the step that failed, unless that was queued on a GPU behind the sum."""
-        return None if self.comm.queues_on_gpu else self.settle()
+        return None if self.comm.queues_on_gpu else Agreed(self.flat.weights, self.settle())
+
+    def close(self) -> None:
+        self._departures.close()
 
 
 class _OnItsWayToTheHost:

@@ -11,7 +11,7 @@ from hvdlm.cluster.communicator import Communicator
 from hvdlm.config import SyncConfig
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.optimizer import Scope
-from hvdlm.sync.base import Gradient, Share, Sync, Wishes
+from hvdlm.sync.base import Agreed, Gradient, Share, Sync, Wishes
 from hvdlm.sync.compression import Quantizer
 from hvdlm.sync.news import News
 from hvdlm.sync.tally import Tally
@@ -81,11 +81,8 @@ class ParameterAverage(Sync):
     def agreed(self) -> bool:
         return not self._shares
 
-    def go_back(self) -> News | None:
-        if self.comm.queues_on_gpu:
-            return None
-        self.flat.weights.copy_(self._anchor)
-        return News()
+    def last_agreed(self) -> Agreed | None:
+        return None if self.comm.queues_on_gpu else Agreed(self._anchor, News())
 
     def _take_change(self) -> Tensor:
         """In the weights' own buffer, since they are about to be replaced."""

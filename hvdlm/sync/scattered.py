@@ -120,5 +120,5 @@ class ShardedSum(_ScatteredSum):
         self._wait_for_returns()
         return super().after_step(applied)
 
-    def go_back(self) -> None:
+    def last_agreed(self) -> None:
         """The lost rank's shard is gone."""

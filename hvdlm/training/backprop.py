@@ -42,10 +42,10 @@ class Backprop:
         model: Transformer,
         config: TrainConfig,
         arithmetic: Arithmetic,
-        share: float = 1,
+        fraction: float = 1,
         lengths: Lengths | None = None,
     ) -> None:
-        """`share` is this rank's part of a step's tokens, and `lengths` are those of a real step's sequences."""
+        """`fraction` is this rank's part of a step's tokens, and `lengths` are those of a real step's sequences."""
         self._model = model
         self._config = config
         self._dtype = arithmetic.dtype
@@ -55,7 +55,7 @@ class Backprop:
         self._graph: RecordedPass | None = None
         self._static: int | None = None
 
-        size = static_size(config.batch_tokens, share, config.micro_batch_tokens)
+        size = static_size(config.batch_tokens, fraction, config.micro_batch_tokens)
         # A graph can only hold variable-length attention, so then there is nothing to time.
         sample = None if lengths is None or config.cuda_graphs else _one_pass_of(lengths, size)
         self._plan = choose_attention(model.config, self._device, self._dtype, sample)
@@ -69,10 +69,10 @@ class Backprop:
         """The most tokens in one pass."""
         return self._static or self._config.micro_batch_tokens
 
-    def expect(self, share: float) -> None:
+    def expect(self, fraction: float) -> None:
         """This rank's part of the steps that are packed from now on. Another size is compiled when it first runs."""
         if self.compiled:
-            self._static = static_size(self._config.batch_tokens, share, self._config.micro_batch_tokens)
+            self._static = static_size(self._config.batch_tokens, fraction, self._config.micro_batch_tokens)
 
     @property
     def compiled(self) -> bool:
@@ -141,13 +141,13 @@ def _one_pass_of(lengths: Lengths, size: int) -> Lengths:
     return lengths[: max(1, int(lengths.cumsum().searchsorted(size, side="right")))]
 
 
-def static_size(batch_tokens: int, share: float, cap: int | None) -> int:
+def static_size(batch_tokens: int, fraction: float, cap: int | None) -> int:
     """The one size that is compiled: this rank's part of a step, or an equal part of that under `cap`."""
-    if share == 1 and batch_tokens <= (cap or batch_tokens):
+    if fraction == 1 and batch_tokens <= (cap or batch_tokens):
         tokens: float = batch_tokens  # one pass holds the whole step
     else:
         room = max(1, cap - _HEADROOM) if cap else math.inf
-        passes = max(1, math.ceil(batch_tokens * share / room))
-        tokens = batch_tokens * share / passes + _HEADROOM
+        passes = max(1, math.ceil(batch_tokens * fraction / room))
+        tokens = batch_tokens * fraction / passes + _HEADROOM
     size = math.ceil(tokens / 8) * 8
     return min(size, cap or size)

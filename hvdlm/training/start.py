@@ -12,6 +12,7 @@ from pathlib import Path
 import torch
 
 from hvdlm import overrides
+from hvdlm.checkpoint import store
 from hvdlm.checkpoint.format import Contents
 from hvdlm.cluster.communicator import RankLost
 from hvdlm.cluster.connect import Cluster, connect
@@ -78,11 +79,14 @@ class _Job:
             comm.set_timeout(config.sync.timeout_seconds)
             just_the_run = shlex.quote(f"run_dir={config.run_dir}")
             comm.remedy = f"run the same command again, or with just {just_the_run}, to resume"
-            if ending := _nothing_to_do(plan, run_dir):
-                return ending
             if config.checkpoint.every_host:
                 leads = disks.leads_disk(comm, self._path)
                 run_dir = self._claim(cluster, stack, leads and not run_dir) or run_dir
+            with comm.together():
+                if run_dir:
+                    resume.check_same_run(run_dir.path, config, plan.state)
+            if ending := _nothing_to_do(plan, run_dir):
+                return ending
             _introduce(cluster, plan, run_dir)
             with comm.together():
                 if run_dir:
@@ -150,7 +154,8 @@ def _nothing_to_do(plan: Plan, run_dir: RunDirectory | None) -> Ending | None:
         return None
     ending = ending_of((), state, config)
     if ending and run_dir:
-        metrics.restore(run_dir.path, state.step, state.records)
+        if store.is_run(run_dir.path):  # else the run is on another host
+            metrics.restore(run_dir.path, state.step, state.records)
         finished = ending is Ending.FINISHED
         what = "is finished; raise train.epochs" if finished else "is there already; raise train.stop_after_steps"
         log.info("Nothing to do: at step %d, %s %s to go on", state.step, run_dir.path, what)

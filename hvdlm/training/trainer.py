@@ -48,9 +48,7 @@ class Work:
 
 
 @dataclass(frozen=True)
-class _Agreed:
-    """The latest step after which all ranks had the same weights."""
-
+class _Place:
     step: int
     position: Position
 
@@ -67,8 +65,10 @@ class Trainer:
         self._corpora = corpora
         self._run_dir = run_dir
         self._reports: list[Report] = []
-        self._agreed = _Agreed(self.state.step, self.state.position)
-        self._behind = plan.from_memory or self.state.owes_record
+        #: The latest step after which all ranks had the same weights.
+        self._agreed_at = _Place(self.state.step, self.state.position)
+        #: A lost rank may have cut an evaluation or a save short.
+        self._pauses_first = plan.from_memory or self.state.owes_record
         self._arithmetic = arithmetic = agree_on_arithmetic(config, device, self.state.cpu, comm)
         with comm.together():
             self._order = Order.of(config, corpora.train, corpora.weights)
@@ -91,8 +91,9 @@ class Trainer:
     def run(self) -> Ending:
         """Train until the run is finished or stopped."""
         with ExitStack() as stack:
+            stack.callback(self._sync.close)
             self._begin(stack)
-            if self._behind and (ending := self._pause(News())):  # a lost rank cut an evaluation or a save short
+            if self._pauses_first and (ending := self._pause(News())):
                 return ending
             feed = stack.enter_context(closing(prefetch(self.feed())))
             for work in self._meter.timed(feed):
@@ -158,7 +159,7 @@ class Trainer:
             raise self._diverged(f"{news.failing} steps in a row had a non-finite loss or gradient")
         self._balance.observe(share.step, share.tokens, self._meter.busy_seconds)
         if self._sync.agreed:
-            self._agreed = _Agreed(self.state.step, self.state.position)
+            self._agreed_at = _Place(self.state.step, self.state.position)
             self._balance.compare(share.step, self._backprop.compiled)
 
     def _begin(self, stack: ExitStack) -> None:
@@ -168,7 +169,7 @@ class Trainer:
                 self._run_dir.begin(config, state, self.model.parameter_count)
                 code = "compiled" if self._backprop.compiled else "not compiled"
                 summary.describe_model(config, self.model, f"{self._arithmetic}, {code}")
-                summary.describe_sync(config.sync, self._comm.size, self._sync.scope.spread)
+                summary.describe_sync(config.sync, self._comm.size, self._sync.scope)
                 summary.describe_data(config, self._order, self._corpora.weights)
                 done = self._order.done(state.position)
                 for report in make_reports(config, self._run_dir.path, self._meter, state.step, done):
@@ -213,8 +214,8 @@ class Trainer:
         """What a checkpoint holds besides the weights."""
         return State.joined([self._optimizer.state, self._sync.state])
 
-    def _contents(self, training: dict[str, Tensor]) -> Contents:
-        state, weights = self.state, self.model.state_dict()
+    def _contents(self, flat_weights: Tensor, training: dict[str, Tensor]) -> Contents:
+        state, weights = self.state, self._flat.views(flat_weights)
         return Contents(
             self.config, self._corpora.tokenizer, weights, state.step, state.dev_ppl, state.to_json(), training
         )
@@ -225,21 +226,23 @@ class Trainer:
             if self._run_dir:
                 if not self._flat.weights.sum().isfinite():
                     raise self._diverged("the weights are not finite")
-                self._run_dir.save(self._contents(training), wait)
+                self._run_dir.save(self._contents(self._flat.weights, training), wait)
 
     def whole_state(self) -> Contents:
         """In host memory, after `run` has returned. All ranks call it."""
-        return self._contents(transfer.collect(self._comm, self.tensors, keep=True)).on_cpu()
+        training = transfer.collect(self._comm, self.tensors, keep=True)
+        return self._contents(self._flat.weights, training).on_cpu()
 
     def last_whole_step(self) -> Contents | None:
         """In host memory, after a rank was lost. None if this rank alone does not have it."""
-        unreported = self._sync.go_back()
-        if unreported is None or not self._agreed.step or not self._flat.weights.sum().isfinite():
+        agreed = self._sync.last_agreed()
+        if not agreed or not self._agreed_at.step or not agreed.weights.sum().isfinite():
             return None
-        self.state.totals.add(unreported.totals)
-        self.state.step = self._agreed.step
-        self.state.position = self._agreed.position
-        return self._contents({held.name: held.tensor for held in self.tensors.held}).on_cpu()
+        self.state.totals.add(agreed.unreported.totals)
+        self.state.step = self._agreed_at.step
+        self.state.position = self._agreed_at.position
+        training = {held.name: held.tensor for held in self.tensors.held}
+        return self._contents(agreed.weights, training).on_cpu()
 
     def _diverged(self, what: str) -> RunError:
         return shared(

@@ -9,7 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import torch
-from torch._dynamo.backends.debugging import aot_eager
 from torch._subclasses import fake_tensor
 from torch._subclasses.fake_tensor import FakeTensor
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -65,6 +64,8 @@ class Card(TorchDispatchMode):
         self.waits.append(f"{why} at {Path(caller.filename).name}:{caller.lineno}")
 
     def compile(self, graph, inputs):
+        from torch._dynamo.backends.debugging import aot_eager
+
         self.graphs.append(graph)
         self.compiler(graph, inputs)
         compiled = aot_eager(graph, inputs)

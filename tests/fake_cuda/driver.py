@@ -12,6 +12,7 @@ import torch
 import torch.nn.functional as F
 from torch._subclasses import fake_tensor
 
+from hvdlm import files
 from hvdlm.cluster.engines import Handle
 from tests.fake_cuda.card import Card
 
@@ -20,9 +21,12 @@ ARCHITECTURES = ["sm_75", "sm_80", "sm_86", "sm_90", "sm_100", "sm_120"]
 
 
 def build_guard(folder):
-    root, library = Path(torch.__file__).parent, folder / "guard.so"
-    command = ["c++", "-std=c++20", "-shared", "-fPIC", Path(__file__).with_name("guard.cc"), f"-I{root}/include"]
-    subprocess.run([*command, f"-L{root}/lib", "-lc10", "-ltorch_cpu", "-o", library], check=True)
+    source, root = Path(__file__).with_name("guard.cc"), Path(torch.__file__).parent
+    library = folder / f"{files.sha256(source)[:12]}-{torch.__version__}.so"
+    if not library.exists():
+        with files.atomic(library) as output:
+            command = ["c++", "-std=c++20", "-shared", "-fPIC", source, f"-I{root}/include", f"-L{root}/lib"]
+            subprocess.run([*command, "-lc10", "-ltorch_cpu", "-o", output], check=True)
     return library
 
 

@@ -23,7 +23,6 @@ from hvdlm.sync.base import Share
 from hvdlm.sync.choice import make_sync
 from hvdlm.training import start
 from hvdlm.training.trainer import Trainer
-from tests.fake_cuda import inductor
 from tests.fake_cuda.card import H100, T4, V100
 from tests.fake_cuda.driver import Nccl, build_guard, fake_cuda
 from tests.ranks import on_ranks
@@ -34,8 +33,8 @@ SHAPE = ["model.dim=48", "model.heads=3", "model.ffn_dim=85", "model.bias=true"]
 
 
 @pytest.fixture(scope="session")
-def guard(tmp_path_factory):
-    return build_guard(tmp_path_factory.mktemp("guard"))
+def guard(pytestconfig):
+    return build_guard(pytestconfig.cache.mkdir("fake-cuda"))
 
 
 @pytest.fixture
@@ -174,6 +173,8 @@ def test_a_cuda_graph_replays_and_a_failed_capture_leaves_no_trace(on, data):
 
 
 def generate_code(card, words):
+    from tests.fake_cuda import inductor  # slow to import, and the fork server has it
+
     sources = []
     card.compiler = lambda graph, inputs: sources.append(inductor.generate(graph, inputs))
     assert command("train", *words, "model.dim=64", "train.stop_after_steps=1") == 0
@@ -239,12 +240,7 @@ def test_a_card_without_kernels_is_refused_and_the_cpu_still_serves(on, run, dat
 
 
 def test_two_horovod_ranks_share_one_card(guard, data):
-    words = [*data.words, "train.compile=false", "train.stop_after_steps=3"]
-    result = shell("horovodrun", "-np", 2, sys.executable, "-m", __name__, guard, *words).ok()
+    words = [*data.words, "train.compile=false", "train.stop_after_steps=2"]
+    result = shell("horovodrun", "-np", 2, sys.executable, "-m", "tests.fake_cuda", guard, *words).ok()
     assert "share a GPU" in result.err and "bfloat16" in result.err
-    assert store.newest(Path("runs/demo")).step == 3
-
-
-if __name__ == "__main__":  # one rank under horovodrun
-    with fake_cuda(H100, sys.argv[1]):
-        sys.exit(command("train", *sys.argv[2:]))
+    assert store.newest(Path("runs/demo")).step == 2

@@ -1,4 +1,6 @@
+import gc
 import math
+import weakref
 
 import pytest
 
@@ -72,3 +74,17 @@ def test_the_output_layer_leaves_first_and_the_embedding_last():
     flat = FlatParameters(outline(ModelConfig(dim=512, bias=True), 4096))
     first, *_, last = ([piece.name for piece in bucket] for bucket in cut_buckets(flat))
     assert first == ["output_bias", "output"] and last[-1] == "embedding.weight"
+
+
+def closing(comm):
+    toy = Toy(comm, {})
+    toy.step(1, 2, 1.0)
+    toy.sync.close()
+    buffers = weakref.ref(toy.flat)
+    del toy
+    gc.collect()
+    return buffers() is None
+
+
+def test_a_closed_sync_lets_go_of_the_model():
+    assert on_ranks(2, closing) == [True, True]

@@ -64,3 +64,16 @@ def compressed(comm):
 def test_compressed_averages_are_the_same_on_all_ranks_and_lose_nothing():
     first, second = on_ranks(2, compressed)
     assert first == second == pytest.approx(-40, abs=1)  # one rounding; without error feedback it is -33.5
+
+
+def abandoned(comm):
+    toy = Toy(comm, PLAIN)
+    for _ in range(3):
+        toy.step(1, 2, 1.0)
+    agreed = toy.sync.last_agreed()
+    toy.flat.weights.fill_(7)  # as a sum that was given up may still do
+    return agreed.weights[0].item()
+
+
+def test_the_last_agreed_weights_are_out_of_a_collectives_reach():
+    assert on_ranks(2, abandoned) == [-2, -2]

@@ -6,12 +6,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import psutil
 import pytest
 
 from hvdlm.checkpoint import store
 from tests.support import (
     SGD,
     TRAIN,
+    Rank,
+    free_port,
     records,
     run_ranks,
     same_weights,
@@ -21,7 +24,7 @@ from tests.support import (
     wait_for_steps,
     wait_until,
 )
-from tools.soak import alive, workers
+from tools.soak import alive, send, workers
 
 ENDLESS = ["train.epochs=9999", "log.every_steps=1", "run_dir=run"]
 FAULTY = [sys.executable, "-m", "tests.faults"]
@@ -97,13 +100,39 @@ def test_every_host_keeps_checkpoints_and_the_newest_on_any_of_them_resumes(data
         assert total(host / "run", "sentences") == 300
 
 
-def test_hosts_with_different_runs_are_refused(data):
+@pytest.mark.parametrize(("steps", "every_host", "named"), [(1, True, 1), (3, True, 0), (3, False, 1)])
+def test_another_run_on_another_host_is_not_overwritten(data, steps, every_host, named):
     folders = hosts(2)
-    words = *data.words, "run_dir=run", "checkpoint.every_host=true"
-    for rank, folder in folders.items():
-        train(1, *words, f"train.stop_after_steps={2 - rank}", cwds={0: folder})
-    for result in run_ranks(2, *words, cwds=folders):
-        result.refused("different runs", "host1/run")
+    train(1, *data.words, "run_dir=run", "checkpoint.every_host=true", "train.stop_after_steps=2", cwds=folders)
+    words = f"checkpoint.every_host={every_host}", f"train.stop_after_steps={steps}"
+    train(1, *data.words, "run_dir=run", *words, cwds={0: folders[1]})
+    for result in run_ranks(2, "run_dir=run", cwds=folders):
+        result.refused("different runs", f"host{named}/run")
+    assert [newest(folder / "run").step for folder in folders.values()] == [2, steps]
+
+
+def test_a_finished_run_leaves_nothing_on_a_new_host(data):
+    folders = hosts(2)
+    train(1, *data.words, "run_dir=run", "checkpoint.every_host=true", cwds={0: folders[1]})
+    assert "Nothing to do" in train(2, "run_dir=run", cwds=folders).err and not list(folders[0].iterdir())
+
+
+def test_a_host_that_is_started_anew_meets_one_that_restarts(data):
+    flags = [
+        "--nproc=1",
+        "--nodes=2",
+        "--max-restarts=2",
+        f"--master=127.0.0.1:{free_port()}",
+        "sync.timeout_seconds=60",
+    ]
+    words = [*data.words, "train.epochs=9", "log.every_steps=1", "run_dir=run", *flags]
+    first, second = (Rank([*words, f"--node-rank={rank}"]) for rank in range(2))
+    wait_for_steps("run")
+    send([psutil.Process(second.process.pid), *workers(second.process.pid)], signal.SIGKILL)
+    second.wait()
+    Rank([*words, "--node-rank=1"]).wait().ok()
+    first.wait().ok()
+    assert [record["sentences"] for record in records("run")] == [300] * 9
 
 
 def test_nproc_starts_again_after_a_lost_rank(data):
