@@ -34,11 +34,6 @@ def slow(at, seconds):
     _before_pass(lambda number, scale: time.sleep(seconds * (number == at)) or scale)
 
 
-def slow_until(path):
-    """So that a short run cannot end before a test has done its part."""
-    _before_pass(lambda number, scale: time.sleep(0 if os.path.exists(path) else 0.1) or scale)
-
-
 def slow_by_token(seconds):
     original = Backprop.__call__
     Backprop.__call__ = lambda self, packed, scale: time.sleep(seconds * len(packed)) or original(self, packed, scale)

@@ -9,17 +9,17 @@ import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import psutil
 
 from hvdlm.reporting import metrics
+from tools.bench.common import ROOT
 from tools.netns import INTERFACE, Host, some_hosts
 from tools.soak import alive, send, workers
 
-TRAIN = ("-m", "hvdlm.train")
 NAMES = ["n1", "n2", "n3"]
 
 
@@ -29,16 +29,31 @@ class ElasticJob(ABC):
     #: The hosts that may fail.
     mortal = NAMES
 
-    def __init__(self, folder: Path, hosts: list[Host], words: list[object]) -> None:
+    def __init__(self, folder: Path, hosts: list[Host], words: list[str]) -> None:
         self.folder = folder
         self.hosts = {host.name: host for host in hosts}
-        self.words = [*words, f"run_dir={folder}/disk/run", "checkpoint.every_host=true"]
+        self.words = [
+            "-m",
+            "tools.paced",
+            folder / "slow",
+            *words,
+            f"run_dir={folder}/disk/run",
+            "checkpoint.every_host=true",
+        ]
         self.members = set(NAMES)
         self.launchers: dict[str, subprocess.Popen[bytes]] = {}
         self._seen = 0
         for name in ["disk", *NAMES]:
             (folder / name).mkdir(parents=True)
         (folder / "output").touch()
+        self.pace(slow=True)
+
+    def pace(self, slow: bool) -> None:
+        """A job begins slow. Let it run at full speed only while no host is on its way in."""
+        if slow:
+            (self.folder / "slow").touch()
+        else:
+            (self.folder / "slow").unlink(missing_ok=True)
 
     def on(self, name: str, *words: object) -> list[str]:
         mount = 'mount --bind "$1" "$2" && shift 2 && exec "$@"'
@@ -46,7 +61,7 @@ class ElasticJob(ABC):
 
     def launch(self, name: str, command: list[str], **env: str) -> None:
         with open(self.folder / "output", "ab") as output:
-            variables = {**os.environ, "OMP_NUM_THREADS": "1", **env}
+            variables = {**os.environ, "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT), **env}
             self.launchers[name] = subprocess.Popen(command, stdout=output, stderr=output, env=variables)
 
     @abstractmethod
@@ -81,7 +96,7 @@ class ElasticJob(ABC):
         """The output since training last went on."""
         return (self.folder / "output").read_text(errors="replace")[self._seen :]
 
-    def wait_for(self, condition: Callable[[], object], what: str, seconds: float = 60) -> None:
+    def wait_for(self, condition: Callable[[], object], what: str, seconds: float = 120) -> None:
         end = time.monotonic() + seconds
         while not condition():
             if time.monotonic() > end:
@@ -106,6 +121,7 @@ class ElasticJob(ABC):
 
     def statuses(self) -> list[int]:
         """Of the launchers that are left, once they have ended."""
+        self.pace(slow=False)
         self.wait_for(lambda: all(job.poll() is not None for job in self.launchers.values()), "the end", 600)
         return [job.returncode for job in self.launchers.values()]
 
@@ -177,10 +193,10 @@ class TorchrunJob(ElasticJob):
 
 
 @contextmanager
-def elastic_job(launcher: str, folder: Path, words: list[str], train: Sequence[object] = TRAIN) -> Iterator[ElasticJob]:
+def elastic_job(launcher: str, folder: Path, words: list[str]) -> Iterator[ElasticJob]:
     """Started under `horovod` or `torchrun`. `folder` must be new."""
     with some_hosts(4) as hosts:
-        job = (HorovodJob if launcher == "horovod" else TorchrunJob)(folder, hosts, [*train, *words])
+        job = (HorovodJob if launcher == "horovod" else TorchrunJob)(folder, hosts, words)
         try:
             job.start()
             yield job

@@ -35,7 +35,7 @@ MODES = [
     *(("horovod", "grad"), ("torch", "grad"), ("horovod", "param")),
 ]
 FAULTS = ["kill", "freeze", "kill all", "SIGTERM", "SIGINT", "SIGUSR1", "SIGHUP", "SIGTERM to launcher", "STOP file"]
-_TRAINERS = {"hvdlm.train", "tests.faults"}
+_TRAINERS = {"hvdlm.train", "tools.paced"}
 SETTINGS = [
     *("model.layers=1", "model.dim=32", "model.heads=2", "model.ffn_dim=64", "train.batch_tokens=512"),
     *("optim.name=adamw", "optim.lr=0.003", "sync.sync_step=5", f"data.epoch_split={SPLIT}", "log.every_steps=1"),

@@ -38,7 +38,8 @@ class ElasticSoak:
         with elastic_job(self.launcher, self.soak.folder / name, words) as job:
             job.wait_until_training()
             while self.faults.total() < until and job.records("step")[-1]["progress"] < _LAST_FAULT_AT:
-                time.sleep(self.soak.random.uniform(0, 0.5))
+                job.pace(slow=False)
+                time.sleep(self.soak.random.uniform(0.2, 0.6))
                 self.disturb(job, sync)
             statuses = job.statuses()
             self.soak.require(not any(statuses), f"the launchers ended with {statuses}:\n{job.news()[-3000:]}")
@@ -51,6 +52,7 @@ class ElasticSoak:
         absent = set(NAMES) - job.members
         if absent:
             fault = "join"
+            job.pace(slow=True)
             job.join(*absent)
             job.wait_until_training()
         else:
@@ -58,6 +60,7 @@ class ElasticSoak:
             fault = self.deck.pop()
             start = time.monotonic()
             job.harm(fault, choose.choice(job.mortal))
+            job.pace(slow=True)
             reached = job.step()
             resumed = job.wait_until_training()
             if fault.startswith("kill"):

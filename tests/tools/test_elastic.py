@@ -14,16 +14,13 @@ def test_a_job_loses_rank_0_with_its_disk_gains_a_host_and_finishes(data, launch
     words = [*data.words, "train.epochs=10", "optim.name=adamw", "optim.lr=0.002", "log.every_steps=1"]
     words += [f"sync.reduce_type={reduce_type}", "sync.sync_step=3", "sync.timeout_seconds=60"]
     train(1, *words, "run_dir=alone")
-    with elastic_job(
-        launcher, Path("job").absolute(), words, train=["-m", "tests.faults", "slow_until", Path("go").absolute(), "--"]
-    ) as job:
+    with elastic_job(launcher, Path("job").absolute(), words) as job:
         job.wait_until_training()
         job.harm("kill and wipe", "n1")
         reached = job.step()
         assert reached - job.wait_until_training() <= (2 if reduce_type == "grad" else 3)
         job.join("n1")
         job.wait_until_training()
-        Path("go").touch()
         assert not any(job.statuses()), job.news()
         found = [job.records("sub_epoch", name) for name in ("n1", "n2", "n3")]
     for on_one_host in found:

@@ -27,7 +27,6 @@ from tests.support import (
 from tools.soak import alive, send, workers
 
 ENDLESS = ["train.epochs=9999", "log.every_steps=1", "run_dir=run"]
-FAULTY = [sys.executable, "-m", "tests.faults"]
 LAUNCHERS = {
     "alone": TRAIN,
     "horovodrun": ["horovodrun", "-np", "2", *TRAIN],
@@ -172,6 +171,7 @@ def test_what_would_only_repeat_is_not_tried_again(data, launcher, word, problem
 def test_elastic_horovod_goes_on_without_a_host_that_is_told_to_leave(data):
     Path("hosts").write_text("#!/bin/sh\necho localhost:1\necho 127.0.0.1:1\n")
     Path("hosts").chmod(0o755)
+    Path("slow").touch()
     launcher = [
         "horovodrun",
         "-np",
@@ -185,7 +185,7 @@ def test_elastic_horovod_goes_on_without_a_host_that_is_told_to_leave(data):
     ]
     words = [*data.words, "model.dim=32", "train.epochs=3", "log.every_steps=1", "run_dir=run"]
     with subprocess.Popen(
-        [*launcher, *FAULTY, "slow_until", "go", "--", *words], stderr=subprocess.PIPE, text=True
+        [*launcher, sys.executable, "-m", "tools.paced", "slow", *words], stderr=subprocess.PIPE, text=True
     ) as job:
         try:
             wait_for_steps("run")
@@ -194,7 +194,7 @@ def test_elastic_horovod_goes_on_without_a_host_that_is_told_to_leave(data):
         except AssertionError:
             job.terminate()
             raise
-        Path("go").touch()
+        Path("slow").unlink()
         output = job.communicate(timeout=120)[1]
     assert job.returncode == 0, output
     assert [record["sentences"] for record in records("run")] == [300] * 3 and records("run")[-1]["world_size"] == 1

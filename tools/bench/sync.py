@@ -72,7 +72,7 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
         first = [(r["ranks"], r["dev_ppl"]) for r in local if r["mode"] == mode and r["seed"] == 0]
         by_bytes.plot(*zip(*four, strict=True), "o", color=colors[mode], label=mode)
         by_ranks.plot(*zip(*first, strict=True), "o-", color=colors[mode])
-    by_bytes.set(xscale="log", xlabel="MB sent by a rank in the epoch", ylabel="Dev perplexity", title="On 4 ranks")
+    by_bytes.set(xscale="log", xlabel="A rank's payload in the epoch, MB", ylabel="Dev perplexity", title="On 4 ranks")
     by_ranks.set(xticks=[2, 4, 8], xlabel="Ranks", title="By the number of ranks")
     by_bytes.sharey(by_ranks)
     by_bytes.legend()

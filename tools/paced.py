@@ -1,0 +1,25 @@
+"""`hvdlm.train`, slowed to five steps a second while a file exists, so that a tiny run outlasts a host's start.
+
+usage: python -m tools.paced FILE [CONFIG.yaml] key=value ...
+"""
+
+import sys
+import time
+from pathlib import Path
+
+from hvdlm.cli.train import main
+from hvdlm.sync.news import News
+from hvdlm.training import start
+from hvdlm.training.trainer import Trainer, Work
+
+
+class Paced(Trainer):
+    def step(self, work: Work, lr: float) -> News:
+        if Path(sys.argv[1]).exists():
+            time.sleep(0.2)
+        return super().step(work, lr)
+
+
+if __name__ == "__main__":
+    start.Trainer = Paced  # type: ignore[misc]
+    sys.exit(main(sys.argv[2:]))
