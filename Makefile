@@ -62,9 +62,9 @@ ifdef NBEST
 	python -m tools.bench.scoring $(OUT)/small '$(NBEST)'
 endif
 
-# LINK=100mbit adds two hosts over a shaped link, and needs root.
+# Needs root, for a host for each rank.
 bench-sync: $(OUT)/dev.h5
-	python -m tools.bench.sync $(OUT)/train.h5 $(OUT)/dev.h5 $(OUT)/sync.jsonl --plot $(OUT)/sync.png $(if $(LINK),--link $(LINK))
+	python -m tools.bench.sync $(OUT)/train.h5 $(OUT)/dev.h5 $(OUT)/sync.jsonl --plot $(OUT)/sync.png
 
 # Needs root, for the hosts of the elastic jobs.
 soak: install

@@ -166,8 +166,8 @@ class SyncConfig(Section):
         default="auto",
         description="For grad: each rank keeps and updates only its part of the optimizer. auto: where that pays.",
     )
-    grad_bits: Annotated[Literal[32, 16], BeforeValidator(_whole)] = Field(
-        default=32, description="For grad: with 16, gradients travel as bfloat16, and are summed in float32."
+    grad_bits: Annotated[Literal[32, 16, 8, 4, 2, 1], BeforeValidator(_whole)] = Field(
+        default=32, description="For grad: what gradients travel in. 16 is bfloat16, and fewer have error feedback."
     )
     sync_step: int = Field(default=50, ge=1, description="Steps between averages, for param.")
     period_growth: float | None = Field(
@@ -179,6 +179,13 @@ class SyncConfig(Section):
     outer_momentum: float = Field(default=0.5, ge=0, lt=1, description="Nesterov momentum on the averaged change.")
     compress_bits: int | None = Field(
         default=None, ge=1, le=8, description="Send changes in 1, 2, 4 or 8 bits, with error feedback; for param."
+    )
+    overlap_steps: int = Field(
+        default=0, ge=0, description="For param: steps that are trained while an average travels; at most the period."
+    )
+    relay: bool = Field(
+        default=True,
+        description="In 8 bits or fewer, each rank sums a part for all. false: one rounding, but N / 2 times the bytes.",
     )
     rank_weights: Annotated[list[Annotated[float, Field(gt=0)]] | Literal["auto"], BeforeValidator(_weights)] = Field(
         default=[], description="Each rank's relative share of a step, such as [3, 1]. None: equal. auto: by speed."
@@ -241,6 +248,11 @@ class Config(Section):
             raise UserError("model.tie_embeddings needs a full-width embedding; set model.embed_dim=null")
         if self.sync.compress_bits not in (None, 1, 2, 4, 8):
             raise UserError(f"sync.compress_bits={self.sync.compress_bits} is not one of 1, 2, 4, 8 and null")
+        if self.sync.reduce_type == "grad" and self.sync.grad_bits < 16 and self.sync.shard_optimizer is True:
+            raise UserError(
+                f"sync.grad_bits={self.sync.grad_bits} gains little with a sharded optimizer, whose new weights travel "
+                "in 32 bits; set sync.shard_optimizer=false, or sync.grad_bits=16"
+            )
         if self.train.cuda_graphs and self.sync.rank_weights == "auto":
             raise UserError(
                 "a CUDA graph has one size, and sync.rank_weights=auto changes it; state the weights instead"

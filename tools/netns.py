@@ -31,6 +31,10 @@ class Host:
         enter = ["ip", "netns", "exec", self.namespace, "unshare", "--uts", "sh", "-c", setup, "sh"]
         return [*enter, self.name, str(self.hosts_file), *map(str, words)]
 
+    def bytes_sent(self, interface: str = INTERFACE) -> int:
+        """The kernel's count, headers included."""
+        return int(subprocess.check_output(self.command("cat", f"/sys/class/net/{interface}/statistics/tx_bytes")))
+
 
 def _ip(line: str) -> None:
     subprocess.run(["ip", *line.split()], check=True)

@@ -23,7 +23,7 @@ FORMAT = "hvdlm-checkpoint"
 VERSION = 1
 MANIFEST, WEIGHTS, TRAINING, TOKENIZER = "checkpoint.json", "model.safetensors", "training.safetensors", "tokenizer.bin"
 #: How runs behaved before these keys existed, where today's default differs.
-_BEFORE_THE_KEY = {"sync.shard_optimizer": False}
+_BEFORE_THE_KEY = {"sync.shard_optimizer": False, "sync.relay": False}
 
 
 class Damaged(UserError):

@@ -47,7 +47,9 @@ class Communicator:
         self.direct = False
         #: Ends the message about a lost rank.
         self.remedy = "start the job again"
-        self.bytes_sent = self.collectives = 0
+        #: The payload, and how much this rank sends for it if the engine uses rings.
+        self.bytes_sent = self.wire_bytes = 0
+        self.collectives = 0
         self._waited = 0.0
         self._stream_waits: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self._lost: str | None = None
@@ -87,21 +89,30 @@ class Communicator:
 
     def start_sum(self, tensor: Tensor, name: str) -> Pending:
         """Sum in place. Call the result to wait for it."""
+        self._count_wire(tensor, 2 / self.size)
         return self._start(self.engine.sum, tensor, name, in_place=True) if self.engine else lambda: tensor
 
     def start_gather(self, tensor: Tensor, name: str) -> Pending:
         """[n] from each rank to [ranks, n]."""
+        self._count_wire(tensor, 1)
         return self._start_moving(self.engine.gather, tensor, name) if self.engine else lambda: tensor[None]
+
+    def start_exchange(self, parts: Tensor, name: str) -> Pending:
+        """Row r of [ranks, n] goes to rank r, and row r of the result comes from it."""
+        self._count_wire(parts, 1 / self.size)
+        return self._start_moving(self.engine.exchange, parts, name) if self.engine else lambda: parts
 
     def start_scatter_sum(self, parts: Tensor, name: str) -> Pending:
         """[ranks, n] from each rank to the [n] that is the sum of this rank's rows, taken in float32."""
-        if not self.engine:
-            return lambda: parts[0].float()
-        if self.direct and parts.is_cuda and parts.dtype == torch.float32:
+        if self.engine and self.direct and parts.is_cuda and parts.dtype == torch.float32:
+            self._count_wire(parts, 1 / self.size)
             return self._start(self.engine.scatter_sum, parts, name, in_place=False)
         # torch's reduce-scatter on Gloo is a whole allreduce, and no engine sums in a wider type than it sends.
-        received = self._start_moving(self.engine.exchange, parts, name)
+        received = self.start_exchange(parts, name)
         return lambda: received().sum(0, dtype=torch.float32)
+
+    def _count_wire(self, tensor: Tensor, share_for_each_peer: float) -> None:
+        self.wire_bytes += round(tensor.nbytes * share_for_each_peer * (self.size - 1))
 
     def _start_moving(self, call: Callable[[Tensor, str], Handle], tensor: Tensor, name: str) -> Pending:
         """For collectives without arithmetic. Horovod has no bfloat16, so that travels as bytes."""

@@ -36,6 +36,7 @@ class _Reading(NamedTuple):
     clock: float
     waited: float
     bytes_sent: int
+    wire_bytes: int
     collectives: int
 
 
@@ -62,7 +63,8 @@ class Meter:
         self.restart()
 
     def restart(self) -> None:
-        self._last = _Reading(time.perf_counter(), self._comm.waited(), self._comm.bytes_sent, self._comm.collectives)
+        comm = self._comm
+        self._last = _Reading(time.perf_counter(), comm.waited(), comm.bytes_sent, comm.wire_bytes, comm.collectives)
 
     def timed(self, feed: Iterable[T]) -> Iterator[T]:
         """Counts the wait for each item as time spent on data."""
@@ -86,6 +88,7 @@ class Meter:
         return Totals(
             seconds=now.clock - before.clock,
             bytes_sent=now.bytes_sent - before.bytes_sent,
+            wire_bytes=now.wire_bytes - before.wire_bytes,
             collectives=now.collectives - before.collectives,
         )
 

@@ -29,6 +29,7 @@ def rates(totals: Totals) -> Record:
         "train_loss": totals.nll / totals.tokens if totals.tokens else None,
         "tokens_per_second": totals.tokens / totals.seconds,
         "bytes_sent": totals.bytes_sent,
+        "wire_bytes": totals.wire_bytes,
         "collectives": totals.collectives,
         "skipped_steps": totals.skipped_steps,
     }
@@ -41,7 +42,7 @@ class Progress(Report):
         self._meter = meter
         self._started = time.monotonic()
         self._done_at_start = done
-        self._bytes_sent = 0
+        self._wire_bytes = 0
         #: Since the last record.
         self._recent = Totals()
         self._recorded_step = 0
@@ -55,7 +56,7 @@ class Progress(Report):
     def step(self, event: StepDone) -> None:
         totals = event.news.totals
         self._recent.add(totals)
-        self._bytes_sent += totals.bytes_sent
+        self._wire_bytes += totals.wire_bytes
         if totals.skipped_steps:
             log.warning("step %d: skipped %d non-finite step(s)", event.step, totals.skipped_steps)
         self._bar.update(event.done - self._bar.n)
@@ -104,8 +105,8 @@ class Progress(Report):
         details.append(f"peak {record['peak_memory_bytes'] / 1e9:.2f} GB")
         if "mfu" in record:
             details.append(f"MFU {record['mfu']:.0%}")
-        if self._bytes_sent:
-            details.append(f"{self._bytes_sent / 1e6:,.0f} MB of payload")
+        if self._wire_bytes:
+            details.append(f"{self._wire_bytes / 1e6:,.0f} MB on the wire")
         if "drift" in record:
             details.append(f"drift {record['drift']:.2f}")
         return "; ".join(details)

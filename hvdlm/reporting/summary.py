@@ -13,7 +13,7 @@ log = logging.getLogger(__name__)
 
 _ONLY_FOR = {
     "grad": ("shard_optimizer", "grad_bits"),
-    "param": ("sync_step", "period_growth", "outer_lr", "outer_momentum", "compress_bits"),
+    "param": ("sync_step", "period_growth", "outer_lr", "outer_momentum", "compress_bits", "overlap_steps"),
 }
 
 
@@ -44,9 +44,9 @@ def describe_sync(config: SyncConfig, ranks: int, scope: Scope) -> None:
         state = "sharded" if scope.spread is Spread.SHARDED else "whole on each rank"
         log.info("Sync: gradients every step, in %d bits; the optimizer is %s", config.grad_bits, state)
     else:
-        log.info(
-            "Sync: parameter averages every %d steps at most, in %d bits", config.sync_step, config.compress_bits or 32
-        )
+        late = f", arriving {min(config.overlap_steps, config.sync_step)} step(s) late" if config.overlap_steps else ""
+        bits = config.compress_bits or 32
+        log.info("Sync: parameter averages every %d steps at most, in %d bits%s", config.sync_step, bits, late)
     other = "param" if config.reduce_type == "grad" else "grad"
     asked = {key: getattr(config, key) for key in _ONLY_FOR[other]}
     changed = [key for key, value in asked.items() if value != getattr(SyncConfig(), key) and value is not False]

@@ -83,9 +83,9 @@ class Sync(ABC):
         """Make the weights the same on all ranks, and return what has not been reported yet. All ranks call it."""
 
     @property
-    def agreed(self) -> bool:
-        """Whether all ranks have the same weights now."""
-        return True
+    def steps_apart(self) -> int:
+        """How many of the latest steps are not in the weights that all ranks last agreed on."""
+        return 0
 
     @abstractmethod
     def last_agreed(self) -> Agreed | None:

@@ -28,6 +28,13 @@ def cut_buckets(flat: FlatParameters) -> list[list[Piece]]:
     return buckets
 
 
+def stretch(bucket: Sequence[Piece], flat: Tensor) -> Tensor:
+    """The view of a flat buffer that holds these neighbours."""
+    start = min(piece.offset for piece in bucket)
+    stop = max(piece.offset + piece.size for piece in bucket)
+    return flat[start:stop]
+
+
 class Departures:
     """Calls `send` for each bucket as soon as the backward pass has filled it and all before it: a fixed order."""
 

@@ -12,6 +12,7 @@ from hvdlm.optim.muon import iteration_flops, takes_muon
 from hvdlm.optim.shards import Bucket, plan_shards
 from hvdlm.sync.base import Sync, Wishes
 from hvdlm.sync.buckets import bucket_size, cut_buckets
+from hvdlm.sync.few_bits import FewBitSum
 from hvdlm.sync.grad import GradientSum
 from hvdlm.sync.param import ParameterAverage
 from hvdlm.sync.scattered import NarrowSum, ShardedSum
@@ -29,6 +30,8 @@ def make_sync(config: Config, comm: Communicator, flat: FlatParameters, wishes: 
         return GradientSum(comm, flat, wishes, buckets=[])
     if settings.reduce_type == "param":
         return ParameterAverage(comm, flat, wishes, settings)
+    if settings.grad_bits < 16:
+        return FewBitSum(comm, flat, wishes, settings)
 
     wire = torch.bfloat16 if settings.grad_bits == 16 else torch.float32
     plan = partial(plan_shards, flat.in_backward_order, comm.size, smallest=bucket_size(flat))

@@ -9,19 +9,19 @@ from hvdlm.cluster.communicator import Communicator, Pending
 from hvdlm.optim.flat import FlatParameters, Piece
 from hvdlm.optim.optimizer import Scope
 from hvdlm.sync.base import Agreed, Gradient, Share, Sync, Wishes
-from hvdlm.sync.buckets import Departures
+from hvdlm.sync.buckets import Departures, stretch
 from hvdlm.sync.news import News
 from hvdlm.sync.tally import Tally
 
 
 class GradientSum(Sync):
-    """By allreduce. scattered.py has the forms with a sharded optimizer, and with 16 bits."""
+    """By allreduce. scattered.py has the forms with a sharded optimizer and with 16 bits, and few_bits.py the rest."""
 
     def __init__(self, comm: Communicator, flat: FlatParameters, wishes: Wishes, buckets: list[list[Piece]]) -> None:
         super().__init__(comm, flat, wishes)
         self.scope = Scope([flat.pieces])
-        self._buckets = buckets
-        self._departures = Departures(flat, self._buckets, self._send)
+        self.bucket_grads = [stretch(bucket, flat.grads) for bucket in buckets]
+        self._departures = Departures(flat, buckets, self._send)
         self._under_way: list[Pending] = []
         self._summed = self._counted = Tally.of(self.device)
         self._unread: _OnItsWayToTheHost | None = None
@@ -34,10 +34,7 @@ class GradientSum(Sync):
         self._departures.watch()
 
     def _send(self, index: int) -> None:
-        start = min(piece.offset for piece in self._buckets[index])
-        stop = max(piece.offset + piece.size for piece in self._buckets[index])
-        bucket = self.flat.grads[start:stop]
-        self._under_way.append(self.comm.start_sum(bucket, f"grad.{index}"))
+        self._under_way.append(self.comm.start_sum(self.bucket_grads[index], f"grad.{index}"))
 
     def after_backward(self, share: Share, loss: Tensor) -> Gradient:
         self._departures.finish()

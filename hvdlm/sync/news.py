@@ -25,6 +25,7 @@ class Totals:
     skipped_steps: int = 0
     seconds: float = 0.0
     bytes_sent: int = 0
+    wire_bytes: int = 0
     collectives: int = 0
 
     def add(self, other: "Totals") -> None:

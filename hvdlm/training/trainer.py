@@ -65,8 +65,8 @@ class Trainer:
         self._corpora = corpora
         self._run_dir = run_dir
         self._reports: list[Report] = []
-        #: The latest step after which all ranks had the same weights.
-        self._agreed_at = _Place(self.state.step, self.state.position)
+        #: From the step whose weights all ranks last agreed on, to the latest.
+        self._places = [_Place(self.state.step, self.state.position)]
         #: A lost rank may have cut an evaluation or a save short.
         self._pauses_first = plan.from_memory or self.state.owes_record
         self._arithmetic = arithmetic = agree_on_arithmetic(config, device, self.state.cpu, comm)
@@ -158,8 +158,9 @@ class Trainer:
         if (news.failing or 0) >= self.config.train.max_skipped_steps:
             raise self._diverged(f"{news.failing} steps in a row had a non-finite loss or gradient")
         self._balance.observe(share.step, share.tokens, self._meter.busy_seconds)
-        if self._sync.agreed:
-            self._agreed_at = _Place(self.state.step, self.state.position)
+        self._places.append(_Place(self.state.step, self.state.position))
+        del self._places[: -1 - self._sync.steps_apart]
+        if news.failing is not None:  # the ranks have just exchanged
             self._balance.compare(share.step, self._backprop.compiled)
 
     def _begin(self, stack: ExitStack) -> None:
@@ -236,11 +237,12 @@ class Trainer:
     def last_whole_step(self) -> Contents | None:
         """In host memory, after a rank was lost. None if this rank alone does not have it."""
         agreed = self._sync.last_agreed()
-        if not agreed or not self._agreed_at.step or not agreed.weights.sum().isfinite():
+        place = self._places[0]
+        if not agreed or not place.step or not agreed.weights.sum().isfinite():
             return None
         self.state.totals.add(agreed.unreported.totals)
-        self.state.step = self._agreed_at.step
-        self.state.position = self._agreed_at.position
+        self.state.step = place.step
+        self.state.position = place.position
         training = {held.name: held.tensor for held in self.tensors.held}
         return self._contents(agreed.weights, training).on_cpu()
 

@@ -126,27 +126,43 @@ def test_tiles_are_taken_if_they_are_faster_and_work(on, data):
     on(H100, choose_by_time, data.words)
 
 
+def exchange_without_waiting(card, comm, words):
+    """One step's. Returns the optimizer, and the collectives that NCCL was asked for."""
+    config = overrides.build(overrides.from_words(words))
+    with torch.device("cuda", 0):
+        flat = FlatParameters(Transformer(config.model, 99))
+    sync = make_sync(config, comm, flat, set)
+    optimizer = Optimizer(flat, config.optim, sync.scope, muon_dtype=torch.bfloat16)
+    comm.engine, comm.direct, real = Nccl(comm.size), True, comm.engine
+    card.waits.clear()
+    gradient = sync.after_backward(Share(1, 0, 0, 9), torch.zeros((), device="cuda"))
+    sync.after_step(optimizer.step(0.1, gradient.loss, gradient.norm, sync.after_stage))
+    calls, comm.engine, comm.direct = comm.engine.calls, real, False
+    assert not card.waits
+    return optimizer, calls
+
+
 def sharded(comm, guard, words):
     with fake_cuda(H100, guard) as card:
-        config = overrides.build(overrides.from_words(words))
-        with torch.device("cuda", 0):
-            flat = FlatParameters(Transformer(config.model, 99))
-        sync = make_sync(config, comm, flat, set)
-        optimizer = Optimizer(flat, config.optim, sync.scope, muon_dtype=torch.bfloat16)
-        comm.engine, comm.direct, real = Nccl(comm.size), True, comm.engine
-        card.waits.clear()
-        gradient = sync.after_backward(Share(1, 0, 0, 9), torch.zeros((), device="cuda"))
-        sync.after_step(optimizer.step(0.1, gradient.loss, gradient.norm, sync.after_stage))
-        calls, comm.engine, comm.direct = comm.engine.calls, real, False
-        assert not card.waits
+        optimizer, calls = exchange_without_waiting(card, comm, words)
         whole = transfer.collect(comm, optimizer.state, keep=True)
-    assert calls == ["exchange" if config.sync.grad_bits == 16 else "scatter_sum", "sum", "gather"]
+    assert calls == ["exchange" if "sync.grad_bits=16" in words else "scatter_sum", "sum", "gather"]
     assert whole["momentum/blocks.0.up.weight"].device.type == "cpu"
 
 
 @pytest.mark.parametrize("bits", [32, 16])
 def test_a_sharded_step_stays_on_the_card_and_a_checkpoint_is_joined_on_the_host(guard, data, bits):
     on_ranks(2, sharded, str(guard), [*data.words, "sync.shard_optimizer=true", f"sync.grad_bits={bits}"])
+
+
+def in_few_bits(comm, guard, words):
+    with fake_cuda(H100, guard) as card:
+        _, calls = exchange_without_waiting(card, comm, words)
+    assert calls == ["exchange", "gather", "sum"]
+
+
+def test_gradients_are_rounded_on_the_card(guard, data):
+    on_ranks(3, in_few_bits, str(guard), [*data.words, "sync.grad_bits=1"])
 
 
 def graphs(card, words):

@@ -2,13 +2,47 @@ import pytest
 import torch
 
 from hvdlm.sync.compression import Quantizer
+from hvdlm.sync.sums import rounded_sum
+from tests.ranks import on_ranks
+
+ERRORS = {1: 0.65, 2: 0.37, 4: 0.12, 8: 0.012}
 
 
-@pytest.mark.parametrize(("bits", "error"), [(1, 0.65), (2, 0.37), (4, 0.12), (8, 0.012)])
-def test_quantised_changes_lose_nothing_in_the_long_run(bits, error):
-    changes = torch.randn(50, 5000, generator=torch.Generator().manual_seed(0))
-    quantizer = Quantizer(bits, changes[0])
-    messages = torch.stack([quantizer.encode(change) for change in changes])
-    assert messages.shape[1] == 5120 * bits // 8 + 40
-    assert (quantizer.total(messages[:1]) - changes[0]).norm() < error * changes[0].norm()
-    assert (quantizer.total(messages) - changes.sum(0)).norm() < 0.4 * error * changes.sum(0).norm()
+def noise(seed, *shape):
+    return torch.randn(*shape, generator=torch.Generator().manual_seed(seed))
+
+
+@pytest.mark.parametrize("bits", ERRORS)
+def test_a_message_and_what_stays_behind_make_the_whole(bits):
+    values, quantizer = noise(0, 3, 20, 256), Quantizer(bits, 256)
+    values[1, 4] = 0
+    left = values.clone()
+    messages = quantizer.take(left)
+    assert messages.shape == (3, 20 * (256 * bits // 8 + 2)) and messages.dtype == torch.uint8
+    torch.testing.assert_close(quantizer.read(messages) + left, values)
+    assert left.norm() < ERRORS[bits] * values.norm() and not left[1, 4].any()
+
+
+def summing(comm, relay):
+    size, rounds = 5001, 50
+    vectors = torch.stack([noise(rank, rounds, size) for rank in range(comm.size)])
+    found = {}
+    for bits in ERRORS:
+        summer = rounded_sum(comm, f"in{bits}", Quantizer(bits, 128), vectors[0, 0], relay)
+        total, before = torch.zeros(size), comm.wire_bytes
+        for vector in vectors[comm.rank]:
+            summer.start(vector)
+            summer.relay()
+            total += summer.finish()
+        exact = vectors.sum((0, 1))
+        assert (total - exact).norm() < 0.5 * ERRORS[bits] * exact.norm()  # one rounding's error, and not fifty's
+        messages = (comm.wire_bytes - before) / (rounds * size * (bits + 1 / 8) / 8)
+        assert messages == pytest.approx(2 * (comm.size - 1) / comm.size if relay else comm.size - 1, rel=0.06)
+        found[bits] = total.tolist()
+    return found
+
+
+@pytest.mark.parametrize(("engine", "ranks", "relay"), [("horovod", 3, True), ("torch", 5, True), ("torch", 3, False)])
+def test_rounded_sums_are_the_same_on_all_ranks_and_lose_nothing_in_the_long_run(engine, ranks, relay):
+    first, *others = on_ranks(ranks, summing, relay, engine=engine)
+    assert all(other == first for other in others)

@@ -70,6 +70,26 @@ def test_16_bits_are_summed_in_float32():
         assert sent == pytest.approx(2 * 4096 * (1 + 1 / 3), rel=0.1)
 
 
+def poisoned(comm, bits):
+    toy = Toy(comm, {"sync.grad_bits": bits}, sizes=(1 << 20, 70, 1 << 20, 3))
+    for slope in (1.0, math.nan, math.inf, 1e30):
+        toy.step(1, 3, slope if comm.rank == 1 else 1.0)
+        if slope == 1.0:
+            before = toy.flat.weights.clone()
+    assert toy.sync.settle().failing == 3 and toy.flat.weights.equal(before)
+    for _ in range(9):
+        toy.step(1, 3, 1.0)
+    assert toy.sync.settle().failing == 0
+    assert next(toy.model.parameters()).mean().item() == pytest.approx(-10, abs=1.5)
+    return toy.flat.weights[::1001].tolist()
+
+
+@pytest.mark.parametrize("bits", [1, 8])
+def test_in_few_bits_a_bad_gradient_on_one_rank_costs_only_its_step(bits):
+    first, second, third = on_ranks(3, poisoned, bits)
+    assert first == second == third
+
+
 def test_the_output_layer_leaves_first_and_the_embedding_last():
     flat = FlatParameters(outline(ModelConfig(dim=512, bias=True), 4096))
     first, *_, last = ([piece.name for piece in bucket] for bucket in cut_buckets(flat))

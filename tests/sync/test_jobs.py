@@ -7,7 +7,7 @@ import torch
 from hvdlm.checkpoint import store
 from hvdlm.data.corpus import Corpus
 from tests.faults import read_trace
-from tests.support import SGD, horovodrun, records, same_weights, shell, tensors, total, train
+from tests.support import SGD, horovodrun, records, run_ranks, same_weights, shell, tensors, total, train
 
 PARAM = ["sync.reduce_type=param", "sync.period_growth=null"]
 
@@ -162,6 +162,28 @@ def test_stop_on_2_ranks_and_resume_on_3(data, reduce_type):
         assert [record[key] for record in records("cut")] == [record[key] for record in records("whole")]
     if reduce_type == "grad":
         same_weights("whole", "cut")
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [["sync.grad_bits=1"], [*PARAM, "sync.sync_step=4", "sync.compress_bits=2", "sync.overlap_steps=2"]],
+    ids=["few bits", "overlap"],
+)
+def test_a_stop_in_few_bits_loses_no_sentence_and_hardly_any_perplexity(data, mode):
+    words = [*data.words, *mode, "data.epoch_split=2"]
+    train(3, *words, "run_dir=whole")
+    before, steps = traced(3, *words, "run_dir=cut", "train.stop_after_steps=9")
+    after, _ = traced(3, "run_dir=cut")
+    assert sorted(start for rank in before + after for start in rank) == data.corpus.offsets[:-1].tolist()
+    assert total("cut", "tokens") == data.tokens
+    assert records("cut")[-1]["dev_ppl"] == pytest.approx(records("whole")[-1]["dev_ppl"], rel=0.005)
+    if mode == ["sync.grad_bits=1"]:
+        assert steps[0] == steps[1] == steps[2]
+
+
+def test_few_bits_say_why_they_do_not_shard(data):
+    for result in run_ranks(1, *data.words, "sync.grad_bits=2", "sync.shard_optimizer=true"):
+        result.refused("new weights travel in 32 bits", "sync.shard_optimizer=false")
 
 
 def test_a_checkpoint_on_rank_0s_host_only(data):

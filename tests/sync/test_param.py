@@ -66,6 +66,47 @@ def test_compressed_averages_are_the_same_on_all_ranks_and_lose_nothing():
     assert first == second == pytest.approx(-40, abs=1)  # one rounding; without error feedback it is -33.5
 
 
+def late(comm):
+    toy = Toy(comm, {**PLAIN, "sync.sync_step": 3, "sync.overlap_steps": 2})
+    slope = [1.0, 3.0][comm.rank]
+    for _ in range(4):
+        assert toy.step(1, 2, slope) == News()
+    assert toy.weight == -4 * slope and toy.sync.steps_apart == 4
+    assert toy.sync.last_agreed().weights[0] == 0
+
+    assert toy.step(1, 2, slope).totals.tokens == 6
+    assert toy.weight == -6 - 2 * slope  # the average of three steps, and two steps of its own
+    assert toy.sync.steps_apart == 2 and toy.sync.last_agreed().weights[0] == -6
+
+    for _ in range(2):
+        toy.step(1, 2, slope)
+    assert toy.sync.settle().totals.tokens == 8  # one average was on its way, and one step was left
+    assert toy.weight == -14 and toy.sync.steps_apart == 0
+
+
+@pytest.mark.parametrize("engine", ["torch", "horovod"])
+def test_an_average_travels_during_later_steps_and_none_of_them_is_lost(engine):
+    on_ranks(2, late, engine=engine)
+
+
+def overflowing(comm, overlap):
+    toy = Toy(comm, {**PLAIN, "sync.compress_bits": 2, "sync.overlap_steps": overlap}, sizes=[768])
+    for step in range(1, 13):
+        toy.step(1, 3, 1.0)
+        if comm.rank == 1 and step in (3, 5):
+            toy.flat.weights[7] = math.inf
+        assert comm.rank == 1 or toy.flat.weights.isfinite().all()
+    toy.sync.settle()
+    assert toy.flat.weights.isfinite().all()
+    return toy.flat.weights.tolist()
+
+
+@pytest.mark.parametrize("overlap", [0, 1, 2])
+def test_weights_that_overflow_on_one_rank_reach_no_other(overlap):
+    first, second, third = on_ranks(3, overflowing, overlap)
+    assert first == second == third
+
+
 def abandoned(comm):
     toy = Toy(comm, PLAIN)
     for _ in range(3):

@@ -1,89 +1,91 @@
-"""Perplexity, bytes and time of each way of syncing, over one epoch of configs/small.yaml's model.
+"""Perplexity, bytes and time of each way of syncing, over one epoch of configs/small.yaml's model. Needs root.
 
-`--link` also runs two hosts, one core each, over a shaped link (needs root). Results are appended to OUT, and
-runs that are already there are skipped.
+Each rank has a host of its own, a network namespace. Results are appended to OUT, and runs that are there are skipped.
 
-example: python -m tools.bench.sync train.h5 dev.h5 sync.jsonl --link 100mbit --plot sync.png
+example: python -m tools.bench.sync train.h5 dev.h5 sync.jsonl --plot sync.png
 """
 
 import json
+import os
 import re
+import statistics
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
+from hvdlm.checkpoint import store
+from hvdlm.checkpoint.format import WEIGHTS
 from hvdlm.reporting import metrics
-from tools.bench.common import ROOT, TRAIN, parser, pinned, report, run_together, scratch
-from tools.netns import two_hosts
+from tools.bench.common import ROOT, TRAIN, parser, pinned, report, run_together, scratch, steady
+from tools.netns import some_hosts
 
 SMALL, SLOW_LINK = ROOT / "configs/small.yaml", ROOT / "configs/slow-link.yaml"
-EVERY_50 = [SMALL, "sync.reduce_type=param", "sync.sync_step=50"]
+TWICE_AS_WIDE = ["model.dim=256", "model.ffn_dim=688", "optim.lr=0.005"]
 MODES: dict[str, list[Any]] = {
-    "grad": [SMALL],
+    "exact": [SMALL],
+    "1-bit gradients": [SMALL, "sync.grad_bits=1"],
     "slow-link": [SLOW_LINK],
-    "param every 50": EVERY_50,
-    "plain averaging every 50": [*EVERY_50, "sync.outer_momentum=0", "sync.period_growth=null"],
-    "a quarter of the data": [SMALL, "train.batch_tokens=512"],
+    "slower link": [SLOW_LINK, "sync.sync_step=12", "sync.overlap_steps=6"],
+    "wide, exact": [SMALL, *TWICE_AS_WIDE],
+    "wide, slow-link": [SLOW_LINK, *TWICE_AS_WIDE],
 }
-#: Mode, ranks and seed.
+#: The first averages come every step, so waiting is counted from here.
+SETTLED_STEP = 120
+
+
+@dataclass(frozen=True)
+class Run:
+    mode: str
+    ranks: int
+    seed: int = 0
+    #: In tc's units. Runs with a link are timed, so nothing else may run beside them.
+    link: str | None = None
+    round: int = 0
+
+
 RUNS = [
-    *((mode, 4, seed) for seed in (0, 1) for mode in ("grad", "slow-link")),
-    *((mode, ranks, 0) for ranks in (4, 2, 8) for mode in ("param every 50", "plain averaging every 50")),
-    ("a quarter of the data", 1, 0),
+    *(Run("exact", 1, seed) for seed in (0, 1)),
+    *(Run(mode, ranks, seed) for seed in (0, 1) for ranks in (4, 8) for mode in ("slow-link", "1-bit gradients")),
+    Run("wide, exact", 1),
+    Run("wide, slow-link", 4),
+    *(Run(mode, ranks, 0, "100mbit", round) for round in range(3) for mode, ranks in [("exact", 1), ("slow-link", 2)]),
+    Run("slower link", 4, 0, "10mbit"),
 ]
 
 
-def measure(
-    mode: str, ranks: int, seed: int, link: str | None, words: list[str], train: Path, dev: Path
-) -> dict[str, float]:
-    source = {"path": str(train), "weight": 0.25 if mode == "a quarter of the data" else 1}
-    with scratch() as run:
-        command = [
-            *TRAIN,
-            *MODES[mode],
-            *words,
-            f"data.train={json.dumps(source)}",
-            f"data.dev={dev}",
-            f"seed={seed}",
-            f"run_dir={run}",
-        ]
-        if ranks == 1:
-            seconds, _ = run_together([*pinned(0), *command])
-        elif link:
-            with two_hosts(link) as hosts:
-                variables = ["env", "WORLD_SIZE=2", f"MASTER_ADDR={hosts[0].address}"]
-                seconds, _ = run_together(
-                    *(h.command(*pinned(r), *variables, f"RANK={r}", *command) for r, h in enumerate(hosts))
-                )
-        else:
-            seconds, _ = run_together([*command, f"--nproc={ranks}"])
-        record = metrics.read(run)[-1]
-    return {"wall_seconds": seconds, **{key: record[key] for key in ("dev_ppl", "bytes_sent", "seconds", "step")}}
+def measure(run: Run, words: list[str]) -> dict[str, float]:
+    own_cores = run.link and run.ranks <= len(os.sched_getaffinity(0))
+    with scratch() as folder, some_hosts(run.ranks, run.link) as hosts:
+        variables = ["env", f"WORLD_SIZE={run.ranks}", f"MASTER_ADDR={hosts[0].address}"]
+        command = [*TRAIN, *MODES[run.mode], *words, f"seed={run.seed}", f"run_dir={folder}"]
+        starts = [[*(pinned(rank) if own_cores else []), *variables, f"RANK={rank}"] for rank in range(run.ranks)]
+        seconds, _ = run_together(*(host.command(*start, *command) for host, start in zip(hosts, starts, strict=True)))
+        record = metrics.read(folder)[-1]
+        model_bytes = sum(weight.nbytes for weight in store.find(folder).tensors(WEIGHTS).values())
+        return {
+            **{key: record[key] for key in ("dev_ppl", "wire_bytes", "seconds")},
+            "wall_seconds": seconds,
+            "wait_share": steady(folder, min(SETTLED_STEP, record["step"] // 2), "wait_share"),
+            "kernel_bytes": statistics.fmean(host.bytes_sent() for host in hosts),
+            "ring_bytes": record["step"] * model_bytes * 2 * (run.ranks - 1) / run.ranks,
+        }
 
 
 def plot(rows: list[dict[str, Any]], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(12, 3.6), layout="constrained")
-    by_bytes, by_ranks, by_time = figure.subplots(1, 3)
-    local = sorted((row for row in rows if not row["link"] and row["ranks"] > 1), key=lambda row: row["ranks"])
-    colors = {mode: f"C{index}" for index, mode in enumerate(MODES)}
-    for mode in (mode for mode in MODES if any(row["mode"] == mode for row in local)):
-        four = [(r["bytes_sent"] / 1e6, r["dev_ppl"]) for r in local if r["mode"] == mode and r["ranks"] == 4]
-        first = [(r["ranks"], r["dev_ppl"]) for r in local if r["mode"] == mode and r["seed"] == 0]
-        by_bytes.plot(*zip(*four, strict=True), "o", color=colors[mode], label=mode)
-        by_ranks.plot(*zip(*first, strict=True), "o-", color=colors[mode])
-    by_bytes.set(xscale="log", xlabel="A rank's payload in the epoch, MB", ylabel="Dev perplexity", title="On 4 ranks")
-    by_ranks.set(xticks=[2, 4, 8], xlabel="Ranks", title="By the number of ranks")
-    by_bytes.sharey(by_ranks)
-    by_bytes.legend()
-    for axes in (by_bytes, by_ranks):
-        axes.grid(alpha=0.3)
-    if linked := [row for row in rows if row["link"]]:
-        names = ["one host" if row["ranks"] == 1 else f"two hosts,\n{row['mode']}" for row in linked]
-        bars = by_time.barh(names, [row["wall_seconds"] for row in linked], color="grey")
-        by_time.bar_label(bars, [f"perplexity\n{row['dev_ppl']:.2f}" for row in linked], padding=4)
-        by_time.margins(x=0.3)
-        by_time.set(xlabel="Seconds for the epoch", title=f"Over {linked[0]['link']}")
+    figure = Figure(figsize=(7, 3.6), layout="constrained")
+    axes = figure.subplots()
+    exact = {row["seed"]: row["dev_ppl"] for row in rows if row["mode"] == "exact"}
+    for color, mode in enumerate(["1-bit gradients", "slow-link", "slower link"]):
+        for ranks, marker in [(2, "^"), (4, "o"), (8, "s")]:
+            if found := [row for row in rows if (row["mode"], row["ranks"]) == (mode, ranks)]:
+                savings = [row["ring_bytes"] / row["kernel_bytes"] for row in found]
+                costs = [100 * (row["dev_ppl"] / exact[row["seed"]] - 1) for row in found]
+                axes.plot(savings, costs, marker, color=f"C{color}", label=f"{mode}, {ranks} ranks")
+    axes.set(xlim=0, ylim=0, xlabel="Times fewer bytes than a float32 ring", ylabel="More dev perplexity, %")
+    axes.grid(alpha=0.3)
+    figure.legend(loc="outside right center")
     figure.savefig(path, dpi=100)
 
 
@@ -91,18 +93,16 @@ def main() -> None:
     flags = parser(__doc__)
     for name in ("train", "dev", "out"):
         flags.add_argument(name, type=Path)
-    flags.add_argument("--link", help="a rate in tc's units, such as 100mbit")
-    flags.add_argument("--only", default="", help="a regular expression on `mode ranks seed link`")
+    flags.add_argument("--only", default="", help="a regular expression on `mode ranks seed link round`")
     flags.add_argument("--set", nargs="*", default=[], help="key=value for all runs, such as a smaller model")
     flags.add_argument("--plot", type=Path)
     args = flags.parse_args()
-    runs: list[tuple[str, int, int, str | None]] = [(*run, None) for run in RUNS]
-    runs += [(mode, ranks, 0, args.link) for mode, ranks in [("grad", 1), ("slow-link", 2), ("grad", 2)] if args.link]
     rows = list(map(json.loads, args.out.read_text().splitlines())) if args.out.exists() else []
-    for run in runs:
-        key = dict(zip(("mode", "ranks", "seed", "link"), run, strict=True), settings=args.set)
-        if re.search(args.only, " ".join(map(str, run))) and not any(key.items() <= row.items() for row in rows):
-            rows.append({**key, **measure(*run, args.set, args.train, args.dev)})
+    for run in RUNS:
+        key = {**asdict(run), "settings": args.set}
+        wanted = re.search(args.only, " ".join(map(str, asdict(run).values())))
+        if wanted and not any(key.items() <= row.items() for row in rows):
+            rows.append({**key, **measure(run, [f"data.train={args.train}", f"data.dev={args.dev}", *args.set])})
             with open(args.out, "a") as file:
                 print(json.dumps(rows[-1]), file=file)
             report("one epoch", **rows[-1])
