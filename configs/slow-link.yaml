@@ -5,6 +5,8 @@ train: {epochs: 1, batch_tokens: 2048}
 optim: {name: muon, lr: 0.01}
 sync:
   reduce_type: param
-  sync_step: 12
-  compress_bits: 4
-  outer_momentum: 0.5
+  sync_step: 4
+  compress_bits: 2
+  overlap_steps: 1
+  outer_momentum: 0
+  outer_stretch: true

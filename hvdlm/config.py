@@ -177,6 +177,9 @@ class SyncConfig(Section):
     )
     outer_lr: float = Field(default=1.0, gt=0, description="Multiplies the averaged change.")
     outer_momentum: float = Field(default=0.5, ge=0, lt=1, description="Nesterov momentum on the averaged change.")
+    outer_stretch: bool = Field(
+        default=False, description="Lengthen the averaged change to the size of one rank's, which averaging shrinks."
+    )
     compress_bits: int | None = Field(
         default=None, ge=1, le=8, description="Send changes in 1, 2, 4 or 8 bits, with error feedback; for param."
     )
@@ -185,7 +188,7 @@ class SyncConfig(Section):
     )
     relay: bool = Field(
         default=True,
-        description="In 8 bits or fewer, each rank sums a part for all. false: one rounding, but N / 2 times the bytes.",
+        description="In 8 bits or fewer, each rank sums a part for all. false: one rounding, N / 2 times the bytes.",
     )
     rank_weights: Annotated[list[Annotated[float, Field(gt=0)]] | Literal["auto"], BeforeValidator(_weights)] = Field(
         default=[], description="Each rank's relative share of a step, such as [3, 1]. None: equal. auto: by speed."
@@ -236,6 +239,8 @@ class Config(Section):
     def check(self) -> None:
         """Refuse settings that are valid alone but not together."""
         model = self.model
+        if model.layers > 10_000:
+            raise UserError(f"model.layers={model.layers} is more than any memory holds; check it for a typo")
         if model.head_dim is None and model.dim % model.heads:
             raise UserError(f"model.heads={model.heads} does not divide model.dim={model.dim}; change one of them")
         if model.heads % model.key_heads:

@@ -31,6 +31,10 @@ def from_os_error(error: OSError) -> UserError:
     return UserError(f"{describe(error)}; check the path, its permissions and the free space")
 
 
+def no_address_space(path: object) -> UserError:
+    return UserError(f"cannot map {path} into memory, though it may be whole; raise the limit of `ulimit -v`")
+
+
 def require(module: str, extra: str) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:

@@ -20,6 +20,7 @@ Settings = dict[str, Any]
 
 FIELDS = dict(keys())
 _SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
+_MOST_VALUES = 100_000
 _RETURNN = {
     "partition_epoch": "data.epoch_split",
     "param_sync_step": "sync.sync_step",
@@ -44,6 +45,18 @@ class _Loader(yaml.SafeLoader):
         for first, rules in yaml.SafeLoader.yaml_implicit_resolvers.items()
     }
 
+    def construct_document(self, node: yaml.Node) -> Any:
+        """Aliases may form a loop, or multiply without end."""
+        unvisited, count = [node], 0
+        while unvisited:
+            value = unvisited.pop().value
+            if isinstance(value, list):
+                unvisited += [part for item in value for part in (item if isinstance(item, tuple) else [item])]
+                count += len(value)
+            if count > _MOST_VALUES:
+                raise yaml.MarkedYAMLError(problem=f"its aliases loop, or give over {_MOST_VALUES:,} values")
+        return super().construct_document(node)
+
     def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
         seen = set()
         for key, _ in node.value:
@@ -58,7 +71,7 @@ def from_words(words: Sequence[str]) -> Settings:
     settings: Settings = {}
     for index, word in enumerate(words):
         key, equals, text = word.partition("=")
-        if index == 0 and (not equals or Path(word).is_file()):
+        if index == 0 and (not equals or os.path.isfile(word)):
             settings.update(from_file(Path(word)))
         elif not equals:
             raise UserError(f"'{word}' is not key=value; only the first argument may be a config file")
@@ -114,6 +127,8 @@ def _parse(text: str | bytes, name: str) -> Any:
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UserError(f"{name}{line}: {error.problem}; correct the YAML") from error
+    except RecursionError as error:
+        raise UserError(f"{name[:80]} is nested too deeply; correct the YAML") from error
     except yaml.YAMLError as error:
         raise UserError(f"{name} is not a YAML config: it is not UTF-8 text") from error
 

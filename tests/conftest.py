@@ -14,7 +14,8 @@ from hypothesis import settings
 from hvdlm.data import builtin
 from hvdlm.data.corpus import Corpus
 from hvdlm.data.dump import Recipe, dump
-from hvdlm.text.reading import TextFormat
+from hvdlm.files import Output
+from hvdlm.text.formats import TextFormat
 from tests.support import TINY, Result, train
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=60, database=None)
@@ -62,8 +63,8 @@ def data(tmp_path_factory):
     for path, count in [(train_text, 300), (dev_text, 40)]:
         path.write_text("".join([line for line in path.read_text().splitlines(True) if len(line) < 120][:count]))
     train_h5, dev_h5 = folder / "train.h5", folder / "dev.h5"
-    totals, tokenizer = dump([str(train_text)], train_h5, Recipe(vocab_size=600), TextFormat())
-    dump([str(dev_text)], dev_h5, tokenizer, TextFormat())
+    totals, tokenizer = dump([str(train_text)], Output(train_h5), Recipe(vocab_size=600), TextFormat())
+    dump([str(dev_text)], Output(dev_h5), tokenizer, TextFormat())
     return SimpleNamespace(
         train_text=train_text,
         dev_text=dev_text,

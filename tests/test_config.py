@@ -163,3 +163,33 @@ def test_info_finds_a_corpus_under_home_or_takes_its_size(cli, data, monkeypatch
     Path("run/config.yaml").write_text(Path("run/config.yaml").read_text().replace("train.h5", "gone.h5"))
     cli("info", "run").refused("--vocab-size")
     assert cli("info", "run", "--vocab-size", 77, "--json").json["vocab_size"] == 77
+
+
+@pytest.mark.parametrize(
+    "content",
+    [
+        "data: {train: &a [*a]}",
+        "data:\n  dev:\n  - &a0 [x, x]\n" + "".join(f"  - &a{i + 1} [*a{i}, *a{i}]\n" for i in range(40)),
+        "data: {dev: " + "[" * 5000 + "]" * 5000 + "}",
+    ],
+    ids=["loop", "doubling", "deep"],
+)
+def test_yaml_without_end_is_refused(cli, content):
+    Path("config.yaml").write_text(content)
+    cli("train", "config.yaml").refused("config.yaml")
+
+
+@pytest.mark.parametrize("word", ["model.layers=40000", "model.dim=1280000"])
+def test_a_model_beyond_the_memory_is_refused(cli, data, word):
+    cli("train", *data.words, word, "run_dir=run").refused(word.partition("=")[0])
+    assert not Path("run/config.yaml").exists()
+
+
+def test_a_first_word_longer_than_any_file_name():
+    assert overrides.from_words(["data.dev=[" + "a.h5," * 99 + "]"]) == {"data.dev": ["a.h5"] * 99}
+
+
+def test_info_takes_overrides(cli, data):
+    words = ROOT / "configs/small.yaml", "model.dim=256", f"data.train={data.train}"
+    assert cli("info", *words, "--json").json["dim"] == 256
+    cli("info", data.train, "model.dim=256").refused("model.dim=256")

@@ -82,7 +82,8 @@ class ElasticJob(ABC):
         victims = self.processes(name)
         if fault == "freeze":
             send(victims, signal.SIGSTOP)
-            self.wait_for(lambda: "frozen" in self.news(), "the others to notice")
+            # Ranks that are just regrouping have no heartbeat, and cannot notice.
+            self.wait_for(lambda: re.search("frozen|the hosts change", self.news()), "the others to notice")
         if fault == "leave":
             send(victims[:1], signal.SIGTERM)
         elif fault != "unlist":

@@ -6,12 +6,13 @@ import os
 import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hvdlm import files, overrides
 from hvdlm.config import Config, flatten
-from hvdlm.errors import UserError
+from hvdlm.errors import UserError, no_address_space
 from hvdlm.text import loading
 from hvdlm.text.tokenizer import Tokenizer
 from hvdlm.version import VERSION as HVDLM_VERSION
@@ -20,8 +21,10 @@ if TYPE_CHECKING:  # the dump takes tokenizers from checkpoints, and runs withou
     from torch import Tensor
 
 FORMAT = "hvdlm-checkpoint"
-VERSION = 1
+VERSION = 2
 MANIFEST, WEIGHTS, TRAINING, TOKENIZER = "checkpoint.json", "model.safetensors", "training.safetensors", "tokenizer.bin"
+#: The sub-epochs' records. Version 1 has them in the manifest, which is read several times for each save.
+RECORDS = "records.json"
 #: How runs behaved before these keys existed, where today's default differs.
 _BEFORE_THE_KEY = {"sync.shard_optimizer": False, "sync.relay": False}
 
@@ -58,6 +61,9 @@ def write(path: Path, contents: Contents) -> None:
         for name, tensors in [(WEIGHTS, contents.weights), (TRAINING, contents.training)]:
             if tensors is not None:
                 write_tensors(folder / name, tensors)
+        run = contents.run and dict(contents.run)
+        if run:
+            (folder / RECORDS).write_text(json.dumps(run.pop("records", [])))
         manifest = {
             "format": FORMAT,
             "format_version": VERSION,
@@ -66,7 +72,7 @@ def write(path: Path, contents: Contents) -> None:
             "dev_ppl": contents.dev_ppl,
             "config": flatten(contents.config),
             "tokenizer": loading.header(contents.tokenizer),
-            "run": contents.run,
+            "run": run,
             "files": {file.name: files.sha256(file) for file in sorted(folder.iterdir())},
         }
         (folder / MANIFEST).write_text(json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1))
@@ -107,7 +113,8 @@ class Checkpoint:
         self._manifest = manifest
         self.step: int = manifest["step"]
         self.dev_ppl: float | None = manifest["dev_ppl"]
-        self.run: dict[str, Any] | None = manifest["run"]
+        #: What `run` holds, perhaps without the records. Empty if there is no run.
+        self.run_summary: dict[str, Any] = manifest["run"] or {}
         self.settings: dict[str, Any] = {**_BEFORE_THE_KEY, **manifest["config"]}
         self.vocab_size: int = manifest["tokenizer"]["size"]
         self.weights_digest: str = manifest["files"][WEIGHTS]
@@ -119,8 +126,16 @@ class Checkpoint:
     def config(self) -> Config:
         return overrides.build(self.settings)
 
+    @cached_property
+    def run(self) -> dict[str, Any] | None:
+        if RECORDS not in self._manifest["files"]:
+            return self._manifest["run"]
+        self.verify(RECORDS)
+        return {**self.run_summary, "records": json.loads(self._open[RECORDS].read_bytes())}
+
     def verify(self, *names: str) -> None:
-        for name in set(names or self._manifest["files"]) - self._open.keys():
+        stored = self._manifest["files"].keys()
+        for name in set(names or stored) - self._open.keys() - ({RECORDS} - stored):
             try:
                 descriptor = os.open(self.path / name, os.O_RDONLY)
             except FileNotFoundError as error:
@@ -139,4 +154,7 @@ class Checkpoint:
         from safetensors.torch import load_file
 
         self.verify(name)
-        return load_file(self._open[name])
+        try:
+            return load_file(self._open[name])
+        except (MemoryError, OSError, RuntimeError) as error:  # its checksum was right
+            raise no_address_space(self.path / name) from error

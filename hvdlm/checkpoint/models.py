@@ -6,7 +6,7 @@ from pathlib import Path
 
 from hvdlm import files
 from hvdlm.checkpoint import format, store
-from hvdlm.checkpoint.format import WEIGHTS, Checkpoint, Contents
+from hvdlm.checkpoint.format import MANIFEST, WEIGHTS, Checkpoint, Contents
 from hvdlm.errors import UserError
 from hvdlm.model.transformer import Transformer, outline
 
@@ -22,11 +22,13 @@ def load_model(checkpoint: Checkpoint) -> Transformer:
 
 def _origin(checkpoint: Checkpoint) -> object:
     """Its run's id. Older runs have none, and averages no run."""
-    run, settings = checkpoint.run or {}, checkpoint.settings
+    run, settings = checkpoint.run_summary, checkpoint.settings
     return run.get("id") or (settings["run_dir"], settings["seed"])
 
 
 def average(models: Sequence[str], output: Path) -> list[Checkpoint]:
+    if (output / MANIFEST).exists() or store.is_run(output):
+        raise UserError(f"{output} is a checkpoint or a run, and the last argument names the output; add a new name")
     checkpoints = [store.find(model) for model in models]
     first, tokenizer = checkpoints[0], checkpoints[0].tokenizer()
     for other in checkpoints[1:]:

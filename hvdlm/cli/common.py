@@ -18,8 +18,10 @@ from hvdlm.console import COLUMNS, notes, say, table, wrapped
 from hvdlm.errors import Error, UserError, from_os_error
 from hvdlm.files import json_line
 from hvdlm.scoring import PRECISIONS
-from hvdlm.text.reading import TextFormat, known_encoding
-from hvdlm.text.unknowns import warn_of_unknowns
+from hvdlm.text.formats import TextFormat
+from hvdlm.text.normalizing import STEPS, Normalizer
+from hvdlm.text.reading import known_encoding
+from hvdlm.text.unknowns import Misfits
 from hvdlm.version import VERSION
 
 if TYPE_CHECKING:
@@ -59,9 +61,17 @@ class Parser(argparse.ArgumentParser):
 
     def add_text_format(self) -> None:
         self.add_argument("--kaldi", action="store_true", help="each line starts with an utterance id")
-        self.add_argument("--text-field", metavar="NAME", help="read JSONL or Parquet, and take this field")
-        self.add_argument("--plain", action="store_true", help="take lines as text even if they look like ids or JSON")
+        self.add_argument("--trn", action="store_true", help="each line ends with (id), as sclite's do")
+        self.add_argument(
+            "--text-field", metavar="NAME", help="take this field of JSONL, Parquet or a table; NAME may be a.b"
+        )
+        self.add_argument("--plain", action="store_true", help="take lines as text even if they look like markup")
+        self.add_argument("--keep-empty", action="store_true", help="a blank line is a sentence")
         self.add_encoding()
+
+    def add_normalize(self, purpose: str) -> None:
+        help = f"any of {', '.join(STEPS)}; {purpose}"
+        self.add_argument("--normalize", type=Normalizer.parse, metavar="STEP,...", help=help)
 
 
 def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callable[[str], Any]:
@@ -101,6 +111,7 @@ def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[...,
 
     @functools.wraps(body)
     def main(argv: Sequence[str] | None = None) -> int:
+        sys.stdout = sys.stdout or io.StringIO()  # it is None if it was closed
         if isinstance(sys.stdout, io.TextIOWrapper):  # what we print is read as UTF-8 again, whatever the locale
             sys.stdout.reconfigure(encoding="utf-8", errors="surrogateescape")
         try:
@@ -116,6 +127,9 @@ def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[...,
             return 128 + signal.SIGPIPE
         except OSError as error:
             say(f"error: {from_os_error(error)}")
+            return UserError.status
+        except MemoryError:
+            say("error: out of memory; ask for more, or raise the limit of `ulimit -v`")
             return UserError.status
         except KeyboardInterrupt:
             say("interrupted")
@@ -159,9 +173,11 @@ def load_lm(args: argparse.Namespace) -> "LanguageModel":
 
 
 def warn_of_mismatch(lm: "LanguageModel", name: str, texts: Sequence[str]) -> None:
-    block = lm._tokenizer.encode_all(texts)
-    warn_of_unknowns(name, int((block.tokens == lm.unk_id).sum()), block.words, lm._tokenizer, texts)
+    misfits = Misfits(lm._tokenizer)
+    misfits.add(lm._tokenizer.encode_all(texts))
+    misfits.add_sample(texts)
+    misfits.warn(name)
 
 
 def text_format(args: argparse.Namespace) -> TextFormat:
-    return TextFormat(args.encoding, args.kaldi, args.text_field, args.plain)
+    return TextFormat(args.encoding, args.kaldi, args.text_field, args.plain, args.trn, args.keep_empty)

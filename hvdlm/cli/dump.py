@@ -15,7 +15,9 @@ from hvdlm.cluster.cores import usable_cores
 from hvdlm.data.corpus import Corpus, is_hdf5
 from hvdlm.data.dump import Recipe, dump
 from hvdlm.errors import UserError
+from hvdlm.files import Output
 from hvdlm.text import loading
+from hvdlm.text.normalizing import Normalizer
 from hvdlm.text.tokenizer import Specials, Tokenizer
 
 
@@ -31,6 +33,9 @@ def parser() -> Parser:
     add("--vocab-size", type=number(int, 4, 1 << 24), help=f"an upper bound (default: {Recipe.vocab_size})")
     add("--model-type", choices=["bpe", "unigram", "char", "word"], help=f"(default: {Recipe.model_type})")
     result.add_text_format()
+    result.add_normalize("stored with the tokenizer, for all later text")
+    add("--dedup", action="store_true", help="keep only the first of equal sentences")
+    add("--exclude", action="append", default=[], metavar="FILE", help="drop the sentences of this text or .h5")
     add("--workers", type=number(int, 1, 1024), help="processes that encode (default: one for each core)")
     add("--force", action="store_true", help="replace OUT.h5 if it is an HDF5 file")
     result.add_json()
@@ -40,7 +45,7 @@ def parser() -> Parser:
 @command
 def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
-    output = args.output
+    output, target = args.output, Output(args.output)
     if output.exists() and not is_hdf5(output):
         raise UserError(f"{output} exists and is not an HDF5 file, so it is kept; the last argument names the output")
     if output.exists() and not args.force:
@@ -48,10 +53,14 @@ def main(argv: Sequence[str] | None) -> None:
     workers = args.workers or usable_cores()
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
     try:
-        totals, tokenizer = dump(args.text, output, _tokenizer(args), text_format(args), workers, str(args.tokenizer))
+        form, owner = text_format(args), str(args.tokenizer)
+        totals, tokenizer = dump(args.text, target, _tokenizer(args), form, workers, owner, args.dedup, args.exclude)
     finally:
         signal.signal(signal.SIGTERM, before)
-    row = {name: getattr(totals, name) for name in ("sentences", "words", "tokens", "skipped_empty", "unknown")}
+    sifted = ["duplicates", "excluded"] if args.json or args.dedup or args.exclude else []
+    row = {
+        name: getattr(totals, name) for name in ("sentences", "words", "tokens", "skipped_empty", *sifted, "unknown")
+    }
     row.update(unknown_rate=totals.unknown / totals.tokens, vocab_size=tokenizer.ids.size)
     row.update(length_median=totals.percentile(0.5), length_p99=totals.percentile(0.99), length_max=totals.longest)
     print_rows([{"file": str(output), **row}], args.json)
@@ -60,17 +69,26 @@ def main(argv: Sequence[str] | None) -> None:
 def _tokenizer(args: argparse.Namespace) -> Tokenizer | Recipe:
     specials = Specials(args.bos, args.eos, args.unk)
     recipe = {name: value for name in ("model_type", "vocab_size") if (value := getattr(args, name))}
-    stored = args.tokenizer and (args.tokenizer.is_dir() or is_hdf5(args.tokenizer))
-    if (stored or not args.tokenizer) and (specials != Specials() or args.bpe_codes):
+    path = args.tokenizer
+    if path and (path / "tokenizer.json").is_file():
+        path = path / "tokenizer.json"
+    stored = path and (path.is_dir() or is_hdf5(path))
+    if (stored or not path) and (specials != Specials() or args.bpe_codes):
         raise UserError("--bos, --eos, --unk and --bpe-codes describe a vocabulary file; give one with --tokenizer")
-    if not args.tokenizer:
-        return Recipe(**recipe)
+    if not path:
+        return Recipe(**recipe, normalizer=args.normalize or Normalizer())
     if recipe:
         raise UserError("--vocab-size and --model-type train a tokenizer, but --tokenizer gives one; drop either")
-    if args.tokenizer.is_dir():
-        from hvdlm.checkpoint import store  # its imports take as long as a small dump
+    tokenizer = _stored(path) if stored else loading.from_file(path, specials, args.bpe_codes)
+    normalizer = args.normalize or tokenizer.normalizer
+    if not normalizer.includes(tokenizer.normalizer):
+        raise UserError(f"{path} has --normalize {tokenizer.normalizer} stored, which applies by itself; drop the flag")
+    return tokenizer.normalizing(normalizer)
 
-        return store.find(args.tokenizer).tokenizer()
-    if stored:
-        return Corpus(args.tokenizer).tokenizer
-    return loading.from_file(args.tokenizer, specials, args.bpe_codes)
+
+def _stored(path: Path) -> Tokenizer:
+    if not path.is_dir():
+        return Corpus(path).tokenizer
+    from hvdlm.checkpoint import store  # its imports take as long as a small dump
+
+    return store.find(path).tokenizer()

@@ -1,5 +1,6 @@
 """Write a model for stock transformers, or write out the tokenizer of a model or an .h5 corpus."""
 
+import logging
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -8,6 +9,8 @@ from hvdlm.checkpoint import store
 from hvdlm.cli.common import MODEL_HELP, Parser, command, print_rows
 from hvdlm.data.corpus import Corpus, is_hdf5
 from hvdlm.text.loading import header
+
+log = logging.getLogger(__name__)
 
 
 def parser() -> Parser:
@@ -33,4 +36,6 @@ def main(argv: Sequence[str] | None) -> None:
         with files.atomic(args.output) as temporary:
             temporary.write_bytes(tokenizer.data)
         row.update(header(tokenizer))
+        if tokenizer.normalizer.steps:
+            log.warning("the file holds no --normalize %s, so give that flag with it", tokenizer.normalizer)
     print_rows([row], args.json)

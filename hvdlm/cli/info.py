@@ -1,16 +1,22 @@
-"""Describe .h5 corpora, checkpoints, runs or configs, and plot the curves of runs."""
+"""Describe .h5 corpora, checkpoints, runs or configs, and plot the curves of runs.
 
+A config may be followed by key=value words, as for training.
+"""
+
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from hvdlm import overrides
 from hvdlm.checkpoint import store
-from hvdlm.checkpoint.format import TOKENIZER, Checkpoint
+from hvdlm.checkpoint.format import RECORDS, TOKENIZER, Checkpoint
 from hvdlm.cli.common import Parser, command, number, print_rows
 from hvdlm.config import Config
 from hvdlm.data.corpus import Corpus, is_hdf5
+from hvdlm.data.overlap import shared_sentences
 from hvdlm.errors import UserError
+from hvdlm.overrides import Settings
 from hvdlm.reporting import metrics
 
 Row = dict[str, Any]
@@ -18,7 +24,10 @@ Row = dict[str, Any]
 
 def parser() -> Parser:
     result = Parser("hvdlm-info", __doc__, "hvdlm-info runs/small runs/large --plot curves.png")
-    result.add_argument("paths", nargs="+", type=Path, metavar="PATH")
+    result.add_argument("paths", nargs="+", metavar="PATH")
+    result.add_argument(
+        "--overlap", type=Path, metavar="TRAIN.h5", help="count the sentences that this corpus holds too"
+    )
     result.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the runs' curves")
     result.add_argument("--vocab-size", type=number(int, 1), metavar="N", help="for a config whose corpus is not here")
     result.add_json()
@@ -28,29 +37,51 @@ def parser() -> Parser:
 @command
 def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
-    rows = [{"path": str(path), **_describe(path, args.vocab_size)} for path in args.paths]
+    words = [word for word in args.paths if "=" in word and not os.path.exists(word)]
+    paths = [Path(word) for word in args.paths if word not in words]
+    settings = overrides.from_words(words)
+    rows = [{"path": str(path), **_describe(path, settings, args.vocab_size)} for path in paths]
+    if words and not paths:
+        rows = [_config(settings, "the command line", args.vocab_size)]
+    if words and any(row["kind"] != "config" for row in rows):
+        raise UserError(f"{words[0]} can only change a config; drop it, or name a YAML file")
+    if args.overlap:
+        for row in rows:
+            row["overlap"] = _overlap(row, args.overlap)
     if args.plot:
         from hvdlm.reporting.plot import plot
 
-        plot(args.paths, args.plot)
+        plot(paths, args.plot)
     for index, row in enumerate(rows):
         print(end="\n" if index and not args.json else "")
         print_rows([row], args.json)
 
 
-def _describe(path: Path, vocab_size: int | None) -> Row:
+def _describe(path: Path, settings: Settings, vocab_size: int | None) -> Row:
     if is_hdf5(path) or path.suffix in (".h5", ".hdf", ".hdf5"):
         return _corpus(Corpus(path))
     if store.is_run(path):
         return _run(path, vocab_size)
     if path.is_file() and path.suffix not in (".json", ".safetensors"):
-        config = overrides.build(overrides.from_file(path))
-        config.check()
-        return {"kind": "config", **_model(config, vocab_size or _vocab_size(config, path))}
+        return _config({**overrides.from_file(path), **settings}, str(path), vocab_size)
     checkpoint = store.find(path)
     checkpoint.verify()
     row = {"kind": "checkpoint", **_model(checkpoint.config, checkpoint.vocab_size)}
     return {**row, "tokenizer": str(checkpoint.tokenizer()), "step": checkpoint.step, "dev_ppl": checkpoint.dev_ppl}
+
+
+def _config(settings: Settings, name: str, vocab_size: int | None) -> Row:
+    config = overrides.build(settings)
+    config.check()
+    return {"kind": "config", **_model(config, vocab_size or _vocab_size(config, Path(name)))}
+
+
+def _overlap(row: Row, path: Path) -> int:
+    if row["kind"] != "corpus":
+        raise UserError("--overlap compares two .h5 corpora; dump the text first")
+    dev, train = Corpus(row["path"]), Corpus(path)
+    train.tokenizer.require_same(train.path, dev.tokenizer, dev.path)
+    return len(shared_sentences(dev, [train]))
 
 
 def _corpus(corpus: Corpus) -> Row:
@@ -75,7 +106,7 @@ def _vocab_size(config: Config, path: Path) -> int:
 
 
 def _run(path: Path, vocab_size: int | None) -> Row:
-    newest: Checkpoint | None = store.newest(path, TOKENIZER)
+    newest: Checkpoint | None = store.newest(path, TOKENIZER, RECORDS)
     if not newest or not newest.run:
         config = overrides.build(overrides.from_file(path / "config.yaml"))
         step = max((record["step"] for record in metrics.read(path)), default=0)

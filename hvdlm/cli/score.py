@@ -4,9 +4,12 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from itertools import islice
 
 from hvdlm.cli.common import Parser, command, load_lm, text_format, warn_of_mismatch
-from hvdlm.text.reading import chunks, display_name, read_lines, read_records, refuse_markup, split_id
+from hvdlm.text.formats import read_with_ids
+from hvdlm.text.markup import HEAD, refuse_markup
+from hvdlm.text.reading import display_name
 from hvdlm.text.streaming import arriving
 
 
@@ -25,21 +28,17 @@ def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
     form = text_format(args)
     lm = load_lm(args)
-    piped = not os.path.isfile(0 if args.text == "-" else args.text)
-    if form.kaldi or (piped and form.field is None):  # a pipe's writer may be waiting for each answer
-        records = read_lines(args.text, form.encoding)
-    else:
-        records = read_records(args.text, form)
-    for index, chunk in enumerate(arriving(records) if piped else chunks(records)):
-        pairs = [split_id(line) if form.kaldi else ("", line) for line in chunk]
+    piped = not os.path.isfile(0 if args.text == "-" else args.text)  # then its writer may be waiting for each answer
+    records = read_with_ids(args.text, form)
+    for index, pairs in enumerate(arriving(records) if piped else iter(lambda: list(islice(records, 4096)), [])):
         texts = [text for _, text in pairs]
         if not index:
-            if not (form.kaldi or form.plain or form.field):
-                refuse_markup(texts[:100], display_name(args.text))
+            if not form.is_named:
+                refuse_markup(texts[:HEAD], display_name(args.text))
             warn_of_mismatch(lm, display_name(args.text), texts)
         for (name, text), scores in zip(pairs, lm.score_tokens(texts), strict=True):
             if args.json:
-                row: dict[str, object] = {**({"id": name} if form.kaldi else {}), "log_prob": sum(scores)}
+                row: dict[str, object] = {**({"id": name} if form.has_ids else {}), "log_prob": sum(scores)}
                 if args.per_token:
                     row.update(pieces=[lm.pieces[i] for i in [*lm.encode(text), lm.eos_id]], log_probs=scores)
                 print(json.dumps(row, ensure_ascii=False))

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hvdlm import files
 from hvdlm.data.dump import Recipe, dump
-from hvdlm.text.reading import TextFormat
+from hvdlm.text.formats import TextFormat
 
 
 def write_text(folder: Path) -> tuple[Path, Path]:
@@ -30,6 +30,6 @@ def ensure(folder: Path) -> tuple[Path, Path]:
     train, dev = folder / "train.h5", folder / "dev.h5"
     if not (train.exists() and dev.exists()):
         train_text, dev_text = write_text(folder)
-        _, tokenizer = dump([str(train_text)], train, Recipe(vocab_size=1000), TextFormat(plain=True))
-        dump([str(dev_text)], dev, tokenizer, TextFormat(plain=True))
+        _, tokenizer = dump([str(train_text)], files.Output(train), Recipe(vocab_size=1000), TextFormat(plain=True))
+        dump([str(dev_text)], files.Output(dev), tokenizer, TextFormat(plain=True))
     return train, dev

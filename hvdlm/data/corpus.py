@@ -1,13 +1,14 @@
 """Reading the HDF5 corpus. docs/data.md describes its layout."""
 
+import errno
 import hashlib
 import json
 import mmap
 import os
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -15,12 +16,12 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdlm.errors import UserError
+from hvdlm.errors import UserError, no_address_space
 from hvdlm.text import loading
 from hvdlm.text.tokenizer import Encoded, Tokenizer
 
 FORMAT = "hvdlm-corpus"
-VERSION = 1
+VERSION = 2
 TOTALS = ("words", "bytes", "unknown", "longest")
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _BLOCK = 1 << 22
@@ -45,6 +46,8 @@ def open_hdf5(path: str | Path) -> Iterator[tuple[h5py.File, BinaryIO]]:
             with h5py.File(raw, "r") as file:
                 yield file, raw
         except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError) as error:
+            if isinstance(error, OSError) and error.errno == errno.ENOMEM:
+                raise no_address_space(path) from error
             raise damaged(path) from error
 
 
@@ -57,6 +60,16 @@ def fingerprint(tokenizer: str, offsets: str, tokens: str) -> str:
     return hashlib.sha256(f"{tokenizer}:{offsets}:{tokens}".encode()).hexdigest()
 
 
+def totals_checksum(corpus_fingerprint: str, totals: Sequence[int]) -> str:
+    """Apart from the fingerprint, so that a run of format 1 knows its text again when that is dumped anew."""
+    return hashlib.sha256(json.dumps([corpus_fingerprint, *totals]).encode()).hexdigest()
+
+
+@lru_cache(maxsize=1)
+def _one_copy(data: bytes) -> bytes:
+    return data
+
+
 class Corpus:
     """A memory-mapped corpus. Sentence i is `tokens[offsets[i]:offsets[i + 1]]`, its end symbol included."""
 
@@ -65,8 +78,11 @@ class Corpus:
         with open_hdf5(path) as (file, raw):
             _check_format(file, self.path)
             self.fingerprint = str(file.attrs["fingerprint"])
-            self.words, self.bytes, self.unknown, self.longest = (int(file.attrs[name]) for name in TOTALS)
-            self._tokenizer = json.loads(file["tokenizer"].attrs["header"]), file["tokenizer"][()].tobytes()
+            self.words, self.bytes, self.unknown, self.longest = totals = [int(file.attrs[name]) for name in TOTALS]
+            has_checksum = file.attrs["format_version"] > 1
+            if has_checksum and file.attrs["totals_checksum"] != totals_checksum(self.fingerprint, totals):
+                raise UserError(f"{path} is damaged: its attributes {', '.join(TOTALS)} were changed; dump it again")
+            self._tokenizer = json.loads(file["tokenizer"].attrs["header"]), _one_copy(file["tokenizer"][()].tobytes())
             self._map = mmap.mmap(raw.fileno(), 0, access=mmap.ACCESS_READ)
             self._descriptor = os.dup(raw.fileno())
             weakref.finalize(self, os.close, self._descriptor)
@@ -93,7 +109,7 @@ class Corpus:
     def tokenizer(self) -> Tokenizer:
         try:
             return loading.restore(*self._tokenizer)
-        except UserError:
+        except (UserError, MemoryError):
             raise
         except Exception as error:  # each tokenizer library has its own
             raise damaged(self.path) from error

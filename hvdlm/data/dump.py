@@ -1,18 +1,14 @@
 """From text files to a corpus: the tokenizer's training, and encoding on several cores."""
 
 import logging
-import multiprocessing
 import os
-import signal
 import tempfile
-import threading
 import time
-from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
-from concurrent.futures import Future, ProcessPoolExecutor
-from contextlib import ExitStack
-from dataclasses import dataclass
-from itertools import chain
+from collections.abc import Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import chain, groupby
 from pathlib import Path
 
 from tqdm import tqdm
@@ -20,16 +16,22 @@ from tqdm import tqdm
 from hvdlm import files
 from hvdlm.data.corpus import is_hdf5
 from hvdlm.data.hdf5 import read_hdf5
+from hvdlm.data.sieve import Sieve
+from hvdlm.data.workers import Chunk, Workers
 from hvdlm.data.writer import Statistics, no_sentences, write_corpus
 from hvdlm.errors import UserError, describe
 from hvdlm.text import sentencepieces
-from hvdlm.text.reading import TextFormat, chunks, clean, display_name, read_records
+from hvdlm.text.formats import TextFormat, read_records
+from hvdlm.text.normalizing import Normalizer
+from hvdlm.text.reading import chunks, display_name
 from hvdlm.text.sampling import uniform_sample
 from hvdlm.text.tokenizer import Encoded, Tokenizer
-from hvdlm.text.unknowns import warn_of_unknowns
+from hvdlm.text.unknowns import Misfits
 from hvdlm.text.vocabularies import frequency_list
 
 log = logging.getLogger(__name__)
+
+Input = tuple[str, TextFormat]
 
 
 @dataclass(frozen=True)
@@ -38,41 +40,70 @@ class Recipe:
 
     model_type: str = "bpe"
     vocab_size: int = 8000
+    normalizer: Normalizer = field(default_factory=Normalizer)
 
 
 def dump(
     paths: Sequence[str],
-    output: Path,
+    output: files.Output,
     tokenizer: Tokenizer | Recipe,
     form: TextFormat,
     workers: int = 1,
     owner: str = "the tokenizer",
+    dedup: bool = False,
+    exclude: Sequence[str] = (),
 ) -> tuple[Statistics, Tokenizer]:
     """Write the corpus. Its bytes do not depend on `workers`. `owner` is where a given tokenizer came from."""
-    for path in paths:
-        if path != "-" and (not os.path.exists(path) or os.path.isdir(path)):
-            raise UserError(f"{path} is not a file; check the path (for a directory, name its files: DIR/*.txt)")
-    files.prepare_output(output, replace=True)
+    _check_inputs(paths, exclude, trains=isinstance(tokenizer, Recipe), sifts=dedup or bool(exclude))
+    files.prepare_output(output.path, replace=True)
     source = ", ".join(map(display_name, paths))
+    sieve = Sieve(tokenizer.normalizer, dedup, exclude, form)
     with ExitStack() as stack:
         inputs = [(path, form) for path in paths]
         if isinstance(tokenizer, Recipe):
-            if hdf5 := next(filter(is_hdf5, paths), None):
-                raise UserError(f"{hdf5} holds token ids, not text; name the tokenizer that made it with --tokenizer")
-            inputs = [(path, form) if os.path.isfile(path) else _spool(path, form, output, stack) for path in paths]
-            text = chain.from_iterable(_read(path, form, "sampling") for path, form in inputs)
-            tokenizer = _train(text, tokenizer, source)
-        encoder = _Encoder(tokenizer, workers, stack)
-        blocks = chain.from_iterable(
-            read_hdf5(path, tokenizer, owner) if is_hdf5(path) else encoder(_read(path, form, "encoding"))
-            for path, form in inputs
-        )
+            inputs = [(p, form) if os.path.isfile(p) else _spool(p, form, output.path, stack) for p in paths]
+            with closing(Workers(workers, [sieve.judge])) as pool:
+                tokenizer = _train(sieve.sift(_read_all(inputs, "sampling"), pool), tokenizer, source)
+        misfits = Misfits(tokenizer)
+        blocks = stack.enter_context(closing(_encode(inputs, misfits, sieve, form.keep_empty, workers, owner)))
         try:
-            totals = write_corpus(output, blocks, tokenizer, source)
+            totals = write_corpus(output, map(misfits.add, blocks), tokenizer, source)
         except OSError as error:
-            raise UserError(f"cannot write {output}: {describe(error)}; free some space there") from error
-    warn_of_unknowns(source, totals.unknown, totals.words, tokenizer, encoder.sample)
+            raise UserError(f"cannot write {output.path}: {describe(error)}; free some space there") from error
+    totals.duplicates = sieve.duplicates
+    totals.excluded = sieve.excluded
+    misfits.warn(source)
     return totals, tokenizer
+
+
+def _check_inputs(paths: Sequence[str], exclude: Sequence[str], trains: bool, sifts: bool) -> None:
+    for path in [*paths, *exclude]:
+        if path != "-" and (not os.path.exists(path) or os.path.isdir(path)):
+            raise UserError(f"{path} is not a file; check the path (for a directory, name its files: DIR/*.txt)")
+    hdf5 = next(filter(is_hdf5, paths), None)
+    if hdf5 and trains:
+        raise UserError(f"{hdf5} holds token ids, not text; name the tokenizer that made it with --tokenizer")
+    if hdf5 and sifts:
+        raise UserError(f"{hdf5} holds token ids, and --dedup and --exclude need text; give the text that made it")
+
+
+def _encode(
+    inputs: Sequence[Input], misfits: Misfits, sieve: Sieve, keep_empty: bool, workers: int, owner: str
+) -> Generator[Encoded, None, None]:
+    tokenizer = misfits.tokenizer
+    encode = partial(tokenizer.encode_all, keep_empty=keep_empty)
+    with closing(Workers(workers, [sieve.judge, encode])) as pool:
+        for are_ids, group in groupby(inputs, lambda entry: is_hdf5(entry[0])):
+            if are_ids:
+                yield from chain.from_iterable(read_hdf5(path, tokenizer, owner) for path, _ in group)
+                continue
+            for chunk, block in pool.map(encode, sieve.sift(_read_all(group, "encoding"), pool)):
+                misfits.add_sample(chunk)
+                yield block
+
+
+def _read_all(inputs: Iterable[Input], action: str) -> Iterator[Chunk]:
+    return chain.from_iterable(_read(path, form, action) for path, form in inputs)
 
 
 def _read(path: str, form: TextFormat, action: str) -> Iterator[list[str]]:
@@ -104,57 +135,12 @@ def _spool(path: str, form: TextFormat, output: Path, stack: ExitStack) -> tuple
     return spool.name, TextFormat(plain=True)
 
 
-def _train(text: Iterable[list[str]], recipe: Recipe, source: str) -> Tokenizer:
+def _train(text: Iterable[Chunk], recipe: Recipe, source: str) -> Tokenizer:
+    split = recipe.normalizer.words
     if recipe.model_type == "word":
-        return frequency_list((clean(record) for chunk in text for record in chunk), recipe.vocab_size)
-    if not (sample := uniform_sample(text)):
+        words = frequency_list((split(record) for chunk in text for record in chunk), recipe.vocab_size)
+        return words.normalizing(recipe.normalizer)
+    if not (sample := uniform_sample(text, split=split)):
         raise no_sentences(source)
     log.info("Training a %s tokenizer on %s sentences", recipe.model_type, f"{len(sample):,}")
-    return sentencepieces.train(sample, recipe.model_type, recipe.vocab_size)
-
-
-class _Encoder:
-    """Encodes chunks in order, with only a few in flight."""
-
-    def __init__(self, tokenizer: Tokenizer, workers: int, stack: ExitStack) -> None:
-        self.tokenizer, self.window = tokenizer, 2 * workers
-        self.sample: list[str] = []
-        self.pool = None
-        if workers > 1:
-            # Forked, so that workers inherit the tokenizer and need no imports.
-            context = multiprocessing.get_context("fork")
-            self.pool = ProcessPoolExecutor(workers, context, _start_worker, (tokenizer, os.getpid()))
-            stack.callback(self.pool.shutdown, cancel_futures=True)
-
-    def __call__(self, text: Iterable[list[str]]) -> Iterator[Encoded]:
-        pending: deque[Future[Encoded]] = deque()
-        for chunk in text:
-            self.sample = self.sample or chunk
-            if not self.pool:
-                yield self.tokenizer.encode_all(chunk)
-                continue
-            pending.append(self.pool.submit(_encode_in_worker, chunk))
-            if len(pending) >= self.window:
-                yield pending.popleft().result()
-        yield from (future.result() for future in pending)
-
-
-_worker_tokenizer: Tokenizer
-
-
-def _start_worker(tokenizer: Tokenizer, parent: int) -> None:
-    global _worker_tokenizer
-    _worker_tokenizer = tokenizer
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-
-    def follow_parent() -> None:
-        while os.getppid() == parent:
-            time.sleep(1)
-        os._exit(1)
-
-    threading.Thread(target=follow_parent, daemon=True).start()
-
-
-def _encode_in_worker(chunk: list[str]) -> Encoded:
-    return _worker_tokenizer.encode_all(chunk)
+    return sentencepieces.train(sample, recipe.model_type, recipe.vocab_size).normalizing(recipe.normalizer)

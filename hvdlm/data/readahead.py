@@ -9,6 +9,7 @@ from threading import Thread
 import psutil
 
 from hvdlm.data.corpus import Corpus
+from hvdlm.data.overlap import warn_of_leaks
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +30,9 @@ def memory_limit() -> int:
     return min(limits)
 
 
-def read_ahead(corpora: Sequence[Corpus], leads_host: bool, memory: int) -> Future[None]:
-    """Have one rank a host read the corpora once, which also verifies them. The future fails for a damaged one."""
+def read_ahead(train: Sequence[Corpus], dev: Sequence[Corpus], leads_host: bool, memory: int) -> Future[None]:
+    """Have one rank a host read the corpora once, verify them and look for leaks. The future fails for damage."""
+    corpora = [*train, *dev]
     result: Future[None] = Future()
     size = sum(corpus.file_size for corpus in corpora)
 
@@ -38,6 +40,7 @@ def read_ahead(corpora: Sequence[Corpus], leads_host: bool, memory: int) -> Futu
         try:
             for corpus in corpora:
                 corpus.verify()
+            warn_of_leaks(dev, train)
             result.set_result(None)
         except Exception as error:
             result.set_exception(error)

@@ -5,7 +5,6 @@ import json
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import IO, Any
 
 import h5py
@@ -29,6 +28,8 @@ class Statistics:
     bytes: int = 0
     unknown: int = 0
     skipped_empty: int = 0
+    duplicates: int = 0
+    excluded: int = 0
     longest: int = 0
     #: Sentences by length; the last bin holds all that are longer.
     histogram: NDArray[np.int64] = field(default_factory=lambda: np.zeros(_LONG + 1, np.int64))
@@ -77,10 +78,11 @@ class _Spool:
             self.file.truncate(end := begin)
 
 
-def write_corpus(path: Path, blocks: Iterable[Encoded], tokenizer: Tokenizer, source: str) -> Statistics:
-    """Write `blocks` to `path`, which appears whole or not at all. `source` names them in errors."""
+def write_corpus(target: files.Output, blocks: Iterable[Encoded], tokenizer: Tokenizer, source: str) -> Statistics:
+    """Write `blocks` to `target`, which appears whole or not at all. `source` names them in errors."""
     totals = Statistics()
-    with tempfile.TemporaryFile(dir=path.parent) as first, tempfile.TemporaryFile(dir=path.parent) as second:
+    folder = target.path.parent
+    with tempfile.TemporaryFile(dir=folder) as first, tempfile.TemporaryFile(dir=folder) as second:
         offsets, tokens = _Spool(first, "<i8"), _Spool(second, "<u2" if tokenizer.ids.size <= 1 << 16 else "<u4")
         offsets.append(np.zeros(1))
         for block in blocks:
@@ -89,17 +91,18 @@ def write_corpus(path: Path, blocks: Iterable[Encoded], tokenizer: Tokenizer, so
             totals.add(block, tokenizer.ids.unk)
         if not totals.sentences:
             raise no_sentences(source)
+        fingerprint = corpus.fingerprint(tokenizer.fingerprint, offsets.digest.hexdigest(), tokens.digest.hexdigest())
+        counts = {name: getattr(totals, name) for name in corpus.TOTALS}
         # Never in place: a job that maps the old file would crash, or read other tokens.
-        with files.atomic(path) as temporary, open(temporary, "w+b") as raw:
+        with target.written() as temporary, open(temporary, "w+b") as raw:
             # Unaligned offsets make NumPy copy the whole array for each look-up.
             with h5py.File(raw, "w", alignment_threshold=8, alignment_interval=4096) as output:
                 output.attrs.update(
                     format=corpus.FORMAT,
                     format_version=corpus.VERSION,
-                    fingerprint=corpus.fingerprint(
-                        tokenizer.fingerprint, offsets.digest.hexdigest(), tokens.digest.hexdigest()
-                    ),
-                    **{name: getattr(totals, name) for name in corpus.TOTALS},
+                    fingerprint=fingerprint,
+                    totals_checksum=corpus.totals_checksum(fingerprint, list(counts.values())),
+                    **counts,
                 )
                 stored = output.create_dataset("tokenizer", data=np.frombuffer(tokenizer.data, np.uint8))
                 stored.attrs["header"] = json.dumps(loading.header(tokenizer))

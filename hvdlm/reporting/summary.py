@@ -13,7 +13,15 @@ log = logging.getLogger(__name__)
 
 _ONLY_FOR = {
     "grad": ("shard_optimizer", "grad_bits"),
-    "param": ("sync_step", "period_growth", "outer_lr", "outer_momentum", "compress_bits", "overlap_steps"),
+    "param": (
+        "sync_step",
+        "period_growth",
+        "outer_lr",
+        "outer_momentum",
+        "outer_stretch",
+        "compress_bits",
+        "overlap_steps",
+    ),
 }
 
 

@@ -101,13 +101,13 @@ def check_data(config: Config, state: RunState, corpora: list[list[Any]], dev: s
 def check_same_run(run_dir: Path, config: Config, state: RunState) -> None:
     """The state may have come from another host, and must not be saved over some other run."""
     here = store.glimpse(run_dir)
-    if not here or not here.run:
+    if not here or not here.run_summary:
         return
-    if here.run.get("id"):
-        same = here.run["id"] == state.id
+    if here.run_summary.get("id"):
+        same = here.run_summary["id"] == state.id
     else:  # older runs have none
         ours, theirs = flatten(config), flatten(here.config)
-        same = here.run["corpora"] == state.corpora and all(
+        same = here.run_summary["corpora"] == state.corpora and all(
             ours[key] == theirs[key] for key in ours if key.startswith(_FIXED)
         )
     if not same:

@@ -1,6 +1,6 @@
 """Where a run stands: all that a checkpoint holds besides tensors, config and tokenizer."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from hvdlm.config import Config
@@ -59,7 +59,8 @@ class RunState:
         self.totals = Totals()
 
     def to_json(self) -> dict[str, Any]:
-        return asdict(self)
+        """Records are never changed, so they need no copy, which would take longer with each sub-epoch."""
+        return {**asdict(replace(self, records=[])), "records": list(self.records)}
 
     @classmethod
     def from_json(cls, stored: dict[str, Any]) -> "RunState":

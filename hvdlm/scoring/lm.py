@@ -21,7 +21,8 @@ from hvdlm.scoring.incremental import State
 from hvdlm.scoring.packed import token_log_probs
 from hvdlm.scoring.perplexity import Perplexity
 from hvdlm.scoring.precision import computing_in, prepare
-from hvdlm.text.reading import TextFormat, chunks
+from hvdlm.text.formats import TextFormat
+from hvdlm.text.reading import chunks
 from hvdlm.text.tokenizer import Tokenizer
 
 
@@ -102,9 +103,11 @@ class LanguageModel:
         text_field: str | None = None,
         plain: bool = False,
         encoding: str = "utf-8",
+        trn: bool = False,
+        keep_empty: bool = False,
     ) -> Perplexity:
         """Of a text or `.h5` file. The result has `hvdlm-ppl`'s figures as attributes: `ppl`, `word_ppl`, ..."""
-        form = TextFormat(encoding, kaldi, text_field, plain)
+        form = TextFormat(encoding, kaldi, text_field, plain, trn, keep_empty)
         with self._computing():
             return perplexity.of_file(self._model, self._tokenizer, self._name, os.fspath(file), form, Communicator())
 

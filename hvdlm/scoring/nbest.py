@@ -9,7 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from hvdlm.errors import UserError
-from hvdlm.text.reading import clean, display_name, read_lines, split_id
+from hvdlm.text.formats import split_id
+from hvdlm.text.reading import clean, display_name, read_lines
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 import math
 import os
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
@@ -15,9 +16,10 @@ from hvdlm.data.hdf5 import read_hdf5
 from hvdlm.data.writer import no_sentences
 from hvdlm.model.transformer import Transformer
 from hvdlm.scoring.packed import token_log_probs
-from hvdlm.text.reading import TextFormat, chunks, display_name, read_records
+from hvdlm.text.formats import TextFormat, read_records
+from hvdlm.text.reading import chunks, display_name
 from hvdlm.text.tokenizer import Encoded, Tokenizer
-from hvdlm.text.unknowns import warn_of_unknowns
+from hvdlm.text.unknowns import Misfits
 
 
 def exp(nats: float) -> float:
@@ -79,7 +81,7 @@ def of_file(
     model: Transformer, tokenizer: Tokenizer, owner: str, path: str, form: TextFormat, comm: Communicator
 ) -> Perplexity:
     """Of text, or of an HDF5 corpus. `owner` names the model in errors."""
-    sample: list[str] = []
+    misfits = Misfits(tokenizer)
     regular = path != "-" and os.path.isfile(path)
 
     def blocks() -> Iterator[Encoded]:
@@ -88,12 +90,17 @@ def of_file(
         elif regular or comm.rank == 0:  # a pipe can have one reader only
             step = comm.size if regular else 1
             for chunk in chunks(islice(read_records(path, form), comm.rank, None, step)):
-                sample[:] = sample or chunk
-                yield tokenizer.encode_all(chunk)
+                misfits.add_sample(chunk)
+                yield tokenizer.encode_all(chunk, form.keep_empty)
 
-    total = measure(model, tokenizer, blocks(), comm)
+    total = measure(model, tokenizer, map(misfits.add, blocks()), comm)
     if not total.sentences:
         raise shared(no_sentences(display_name(path)))
+    misfits.words = total.words
+    misfits.unknown = total.unknown
+    by_rank = comm.gather_json([misfits.literal, misfits.lost], "misfits")
+    misfits.literal = sum(literal for literal, _ in by_rank)
+    misfits.lost = sum((Counter(lost) for _, lost in by_rank), Counter())
     if comm.rank == 0:
-        warn_of_unknowns(display_name(path), total.unknown, total.words, tokenizer, sample)
+        misfits.warn(display_name(path))
     return total

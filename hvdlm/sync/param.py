@@ -133,6 +133,8 @@ class ParameterAverage(Sync):
         to_mean = _planned_tokens(trip.shares) / max(1, news.totals.tokens)  # 1, unless steps were skipped
         mean.mul_(to_mean)
         news.drift = _drift(float(total.squares) * to_mean, float(mean.norm()) ** 2)
+        if self._config.outer_stretch:
+            mean.mul_(min(math.hypot(1, news.drift), math.sqrt(self.comm.size)))  # at most as for unrelated changes
         self._outer_step(mean)
         if trip.left_from is None:
             self.flat.weights.copy_(self._anchor)

@@ -89,7 +89,7 @@ class RelayedSum(RoundedSum):
         self._pending = self._comm.start_exchange(self._round(values), self._name)
 
     def relay(self) -> None:
-        # Added to what is unsent, this rank's own message undoes its first rounding, and the second's error stays there.
+        # Added to what is unsent, this rank's own message undoes its first rounding. The second's error stays there.
         mine = self._unsent.narrow(0, self._comm.rank, 1)
         self._add_up(self._pending(), mine)
         self._pending = self._comm.start_gather(self._quantizer.take(mine).flatten(), f"{self._name}.sum")

@@ -1,15 +1,19 @@
 """Our tokenizers as Hugging Face's, id for id."""
 
 import random
+import re
 from typing import Any
 
 from sentencepiece.sentencepiece_model_pb2 import TrainerSpec
 
 from hvdlm.errors import UserError, require
-from hvdlm.text.huggingface import HuggingFace
+from hvdlm.text.huggingface import HuggingFace, deterministic_model
+from hvdlm.text.normalizing import APOSTROPHES, QUOTE, Normalizer
 from hvdlm.text.sentencepieces import NFC, SentencePieces
 from hvdlm.text.tokenizer import Tokenizer
-from hvdlm.text.vocabularies import Words
+from hvdlm.text.vocabularies import Characters, Words
+
+_END_OF_CYRILLIC = 0x530
 
 
 def to_huggingface(tokenizer: Tokenizer) -> Any:
@@ -18,18 +22,19 @@ def to_huggingface(tokenizer: Tokenizer) -> Any:
     vocabulary = {piece: i for i, piece in enumerate(tokenizer.pieces)}
     cleaning = [
         hf.normalizers.Replace("\ufeff", ""),
+        *_steps(hf, tokenizer.normalizer),
         hf.normalizers.Replace(hf.Regex(r"\s+"), " "),
         hf.normalizers.Strip(),
     ]
     if isinstance(tokenizer, HuggingFace):
-        result = hf.Tokenizer.from_str(tokenizer.data.decode())
-        result.no_truncation()
-        result.no_padding()
+        result = deterministic_model(tokenizer.data)
         result.normalizer = hf.normalizers.Sequence(cleaning + [result.normalizer] * bool(result.normalizer))
     elif isinstance(tokenizer, Words) and tokenizer.ids.unk is not None:
         result = hf.Tokenizer(hf.models.WordLevel(vocabulary, tokenizer.pieces[tokenizer.ids.unk]))
         result.normalizer = hf.normalizers.Sequence([*cleaning, hf.normalizers.NFC()])
         result.pre_tokenizer = hf.pre_tokenizers.WhitespaceSplit()
+    elif isinstance(tokenizer, Characters) and tokenizer.ids.unk is not None:
+        result = _from_characters(hf, tokenizer, vocabulary, cleaning)
     elif isinstance(tokenizer, SentencePieces) and tokenizer.proto.trainer_spec.model_type != TrainerSpec.WORD:
         result = _from_sentencepiece(hf, tokenizer, vocabulary, cleaning)
     else:
@@ -44,6 +49,34 @@ def to_huggingface(tokenizer: Tokenizer) -> Any:
         single=[specials[0], "$A"], special_tokens=[(specials[0], ids.bos)]
     )
     return result
+
+
+def _from_characters(hf: Any, tokenizer: Characters, vocabulary: dict[str, int], cleaning: list[Any]) -> Any:
+    assert tokenizer.ids.unk is not None
+    replace, space = hf.normalizers.Replace, tokenizer.space or ""
+    closing = [replace(hf.Regex(r"(?<=.)\z"), " ")] if tokenizer.closes_words else []
+    result = hf.Tokenizer(hf.models.WordLevel(vocabulary, tokenizer.pieces[tokenizer.ids.unk]))
+    result.normalizer = hf.normalizers.Sequence([*cleaning, hf.normalizers.NFC(), *closing, replace(" ", space)])
+    symbols = [re.escape(piece) for piece in vocabulary if len(piece) > 1]
+    result.pre_tokenizer = hf.pre_tokenizers.Split(hf.Regex("|".join([*symbols, "."])), "isolated")
+    result.decoder = hf.decoders.Sequence([hf.decoders.Replace(space or " ", " "), hf.decoders.Fuse()])
+    return result
+
+
+def _steps(hf: Any, normalizer: Normalizer) -> list[Any]:
+    replace = hf.normalizers.Replace
+    small_letters = [chr(code) for code in range(_END_OF_CYRILLIC) if chr(code).upper() != chr(code)]
+    by_name = {
+        "nfkc": [hf.normalizers.NFKC()],
+        "lower": [replace(hf.Regex(r"(?<=\p{L})Σ(?!\p{L})"), "ς"), hf.normalizers.Lowercase()],
+        "upper": [replace(letter, letter.upper()) for letter in small_letters],  # tokenizers has no such step
+        "no-punctuation": [
+            replace(hf.Regex(f"[{APOSTROPHES}]"), "'"),
+            replace(hf.Regex(r"(?!')\p{P}"), " "),
+            replace(hf.Regex(QUOTE.pattern), " "),
+        ],
+    }
+    return [rule for step in normalizer.steps for rule in by_name[step]]
 
 
 def _from_sentencepiece(hf: Any, tokenizer: SentencePieces, vocabulary: dict[str, int], cleaning: list[Any]) -> Any:

@@ -3,29 +3,46 @@
 import json
 import re
 from dataclasses import asdict
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 from google.protobuf.message import DecodeError
 
 from hvdlm.errors import UserError
-from hvdlm.text.huggingface import HuggingFace
+from hvdlm.text.huggingface import HuggingFace, configured_specials
+from hvdlm.text.normalizing import Normalizer
 from hvdlm.text.reading import read_lines
 from hvdlm.text.sentencepieces import SentencePieces
 from hvdlm.text.tokenizer import Ids, Specials, Tokenizer
-from hvdlm.text.vocabularies import SubwordNmt, Words, parse_table
+from hvdlm.text.vocabularies import Characters, SubwordNmt, Words
+from hvdlm.text.vocabulary_files import parse_vocabulary
 
-_KINDS = {cls.kind: cls for cls in (SentencePieces, Words, SubwordNmt, HuggingFace)}
+_KINDS = {cls.kind: cls for cls in (SentencePieces, Words, Characters, SubwordNmt, HuggingFace)}
+_ASK_FOR_JSON = "give the model's tokenizer.json as --tokenizer"
+#: A list in which one piece in 20 has such a mark needs more than itself to split words.
+_PIECE_MARKS = [
+    (r"^##.", "WordPiece pieces (##)", _ASK_FOR_JSON),
+    (r"^Ġ.", "byte-level pieces (Ġ)", _ASK_FOR_JSON),
+    (r".</w>$", "BPE pieces (</w>)", _ASK_FOR_JSON),
+    (r"▁.", "sentencepiece's pieces (▁)", "give its sentencepiece .model"),
+]
 
 
 def header(tokenizer: Tokenizer) -> dict[str, Any]:
     """What must be stored beside `tokenizer.data` to restore it."""
-    return {"kind": tokenizer.kind, **asdict(tokenizer.ids)}
+    steps = list(tokenizer.normalizer.steps)
+    return {"kind": tokenizer.kind, **asdict(tokenizer.ids), **({"normalize": steps} if steps else {})}
 
 
 def restore(stored: dict[str, Any], data: bytes) -> Tokenizer:
     ids = Ids(stored["bos"], stored["eos"], stored["unk"], stored["size"])
-    return _KINDS[stored["kind"]](data, ids)
+    return _restored(stored["kind"], data, ids).normalizing(Normalizer.of(stored.get("normalize", [])))
+
+
+@lru_cache(maxsize=1)  # the corpora of a run all hold the same, and it may take hundreds of MB
+def _restored(kind: str, data: bytes, ids: Ids) -> Tokenizer:
+    return _KINDS[kind](data, ids)
 
 
 def from_file(path: Path, specials: Specials, codes: Path | None = None) -> Tokenizer:
@@ -35,39 +52,59 @@ def from_file(path: Path, specials: Specials, codes: Path | None = None) -> Toke
     except OSError as error:
         raise UserError(f"cannot read the tokenizer {path}: {error.strerror}; check --tokenizer") from error
     if codes:
-        vocabulary = _text_lines(path)
-        if vocabulary and vocabulary[0].startswith("#version:"):
-            raise UserError(f"{path} holds BPE codes; give it as --bpe-codes, and the vocabulary as --tokenizer")
-        table = parse_table(vocabulary, str(path))
-        return SubwordNmt.from_codes(_text_lines(codes) or [""], str(codes), table, specials)
+        return _with_codes(path, codes, specials)
     if re.match(rb"\n.\n.{1,100}?\x15", data, re.DOTALL):  # protobuf: the first piece, then its score
         try:
             return SentencePieces(data, specials)
         except (DecodeError, RuntimeError, ValueError) as error:
             raise UserError(f"{path} is a truncated or damaged sentencepiece model; copy it again") from error
     lines = _text_lines(path)
-    if lines and lines[0].startswith("#version:"):
-        return SubwordNmt.from_codes(lines, str(path), None, specials)
     text = "".join(lines)
+    if text.startswith("#version:"):
+        tokenizer = SubwordNmt.from_codes(lines, str(path), None, specials)
+        _refuse_pieces(tokenizer.table, path)
+        return tokenizer
     if text.lstrip().startswith("{") and re.search(r'"model"\s*:\s*\{', text):
+        configured = configured_specials(path.parent)
         try:
-            return HuggingFace(text.encode(), specials)
-        except UserError:
-            raise
-        except Exception as error:  # tokenizers raises plain Exception
-            raise UserError(f"{path} is not a valid tokenizer.json ({error}); copy it again") from error
-    if text.startswith('{"subword-nmt": true'):
-        return SubwordNmt(json.dumps(json.loads(text), ensure_ascii=False).encode(), specials)
-    table = parse_table(lines, str(path))
-    for mark, remedy in [("▁", "give its sentencepiece .model"), ("@@", "add its merges with --bpe-codes")]:
-        if sum(mark in piece for piece in table) > len(table) / 10:
-            raise UserError(f"{path} lists subword pieces, but not how to split words into them; {remedy}")
-    return Words.from_table(table, specials)
+            return HuggingFace(text.encode(), specials, configured)
+        except UserError as error:
+            raise UserError(f"{path}: {error}") from error
+    for ours in (SubwordNmt, Characters):  # as hvdlm-export writes them
+        if text.startswith(f'{{"{ours.kind}": true'):
+            try:
+                return ours(json.dumps(json.loads(text), ensure_ascii=False).encode(), specials)
+            except (ValueError, KeyError) as error:
+                raise UserError(f"{path} is truncated or damaged; export it again") from error
+    return _from_list(lines, path, specials)
+
+
+def _with_codes(path: Path, codes: Path, specials: Specials) -> Tokenizer:
+    lines = _text_lines(path)
+    if lines and lines[0].startswith("#version:"):
+        raise UserError(f"{path} holds BPE codes; give it as --bpe-codes, and the vocabulary as --tokenizer")
+    table = parse_vocabulary(lines, str(path)).table
+    _refuse_pieces(table, path)
+    return SubwordNmt.from_codes(_text_lines(codes) or [""], str(codes), table, specials)
+
+
+def _from_list(lines: list[str], path: Path, specials: Specials) -> Tokenizer:
+    vocabulary = parse_vocabulary(lines, str(path))
+    if vocabulary.has_only_characters:
+        return Characters.from_vocabulary(vocabulary, specials)
+    _refuse_pieces(vocabulary.table, path, (r".@@$", "subword-nmt's pieces (@@)", "add its merges with --bpe-codes"))
+    return Words.from_table(vocabulary.table, specials)
+
+
+def _refuse_pieces(table: dict[str, int], path: Path, *more: tuple[str, str, str]) -> None:
+    for pattern, what, remedy in [*_PIECE_MARKS, *more]:
+        if sum(1 for _ in filter(re.compile(pattern).search, table)) > len(table) / 20:
+            raise UserError(f"{path} lists {what}, but not how to split words into them; {remedy}")
 
 
 def _text_lines(path: Path) -> list[str]:
     try:
-        return [line.replace("\ufeff", "") for line in read_lines(str(path))]
+        return list(read_lines(str(path)))
     except UserError as error:
         cause = str(error).partition(";")[0]
         raise UserError(f"{cause}; a tokenizer is a sentencepiece model or a vocabulary saved as UTF-8") from error

@@ -1,13 +1,15 @@
 """A uniform sample of a stream of any length, in bounded memory."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 import numpy as np
 
 from hvdlm.text.reading import MAX_LINE, clean
 
 
-def uniform_sample(chunks: Iterable[list[str]], characters: int = MAX_LINE) -> list[str]:
+def uniform_sample(
+    chunks: Iterable[list[str]], characters: int = MAX_LINE, split: Callable[[str], list[str]] = clean
+) -> list[str]:
     """Cleaned sentences of at most `characters` in all, each as likely as any other. Corpora are often sorted.
 
     Every sentence draws a random key, and the lowest keys that fit are kept.
@@ -17,10 +19,10 @@ def uniform_sample(chunks: Iterable[list[str]], characters: int = MAX_LINE) -> l
     threshold, total = 1.0, 0
     for chunk in chunks:
         # Blank lines draw no key, so they do not change the sample.
-        records = [record for record in chunk if record[:1].isalnum() or clean(record)]
+        records = [record for record in chunk if record[:1].isalnum() or split(record)]
         keys = random.random(len(records))
         for i in np.flatnonzero(keys < threshold):
-            if sentence := " ".join(clean(records[i])):
+            if sentence := " ".join(split(records[i])):
                 kept.append((float(keys[i]), sentence))
                 total += len(sentence)
         if total > 2 * characters:

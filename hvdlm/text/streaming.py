@@ -4,11 +4,14 @@ import queue
 import threading
 import time
 from collections.abc import Iterable, Iterator
+from typing import TypeVar
+
+Line = TypeVar("Line")
 
 
-def arriving(lines: Iterable[str], limit: int = 2048) -> Iterator[list[str]]:
+def arriving(lines: Iterable[Line], limit: int = 2048) -> Iterator[list[Line]]:
     """Whatever has arrived: single lines from a program that waits for each answer, full batches from a fast one."""
-    ready: queue.Queue[str | Exception | None] = queue.Queue(limit)
+    ready: queue.Queue[Line | Exception | None] = queue.Queue(limit)
 
     def read() -> None:
         try:
@@ -19,8 +22,8 @@ def arriving(lines: Iterable[str], limit: int = 2048) -> Iterator[list[str]]:
             ready.put(error)
 
     threading.Thread(target=read, name="hvdlm-read", daemon=True).start()
-    batch: list[str] = []
-    while isinstance(item := ready.get(), str):
+    batch: list[Line] = []
+    while (item := ready.get()) is not None and not isinstance(item, Exception):
         batch.append(item)
         if ready.empty():
             time.sleep(0.002)

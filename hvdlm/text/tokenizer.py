@@ -1,11 +1,13 @@
 """What every tokenizer does, whatever file it came from."""
 
+import copy
 import hashlib
 import json
 from abc import ABC, abstractmethod
 from array import array
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass, field
 from functools import cached_property
 from itertools import groupby
 
@@ -13,7 +15,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hvdlm.errors import UserError
-from hvdlm.text.reading import clean
+from hvdlm.text.normalizing import Normalizer
+from hvdlm.text.reading import is_unicode
 
 UNKNOWN_WORDS = frozenset({"<unk>", "<UNK>"})
 END_NAMES = ("</s>", "<sos/eos>", "<sb>")
@@ -47,6 +50,13 @@ class Encoded:
     #: Of the cleaned text in UTF-8, with one line end a sentence.
     bytes: int
     skipped: int = 0
+    #: Unknown tokens that the text itself spelled `<unk>`.
+    literal_unknown: int = 0
+    #: Characters that got no token at all.
+    lost: Counter[str] = field(default_factory=Counter)
+
+    def sentences(self) -> list[NDArray[np.int32]]:
+        return np.split(self.tokens, self.lengths.cumsum())[:-1]
 
 
 class _WordCache(dict[str, bytes]):
@@ -70,8 +80,11 @@ class Tokenizer(ABC):
     kind: str
     #: Whether a sentence's ids are its words' ids in a row, so that words can be cached.
     by_word = True
-    #: Whether the ids may grow by an end symbol that the file lacks.
+    #: Whether the file must have an end symbol, since its ids cannot grow.
     needs_own_end = False
+    normalizer = Normalizer()
+    #: Packed ids that stand between two words.
+    _between_words = b""
 
     def __init__(self, data: bytes, table: dict[str, int], ids: Ids | Specials, own: Specials | None = None) -> None:
         self.data = data
@@ -89,6 +102,20 @@ class Tokenizer(ABC):
     def _decode(self, ids: list[int]) -> str:
         """The text of ids that are no start or end symbols."""
 
+    def _lost(self, text: str) -> Counter[str]:
+        return Counter()
+
+    def _special_pieces(self) -> list[str]:
+        """Those that could be the end symbol."""
+        return []
+
+    def normalizing(self, normalizer: Normalizer) -> "Tokenizer":
+        """The same vocabulary, for text that is normalised first."""
+        result = copy.copy(self)
+        result.normalizer = normalizer
+        vars(result).pop("fingerprint", None)
+        return result
+
     def _settle(self, named: Specials, own: Specials) -> Ids:
         size = max(self.table.values()) + 1
 
@@ -105,11 +132,12 @@ class Tokenizer(ABC):
         bos, eos, unk = find("bos", ["<s>"]), find("eos", END_NAMES), find("unk", UNKNOWN_NAMES)
         if eos is None:
             if self.needs_own_end:
-                last = max(self.table, key=self.table.__getitem__)
-                raise UserError(f"the tokenizer does not say which token ends a text; name it, as in --eos '{last}'")
+                raise _no_end(self._special_pieces())
             eos, size = size, size + 1
         if unk is None and self.by_word:  # a closed vocabulary needs somewhere to put other words
             unk, size = size, size + 1
+        if unk in (bos, eos) and self.needs_own_end and not named.unk:  # one token may have several roles there
+            unk = None
         if unk is not None and unk in (bos, eos):
             raise UserError("the unknown symbol is also the start or end symbol; name another with --unk or --eos")
         return Ids(eos if bos is None else bos, eos, unk, size)
@@ -123,11 +151,12 @@ class Tokenizer(ABC):
 
     @cached_property
     def fingerprint(self) -> str:
-        header = json.dumps([self.kind, self.ids.bos, self.ids.eos, self.ids.unk, self.ids.size])
+        header = json.dumps([self.kind, *astuple(self.ids), *self.normalizer.steps])
         return hashlib.sha256(header.encode() + self.data).hexdigest()
 
     def __str__(self) -> str:
-        return f"{self.kind}, {self.ids.size:,} ids, fingerprint {self.fingerprint[:12]}"
+        steps = f", normalize {self.normalizer}" if self.normalizer.steps else ""
+        return f"{self.kind}, {self.ids.size:,} ids{steps}, fingerprint {self.fingerprint[:12]}"
 
     def _encode_words(self, words: list[str]) -> list[int]:
         if self._unknown_words.isdisjoint(words):
@@ -144,22 +173,30 @@ class Tokenizer(ABC):
         return self.encode_all([text], keep_empty=True).tokens[:-1].tolist()
 
     def encode_all(self, records: Iterable[str], keep_empty: bool = False) -> Encoded:
-        end, lookup = array("i", [self.ids.eos]).tobytes(), self._cache.__getitem__
-        packed, word_count, byte_count, skipped = [], 0, 0, 0
+        end = array("i", [self.ids.eos]).tobytes()
+        split, lookup, join = self.normalizer.words, self._cache.__getitem__, self._between_words.join
+        packed, texts = [], []
+        word_count = skipped = literal = 0
         for record in records:
-            words = clean(record)
+            words = split(record)
             if not words and not keep_empty:
                 skipped += 1
                 continue
+            text = " ".join(words)
+            if not (text.isascii() or is_unicode(text)):
+                raise UserError(f"{record[:40]!r} is not valid Unicode; give the text as UTF-8")
+            if "<" in text:
+                literal += sum(word in self._unknown_words for word in words)
             word_count += len(words)
-            try:
-                byte_count += len(" ".join(words).encode()) + 1
-            except UnicodeEncodeError:
-                raise UserError(f"{record[:40]!r} is not valid Unicode; give the text as UTF-8") from None
-            ids = b"".join(map(lookup, words)) if self.by_word else array("i", self._encode_words(words)).tobytes()
+            texts.append(text)
+            ids = join(map(lookup, words)) if self.by_word else array("i", self._encode_words(words)).tobytes()
             packed.append(ids + end)
+        tokens = np.frombuffer(b"".join(packed), np.int32)
         lengths = np.fromiter(map(len, packed), np.int64, len(packed)) // len(end)
-        return Encoded(np.frombuffer(b"".join(packed), np.int32), lengths, word_count, byte_count, skipped)
+        whole = "".join(texts)
+        return Encoded(
+            tokens, lengths, word_count, len(whole.encode()) + len(texts), skipped, literal, self._lost(whole)
+        )
 
     def decode(self, ids: Iterable[int]) -> str:
         kept = (int(i) for i in ids if i != self.ids.bos and i != self.ids.eos)
@@ -167,9 +204,22 @@ class Tokenizer(ABC):
         parts = [" ".join("<unk>" for _ in run) if unknown else self._decode(list(run)) for unknown, run in runs]
         return " ".join(" ".join(parts).split())
 
+    def has_ids_of(self, other: "Tokenizer") -> bool:
+        return (self.kind, self.ids, self.data) == (other.kind, other.ids, other.data)
+
     def require_same(self, name: str, other: "Tokenizer", other_name: str) -> None:
-        if self.fingerprint != other.fingerprint:
+        """`other` may normalise more: that is how text of another style is brought to this tokenizer's."""
+        if not (self.has_ids_of(other) and other.normalizer.includes(self.normalizer)):
             raise UserError(
                 f"{other_name} and {name} have different tokenizers ({other}, against {self}); "
                 f"dump the text again with --tokenizer {name}"
             )
+
+
+def _no_end(candidates: list[str]) -> UserError:
+    listed = ", ".join(candidates[:12]) + ", ..." * (len(candidates) > 12)
+    choice = f"its special tokens are {listed}" if candidates else "it has no special tokens"
+    return UserError(
+        "the tokenizer does not say which token ends a text, and no tokenizer_config.json beside it does; "
+        f"name it with --eos ({choice})"
+    )

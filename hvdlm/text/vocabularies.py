@@ -1,60 +1,20 @@
-"""Vocabulary files of speech toolkits: word lists, RETURNN's dicts, and subword-nmt codes."""
+"""Tokenizers made from the vocabulary files of speech toolkits: words, characters, and subword-nmt's pieces."""
 
-import ast
 import json
 import re
 import unicodedata
+from array import array
 from collections import Counter
 from collections.abc import Iterable
 from itertools import pairwise
 
 from hvdlm.errors import UserError
 from hvdlm.text.tokenizer import UNKNOWN_WORDS, Ids, Specials, Tokenizer
+from hvdlm.text.vocabulary_files import Vocabulary, is_symbol
 
 _RESERVED = ("<unk>", "<s>", "</s>")
-_MAX_ID = 1 << 24
-
-
-def parse_table(lines: list[str], name: str) -> dict[str, int]:
-    """Ids by piece, from a dict literal, `WORD id` lines, or one piece a line."""
-    text = "".join(lines).strip()
-    if re.match(r"\{\s*u?['\"]", text):
-        table = _parse_dict(text, name)
-    else:
-        table = _parse_list([(n, line.split()) for n, line in enumerate(lines, 1) if line.strip()], name)
-    if not table or not all(0 <= i < _MAX_ID for i in table.values()):
-        raise UserError(f"{name} holds no vocabulary with ids from 0 to {_MAX_ID:,}; give another --tokenizer")
-    # Kaldi's and icefall's disambiguation symbols come last, and are not outputs.
-    while len(table) > 1 and "#0" in table and re.fullmatch(r"#\d+", last := max(table, key=table.__getitem__)):
-        del table[last]
-    return table
-
-
-def _parse_dict(text: str, name: str) -> dict[str, int]:
-    try:
-        try:
-            table = json.loads(text)
-        except ValueError:
-            table = ast.literal_eval(text)
-    except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-        table = None
-    if not isinstance(table, dict) or not all(isinstance(k, str) and type(v) is int for k, v in table.items()):
-        raise UserError(f"{name} is not a literal dict from words to ids, and is never executed; write it as one")
-    return table
-
-
-def _parse_list(rows: list[tuple[int, list[str]]], name: str) -> dict[str, int]:
-    table: dict[str, int] = {}
-    for index, (number, fields) in enumerate(rows):
-        if len(fields) != len(rows[0][1]) or len(fields) > 2 or not "".join(fields[1:] or ["0"]).isdecimal():
-            raise UserError(f"{name}, line {number}: a vocabulary has `WORD id` on every line, or one word on each")
-        if fields[0] in table:
-            raise UserError(f"{name}, line {number}: {fields[0]} is listed twice; remove one")
-        table[fields[0]] = int(fields[1]) if fields[1:] else index
-    ordinary = [i for word, i in table.items() if not word.startswith("<")]
-    if len(set(ordinary)) < len(ordinary):
-        raise UserError(f"words in {name} share ids, so its second column looks like counts; give only the words")
-    return table
+#: What may stand between the words of a character list. The first that it has does.
+_SPACES = (" ", "<space>", "<SPACE>", "|", "▁")
 
 
 class Words(Tokenizer):
@@ -92,6 +52,48 @@ def frequency_list(sentences: Iterable[list[str]], size: int) -> Words:
         counts[unicodedata.normalize("NFC", word)] += counts.pop(word)
     ranked = sorted(counts.keys() - {*_RESERVED, *UNKNOWN_WORDS}, key=lambda word: (-counts[word], word))
     return Words.from_table({word: i for i, word in enumerate([*_RESERVED, *ranked][:size])}, Specials())
+
+
+class Characters(Tokenizer):
+    """Without a symbol for the space, as is usual for Chinese, words just follow each other."""
+
+    kind = "characters"
+
+    def __init__(self, data: bytes, ids: Ids | Specials) -> None:
+        content = json.loads(data)
+        super().__init__(data, content["vocabulary"], ids)
+        self.space: str | None = content["space"]
+        self.closes_words: bool = content["after_every_word"]
+        space = [self.table[self.space]] if self.space else []
+        self._space_ids = set(space)
+        self._after_word = space if self.closes_words else []
+        self._between_words = b"" if self._after_word else array("i", space).tobytes()
+        self._lookup = {piece: i for piece, i in self.table.items() if i not in (self.ids.bos, self.ids.eos)}
+
+    @classmethod
+    def from_vocabulary(cls, vocabulary: Vocabulary, specials: Specials) -> "Characters":
+        space = next((piece for piece in _SPACES if piece in vocabulary.table), None)
+        closes_words = vocabulary.fairseq and space == "|"  # as in fairseq's .ltr labels
+        content = {"characters": True, "space": space, "after_every_word": closes_words, "vocabulary": vocabulary.table}
+        return cls(json.dumps(content, ensure_ascii=False).encode(), specials)
+
+    def _encode_words(self, words: list[str]) -> list[int]:
+        return super()._encode_words(words) + self._after_word
+
+    def _encode(self, text: str) -> list[int]:
+        if is_symbol(text) and text in self._lookup:
+            return [self._lookup[text]]
+        return [i for character in unicodedata.normalize("NFC", text) for i in self._spell(character)]
+
+    def _spell(self, character: str) -> list[int]:
+        assert self.ids.unk is not None
+        for parts in (character, unicodedata.normalize("NFD", character)):
+            if all(part in self._lookup for part in parts):
+                return [self._lookup[part] for part in parts]
+        return [self.ids.unk]
+
+    def _decode(self, ids: list[int]) -> str:
+        return "".join(" " if i in self._space_ids else self.pieces[i] for i in ids)
 
 
 class SubwordNmt(Tokenizer):

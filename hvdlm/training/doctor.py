@@ -18,11 +18,13 @@ from hvdlm.model.transformer import Transformer
 from hvdlm.reporting.advice import recommend
 from hvdlm.training.arithmetic import Arithmetic, choose_arithmetic, choose_for_cpu, cpu_has_bf16
 from hvdlm.training.backprop import Backprop
+from hvdlm.training.memory import require_room
 
 
 def examine(cluster: Cluster, config: Config, vocab_size: int) -> dict[str, Any]:
     comm = cluster.comm
     with comm.together():
+        require_room(config, vocab_size, cluster.device, comm.size)
         with cluster.device:
             model = Transformer(config.model, vocab_size)
         model.initialize(0)

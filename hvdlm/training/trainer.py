@@ -33,6 +33,7 @@ from hvdlm.training.arithmetic import agree_on_arithmetic
 from hvdlm.training.backprop import Backprop
 from hvdlm.training.balance import Balance
 from hvdlm.training.evaluate import evaluate, sub_epoch_record
+from hvdlm.training.memory import require_room
 from hvdlm.training.packed import Packed
 from hvdlm.training.plan import Plan
 from hvdlm.training.stopping import Ending, ending_of
@@ -73,7 +74,8 @@ class Trainer:
         with comm.together():
             self._order = Order.of(config, corpora.train, corpora.weights)
             self._balance = Balance(config.sync, comm)
-            self._verified = read_ahead(corpora.train + corpora.dev, cluster.leads_host, memory_limit())
+            self._verified = read_ahead(corpora.train, corpora.dev, cluster.leads_host, memory_limit())
+            require_room(config, corpora.vocab_size, device, comm.size)
             self.model = plan.make_model(corpora.vocab_size, device, comm.rank)
         self._flat = FlatParameters(self.model)
         comm.broadcast([self._flat.weights], "weights", plan.root)

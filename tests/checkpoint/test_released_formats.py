@@ -74,7 +74,7 @@ def write_fixture(folder):
     os.chdir(folder)
     Path("text.txt").write_text("".join(lines[:80]))
     shell("hvdlm-dump", "text.txt", "pieces.h5", "--vocab-size", 32).ok()
-    shell("hvdlm-dump", "text.txt", "words.h5", "--model-type", "word").ok()
+    shell("hvdlm-dump", "text.txt", "words.h5", "--model-type", "word", "--normalize", "upper").ok()
     shell("hvdlm-dump", "-", "dev.h5", "--tokenizer", "pieces.h5", input="".join(lines[80:])).ok()
     for name, words in RUNS.items():
         common = "train.batch_tokens=64", "data.epoch_split=2", "train.epochs=2", "log.tensorboard=false"

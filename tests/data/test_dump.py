@@ -2,12 +2,15 @@ import bz2
 import gzip
 import json
 import lzma
+import os
 import shutil
+import subprocess
 import sys
 from pathlib import Path
 
 import h5py
 import numpy as np
+import psutil
 import pyarrow.parquet
 import pytest
 from xopen import xopen
@@ -16,7 +19,7 @@ from hvdlm.data.corpus import Corpus
 from hvdlm.data.readahead import memory_limit, read_ahead
 from hvdlm.text.reading import MAX_LINE
 from hvdlm.text.sampling import uniform_sample
-from tests.support import SHARED, needs_shared, shell
+from tests.support import SHARED, Result, needs_shared, shell
 
 LINES = ["The café is open", "a second line, longer than the first", "und die dritte Straße"]
 TEXT = "".join(f"{line}\n" for line in LINES)
@@ -53,6 +56,12 @@ FORMS = {
     "utf-16": (lambda: TEXT.encode("utf-16"), ["--encoding", "utf-16"]),
     "kaldi": (KALDI, ["--kaldi"]),
     "jsonl": (JSONL, ["--text-field", "text"]),
+    "trn": ("".join(f"{line} (a-{i})\n" for i, line in enumerate(LINES)), ["--trn"]),
+    "ids without digits": ("".join(f"spk_{c} {line}\n" for c, line in zip("abc", LINES, strict=True)), ["--kaldi"]),
+    "nested": ("".join(json.dumps({"a": [{"text": line}]}) + "\n" for line in LINES), ["--text-field", "a.text"]),
+    "tsv": ("id\ttext\tage\n" + "".join(f"1\t{line}\t\n" for line in LINES), ["--text-field", "text"]),
+    "csv": (",text\r\n" + "".join(f'1,"{line}"\r\n' for line in LINES), ["--text-field", "text"]),
+    "semicolons": ("\ufeffText;Nr\n" + "".join(f"{line};1\n" for line in LINES), ["--text-field", "Text"]),
     "parquet": (parquet, ["--text-field", "text"]),
 }
 
@@ -86,6 +95,9 @@ def test_a_damaged_archive_leaves_no_output(cli, data, compress, harm):
         (b"", ["no sentence"]),
         (b" \n\n<s> </s>\n", ["no sentence"]),
         (None, ["line 2", "longer than"]),
+        (b'[\n {\n  "text": "a b"\n }\n]', ["one JSON document"]),
+        (b"a.wav|one two three\nb.wav|four\nc.wav|five\n", ["no header"]),
+        (b'{"text": "a b c", "raw_text": "A b c."}\n', ["one of text, raw_text"]),
     ],
 )
 def test_bad_text_is_named(cli, content, hints):
@@ -139,13 +151,13 @@ def test_foreign_damaged_and_newer_corpora_are_refused(cli, data):
     Path("newer.h5").write_bytes(whole)
     with h5py.File("foreign.h5", "w") as foreign, h5py.File("newer.h5", "r+") as newer:
         foreign["x"] = [1]
-        newer.attrs["format_version"] = 2
+        newer.attrs["format_version"] = 99
     for name, hint in {
         "cut": "damaged",
         "flipped": "damaged",
         "text": "hvdlm-dump",
         "foreign": "not an hvdlm",
-        "newer": "version 2",
+        "newer": "version 99",
     }.items():
         cli("info", f"{name}.h5").refused(f"{name}.h5", hint)
         cli("train", *data.words, f"data.train={name}.h5", "run_dir=run").refused(f"{name}.h5", hint)
@@ -153,9 +165,9 @@ def test_foreign_damaged_and_newer_corpora_are_refused(cli, data):
 
 
 def test_a_corpus_beyond_the_memory_limit_brings_a_warning(data, caplog):
-    read_ahead([Corpus(data.train)], True, memory_limit()).result()
+    read_ahead([Corpus(data.train)], [], True, memory_limit()).result()
     assert not caplog.text
-    read_ahead([Corpus(data.train)], True, 1000).result()
+    read_ahead([Corpus(data.train)], [], True, 1000).result()
     assert "does not fit" in caplog.text
 
 
@@ -197,3 +209,69 @@ def test_a_returnn_file_of_our_own_making(cli, data):
     cli("train", "data.train=r.hdf").refused("RETURNN", "hvdlm-dump")
     cli("dump", "r.hdf", "out.h5", "--tokenizer", data.train).ok()
     assert Path("out.h5").read_bytes() == data.dev.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("content", "flags", "hint"),
+    [
+        ("id,text\n1,one, two\n", ["--text-field", "text"], "line 2"),
+        ('id,text\n1,fine\n2,"never closed\n3,lost\n', ["--text-field", "text"], "line 3"),
+        ("id\ttext\n1\tone\n", ["--text-field", "sentence"], "one of id, text"),
+        ("one (a)\ntwo\n", ["--trn"], "line 2"),
+    ],
+)
+def test_a_record_that_breaks_its_format_is_named(cli, content, flags, hint):
+    Path("in").write_text(content)
+    cli("dump", "in", "out.h5", *flags).refused(hint)
+
+
+def test_changed_totals_are_noticed(cli, data):
+    shutil.copy(data.dev, "dev.h5")
+    with h5py.File("dev.h5", "r+") as file:
+        file.attrs["words"] += 1
+    cli("info", "dev.h5").refused("words")
+
+
+def test_many_corpora_hold_one_tokenizer(data):
+    first, second = Corpus(data.train).tokenizer, Corpus(data.dev).tokenizer
+    assert first.table is second.table and first.data is second.data
+
+
+def dump_from_pipe(data, *flags):
+    """Returns once it is reading."""
+    command = ["hvdlm-dump", "-", "out.h5", "--tokenizer", data.train, *flags]
+    job = subprocess.Popen(command, stdin=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
+    job.stdin.write(TEXT * 10_000)
+    job.stdin.flush()
+    return job
+
+
+def outcome(job):
+    _, err = job.communicate(TEXT * 10_000, timeout=60)
+    return Result(job.returncode, "", err)
+
+
+def test_of_two_dumps_to_one_output_the_later_says_so(cli, data):
+    slow = dump_from_pipe(data)
+    cli("dump", data.dev_text, "out.h5", "--tokenizer", data.train).ok()
+    outcome(slow).refused("another process wrote out.h5")
+    assert os.listdir() == ["out.h5"] and len(Corpus("out.h5")) == 40
+
+
+def test_a_killed_worker_leaves_a_message_and_no_file(data):
+    job = dump_from_pipe(data, "--workers", "2")
+    psutil.Process(job.pid).children()[-1].kill()
+    outcome(job).refused("worker", "--workers", status=1)
+    assert not os.listdir()
+
+
+def test_a_closed_standard_output_costs_no_dump(data):
+    shell("sh", "-c", 'hvdlm-dump "$1" out.h5 --tokenizer "$2" >&-', "sh", data.dev_text, data.train).ok()
+    assert len(Corpus("out.h5")) == 40
+
+
+def test_a_mapping_beyond_the_address_limit_is_not_called_damage(data):
+    shutil.copy(data.dev, "large.h5")
+    os.truncate("large.h5", 1 << 36)
+    result = shell("sh", "-c", "ulimit -v 8000000 && hvdlm-info large.h5").refused("ulimit -v")
+    assert "damaged" not in result.err

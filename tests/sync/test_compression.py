@@ -24,7 +24,7 @@ def test_a_message_and_what_stays_behind_make_the_whole(bits):
 
 
 def summing(comm, relay):
-    size, rounds = 5001, 50
+    size, rounds = 5751, 50
     vectors = torch.stack([noise(rank, rounds, size) for rank in range(comm.size)])
     found = {}
     for bits in ERRORS:

@@ -54,6 +54,17 @@ def test_the_outer_step_is_nesterovs():
     assert found[:2] == [[2, -2 * (2 + 0.5 * 2)], [4, -6 - 2 * (2 + 0.5 * 3)]]
 
 
+def stretched(comm, slopes):
+    toy = Toy(comm, {**PLAIN, "sync.sync_step": 1, "sync.outer_stretch": True})
+    toy.step(1, 2, slopes[comm.rank])
+    return toy.weight
+
+
+@pytest.mark.parametrize(("slopes", "size"), [([1, 7], 5), ([-5, 7], math.sqrt(2))])
+def test_a_stretched_average_is_as_long_as_the_ranks_changes_unless_they_cancel(slopes, size):
+    assert on_ranks(2, stretched, slopes) == pytest.approx([-size] * 2)
+
+
 def compressed(comm):
     toy = Toy(comm, {**PLAIN, "sync.compress_bits": 4}, sizes=[512])
     for _ in range(20):

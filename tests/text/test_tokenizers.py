@@ -1,4 +1,5 @@
 import io
+import json
 import unicodedata
 from pathlib import Path
 
@@ -9,6 +10,7 @@ from subword_nmt.apply_bpe import BPE
 from subword_nmt.learn_bpe import learn_bpe
 
 from hvdlm.data.corpus import Corpus
+from hvdlm.text.conversion import to_huggingface
 from hvdlm.text.tokenizer import Ids
 from tests.support import SHARED, TINY, needs_shared
 
@@ -72,6 +74,9 @@ def test_a_frequency_list(corpus_of):
         ("<eps> 0\n<UNK> 1\nA 2\nB 3\n#0 4\n<s> 5\n</s> 6\n", Ids(5, 6, 1, 7), [2, 3, 1, 1, 6]),
         ("<blk> 0\n<sos/eos> 1\n<unk> 2\nA 3\nB 4\n#0 5\n#1 6\n", Ids(1, 1, 2, 5), [3, 4, 2, 2, 1]),
         ("<blank>\n<unk>\nA\nB\n<sos/eos>\n", Ids(4, 4, 1, 5), [2, 3, 1, 1, 4]),
+        ("<unk>\nTHE\n\u3000\n\ufeff\n\u2028\n \nA \nB\n\n", Ids(8, 8, 0, 9), [6, 7, 0, 0, 8]),
+        ("THE 90\n\u00a0 7\nB 7\nA 1\n", Ids(0, 2, 3, 8), [7, 6, 3, 3, 2]),
+        ("THE 2\nB 1\nA 0\n", Ids(3, 3, 4, 5), [0, 1, 4, 4, 3]),
         ("A\nB\n", Ids(2, 2, 3, 4), [0, 1, 3, 3, 2]),
     ],
 )
@@ -87,7 +92,9 @@ def test_word_lists_keep_their_ids(corpus_of, content, ids, tokens):
         ("{'A': open('ran', 'w').write('x')}", "never executed"),
         ("</s> 0\n<sb> 1\nA 2\n", "--eos"),
         ("A 0\nA 1\n", "line 2"),
-        ("A 9\nB 1\nC 1\n", "counts"),
+        ("A 9\nB 1\nC 1\nD 4\n", "counts"),
+        ("<unk> 900\nTHE 500\nA 70\n", "counts"),
+        ("<unk>\nA\n\nB\n", "line 3"),
         ("this is a sentence\n", "line 1"),
         ("<unk>\n▁A\n▁B\nC\n", ".model"),
         ("A@@ 0\nB 1\n", "--bpe-codes"),
@@ -165,3 +172,56 @@ def test_other_languages_with_default_options(cli, language):
     cli("train", *TINY, "data.train=out.h5", "run_dir=run", "train.stop_after_steps=30", "optim.warmup=0").ok()
     Path("head.txt").write_text("\n".join(decoded[:50]))
     assert row["unknown"] == 0 and cli("ppl", "run", "head.txt", "--json").json["ppl"] < row["vocab_size"]
+
+
+@pytest.mark.parametrize(
+    ("content", "tokens"),
+    [
+        ("<unk>\n<space>\na\né\n<noise>\n</s>\n", [2, 3, 1, 0, 1, 4, 1, 0, 5]),
+        ("<unk>\n \na\né\n<noise>\n</s>\n", [2, 3, 1, 0, 1, 4, 1, 0, 5]),
+        ("  1\n<unk> 0\na 2\né 3\n<noise> 4\n</s> 5\n", [2, 3, 1, 0, 1, 4, 1, 0, 5]),
+        ('{"<unk>": 0, "|": 1, "a": 2, "é": 3, "<noise>": 4, "</s>": 5}', [2, 3, 1, 0, 1, 4, 1, 0, 5]),
+        ("<unk>\nb\na\né\n<noise>\n</s>\n", [2, 3, 0, 4, 0, 5]),
+        ("| 9\na 5\né 5\n<noise> 1\n", [5, 6, 4, 3, 4, 7, 4, 3, 4, 2]),
+    ],
+)
+def test_character_lists(cli, corpus_of, content, tokens):
+    Path("vocab").write_text(content)
+    lines = ["ae\u0301 <unk> <noise> z"]
+    corpus = Corpus(corpus_of(lines, "out", "--tokenizer", "vocab"))
+    assert corpus.tokens.tolist() == tokens
+    text = "aé a <noise>"
+    assert to_huggingface(corpus.tokenizer).encode(text, add_special_tokens=False).ids == corpus.tokenizer.encode(text)
+    cli("export", "out.h5", "written", "--format", "tokenizer").ok()
+    assert Corpus(corpus_of(lines, "again", "--tokenizer", "written")).fingerprint == corpus.fingerprint
+
+
+def test_a_tokenizer_json_drops_no_merges_at_random_and_takes_its_configs_symbols(data, corpus_of):
+    model = tokenizers.ByteLevelBPETokenizer()
+    model.train([str(data.train_text)], 400, show_progress=False, special_tokens=["<|start|>", "<|end|>"])
+    expected = [i for line in data.lines for i in [*model.encode(line).ids, 1]]
+    model.model.dropout = 0.5
+    Path("model").mkdir()
+    model.save("model/tokenizer.json")
+    config = {"bos_token": "<|start|>", "eos_token": {"content": "<|end|>"}, "unk_token": "<|end|>"}
+    Path("model/tokenizer_config.json").write_text(json.dumps(config))
+    corpus = Corpus(corpus_of(data.lines, "out", "--tokenizer", "model"))
+    assert corpus.tokens.tolist() == expected and corpus.tokenizer.ids == Ids(0, 1, None, 400)
+
+
+@pytest.mark.parametrize(
+    ("line", "cause"),
+    [
+        ("THE FOX SEES", "--normalize lower`"),
+        ("the fox, sees!", "--normalize no-punctuation`"),
+        ("The Fox, Sees!", "--normalize lower,no-punctuation`"),
+        ("the <unk> sees", "literal <unk>"),
+        ("the fox sees a dog", "lacks words such as 'dog'"),
+        ("der fuchs sieht", "read as whole words"),
+    ],
+)
+def test_the_cause_of_unknowns_is_named(cli, line, cause):
+    Path("vocab").write_text("the\nfox\nsees\na\n")
+    Path("text").write_text(line)
+    (warning,) = cli("dump", "text", "out.h5", "--tokenizer", "vocab").ok().err.split("warning")[1:]
+    assert cause in " ".join(warning.split())

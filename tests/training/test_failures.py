@@ -214,8 +214,8 @@ def test_newer_damaged_and_foreign_checkpoints_are_refused(cli, data, run):
     shutil.copytree(run, "run")
     path = store.listed(Path("run"))[0] / "checkpoint.json"
     manifest = json.loads(path.read_text())
-    path.write_text(json.dumps({**manifest, "format_version": 2}))
-    cli("train", "run_dir=run").refused("version 2")
+    path.write_text(json.dumps({**manifest, "format_version": 99}))
+    cli("train", "run_dir=run").refused("version 99")
     path.write_text(json.dumps({**manifest, "step": 1}))
     cli("ppl", path.parent, data.dev).refused(path.parent, "damaged")
     for checkpoint in store.listed(Path("run")):

@@ -11,11 +11,13 @@ import sys
 import time
 from collections import defaultdict
 from contextlib import suppress
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
 import psutil
 
+from hvdlm.data.corpus import Corpus
 from hvdlm.text.reading import read_lines
 from tools.bench.common import (
     parser,
@@ -118,6 +120,14 @@ def scale(text: Path, lines: int, folder: Path) -> None:
     first, private = (float(output.split(f"{name} ")[1].split()[0]) for name in ("first", "private"))
     report("scale", lines=lines, dump_seconds=seconds, dump_peak_mb=memory, corpus_mb=corpus.stat().st_size / 1e6,
            first_step_seconds=first, rank_private_mb=private / 1e3)  # fmt: skip
+    corpus.unlink()
+
+    with open(text) as file:
+        (folder / "dev.txt").write_text("".join(islice(file, 3000)))
+    flags = ["--normalize", "lower,no-punctuation", "--dedup", "--exclude", folder / "dev.txt"]
+    cleaning, memory = peak_memory([script("hvdlm-dump"), text, corpus, *flags])
+    left = len(Corpus(corpus))
+    report("cleaning", lines=lines, seconds=cleaning, against_plain=cleaning / seconds, peak_mb=memory, lines_left=left)
     corpus.unlink()
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from hvdlm.data.writer import write_corpus
+from hvdlm.files import Output
 from hvdlm.reporting import metrics
 from hvdlm.text.tokenizer import Encoded, Specials
 from hvdlm.text.vocabularies import Words
@@ -28,7 +29,10 @@ def made_up_corpus(path: Path, vocab_size: int, sentences: int = 100_000) -> Pat
     names = ["</s>", "<unk>", *(f"w{i}" for i in range(2, vocab_size))]
     tokenizer = Words.from_table({name: i for i, name in enumerate(names)}, Specials())
     write_corpus(
-        path, [Encoded(tokens, lengths, len(tokens) - sentences, 5 * len(tokens))], tokenizer, "the made-up text"
+        Output(path),
+        [Encoded(tokens, lengths, len(tokens) - sentences, 5 * len(tokens))],
+        tokenizer,
+        "the made-up text",
     )
     return path
 

@@ -1,0 +1,62 @@
+"""Finding the sentences of a dev set in a training corpus."""
+
+import logging
+from collections import defaultdict
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hvdlm.data.corpus import Corpus
+
+log = logging.getLogger(__name__)
+
+_BLOCK = 1 << 16  # sentences
+_PROBES = 6
+_MIXER = np.uint64(0x9E3779B97F4A7C15)
+#: Sentences of fewer bytes, about five English words, recur by chance.
+_SHORT = 25
+_NOTABLE = 0.02
+
+
+def shared_sentences(dev: Corpus, corpora: Sequence[Corpus]) -> list[int]:
+    """The numbers of `dev`'s sentences that the `corpora` hold too. Memory follows `dev` alone."""
+    missing = defaultdict(list)
+    for number in range(len(dev)):
+        missing[_sentence(dev, number).tobytes()].append(number)
+    sketches = np.unique(_sketches(dev, 0, len(dev)))
+    found: list[int] = []
+    for corpus in corpora:
+        for first in range(0, len(corpus), _BLOCK):
+            corpus.check_unchanged()
+            theirs = _sketches(corpus, first, first + _BLOCK)
+            alike = sketches.take(np.searchsorted(sketches, theirs), mode="clip") == theirs
+            for number in first + np.flatnonzero(alike):
+                found += missing.pop(_sentence(corpus, number).tobytes(), [])
+    return found
+
+
+def _sentence(corpus: Corpus, number: int) -> NDArray[np.integer]:
+    return corpus.tokens[corpus.offsets[number] : corpus.offsets[number + 1]]
+
+
+def _sketches(corpus: Corpus, first: int, last: int) -> NDArray[np.uint64]:
+    """A digest of each sentence's length and a few of its tokens, which rules out nearly all others."""
+    offsets = corpus.offsets[first : last + 1]
+    starts, lengths = offsets[:-1], np.diff(offsets)
+    result = lengths.astype(np.uint64)
+    for probe in range(_PROBES):
+        result = result * _MIXER + corpus.tokens[starts + lengths * probe // _PROBES]
+    return result
+
+
+def warn_of_leaks(dev_sets: Sequence[Corpus], corpora: Sequence[Corpus]) -> None:
+    for dev in dev_sets:
+        found = shared_sentences(dev, corpora)
+        long = sum(len(dev.tokenizer.decode(_sentence(dev, number)).encode()) >= _SHORT for number in found)
+        if long >= _NOTABLE * len(dev):
+            log.warning(
+                "%s of %s sentences of %s are in the training text too, so its perplexity will look better than it "
+                "is; dump the training text with --exclude %s",
+                *(f"{len(found):,}", f"{len(dev):,}", dev.path, dev.path),
+            )

@@ -1,0 +1,144 @@
+"""`--dedup` and `--exclude`. Sentences are compared by a 64-bit digest of their normalised words."""
+
+import unicodedata
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from hashlib import blake2b
+from itertools import compress
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hvdlm.data.corpus import Corpus, is_hdf5
+from hvdlm.data.workers import Chunk, Workers
+from hvdlm.data.writer import no_sentences
+from hvdlm.errors import UserError
+from hvdlm.text.formats import TextFormat, peek, read_records
+from hvdlm.text.markup import markup
+from hvdlm.text.normalizing import Normalizer
+from hvdlm.text.reading import chunks, read_lines
+from hvdlm.text.tokenizer import Encoded, Tokenizer
+
+Keys = NDArray[np.uint64]
+Mask = NDArray[np.bool_]
+
+
+def _digests(items: Iterable[bytes]) -> Keys:
+    return np.frombuffer(b"".join([blake2b(item, digest_size=8).digest() for item in items]), np.uint64)
+
+
+_BLANK = _digests([b""])[0]
+
+
+class KeySet:
+    """8 bytes a key, in a few sorted runs, each far shorter than the one before."""
+
+    def __init__(self) -> None:
+        self._runs: list[Keys] = []
+
+    def holds(self, keys: Keys) -> Mask:
+        found = np.zeros(len(keys), bool)
+        for run in self._runs:
+            found |= run.take(np.searchsorted(run, keys), mode="clip") == keys
+        return found
+
+    def add(self, keys: Keys) -> Mask:
+        """Returns which of them were new."""
+        distinct, places = np.unique(keys, return_index=True)
+        fresh = ~self.holds(distinct)
+        run = distinct[fresh]
+        while self._runs and len(self._runs[-1]) < 4 * len(run):
+            run = np.concatenate([self._runs.pop(), run])
+            run.sort(kind="stable")  # which merges the two in one pass
+        if len(run):
+            self._runs.append(run)
+        new = np.zeros(len(keys), bool)
+        new[places[fresh]] = True
+        return new
+
+
+@dataclass(frozen=True)
+class _Verdict:
+    keys: Keys
+    excluded: Mask
+
+
+class Sieve:
+    def __init__(self, normalizer: Normalizer, dedup: bool, exclude: Sequence[str], form: TextFormat) -> None:
+        self._normalizer = normalizer
+        self._dedup = dedup
+        self._active = dedup or bool(exclude)
+        self._banned = KeySet()
+        #: A corpus does not give all its text back, as where it has unknowns, so its ids are compared too.
+        self._banned_ids: list[tuple[Tokenizer, KeySet]] = []
+        for path in exclude:
+            self._ban(path, form)
+        self.duplicates = self.excluded = 0
+
+    def _ban(self, path: str, form: TextFormat) -> None:
+        records = self._corpus_text(path) if is_hdf5(path) else _text_to_exclude(path, form)
+        sentences = 0
+        for chunk in chunks(records):
+            keys = self._keys(chunk)
+            self._banned.add(keys)
+            sentences += np.count_nonzero(keys != _BLANK)
+        if not sentences:
+            raise no_sentences(path)
+
+    def _corpus_text(self, path: str) -> Iterator[str]:
+        corpus, ids = Corpus(path), KeySet()
+        corpus.verify()
+        self._banned_ids.append((corpus.tokenizer, ids))
+        for block in corpus.blocks():
+            ids.add(_id_keys(block))
+            yield from (corpus.tokenizer.decode(sentence) for sentence in block.sentences())
+
+    def _keys(self, chunk: Chunk) -> Keys:
+        texts = (" ".join(self._normalizer.words(record)) for record in chunk)
+        return _digests(unicodedata.normalize("NFC", text).encode() for text in texts)
+
+    def judge(self, chunk: Chunk) -> _Verdict:
+        """The part of the work that needs no other chunk."""
+        keys = self._keys(chunk)
+        excluded = self._banned.holds(keys)
+        for tokenizer, ids in self._banned_ids:
+            excluded |= ids.holds(_id_keys(tokenizer.encode_all(chunk, keep_empty=True)))
+        return _Verdict(keys, excluded)
+
+    def sift(self, text: Iterable[Chunk], workers: Workers) -> Iterator[Chunk]:
+        """One pass over all the text. The first of equal sentences stays, and so do blank lines."""
+        if not self._active:
+            yield from text
+            return
+        seen = KeySet()
+        self.duplicates = self.excluded = kept = 0
+        for chunk, verdict in workers.map(self.judge, text):
+            has_words = verdict.keys != _BLANK
+            dropped = verdict.excluded & has_words
+            self.excluded += int(dropped.sum())
+            if self._dedup:
+                repeated = ~seen.add(verdict.keys) & has_words & ~dropped
+                self.duplicates += int(repeated.sum())
+                dropped |= repeated
+            kept += int((has_words & ~dropped).sum())
+            yield list(compress(chunk, (~dropped).tolist()))
+        if self.excluded and not kept:
+            raise UserError("--exclude leaves no sentence; name only the dev and test text with it")
+
+
+def _id_keys(block: Encoded) -> Keys:
+    return _digests(sentence.tobytes() for sentence in block.sentences())
+
+
+def _text_to_exclude(path: str, form: TextFormat) -> Iterator[str]:
+    """Plain text is read as such, whatever the format of the corpus: --kaldi would cut its first words off."""
+    head, lines = peek(read_lines(path, form.encoding))
+    found = markup(head)
+    if not found or form.plain:
+        return lines
+    fits = {"--kaldi": form.kaldi, "--trn": form.trn, "--text-field": form.field is not None}
+    if not any(given and flag in found for flag, given in fits.items()):
+        raise UserError(
+            f"--exclude {path} {found}. Such flags hold for TEXT too, so dump it by itself, and exclude that .h5"
+        )
+    return read_records(path, form)

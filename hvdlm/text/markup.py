@@ -1,0 +1,100 @@
+"""Noticing ids, tables and JSON, which would tokenize without complaint and spoil every score."""
+
+import csv
+import re
+from collections import defaultdict
+from collections.abc import Iterable
+from contextlib import suppress
+
+from hvdlm.errors import UserError
+from hvdlm.text.fields import Record, json_object, table_rows, text_fields
+
+#: The lines that are looked at.
+HEAD = 100
+
+_COLUMN_NAME = re.compile(r"([^\W\d][\w.:()/-]*( [\w.()-]+)?)?")
+_TEXT_NAME = re.compile(r"text|sentence|transcript", re.IGNORECASE)
+_TRN_ID = re.compile(r"\(([^()\s]+)( -?\d+)?\)$")
+
+
+def refuse_markup(lines: list[str], name: str) -> None:
+    if found := markup(lines):
+        raise UserError(f"{name} {found} (or pass --plain, to take the lines as they are)")
+
+
+def markup(lines: list[str]) -> str | None:
+    """What the file seems to be, and how to read it."""
+    head = [text for line in lines if (text := line.replace("\ufeff", "").strip(" \n")).strip()]
+    if not head:
+        return None
+    return _json(head) or _table(head) or _trn(head) or _bare_table(head) or _kaldi(head)
+
+
+def _json(head: list[str]) -> str | None:
+    records = [record for line in head if line.lstrip().startswith("{") and (record := json_object(line))]
+    if len(records) > len(head) / 2:
+        return f"is JSONL; {_field_advice(records)}"
+    if re.match(r'(\[\s*)?\{\s*"[^"]*"\s*:|\[\s*"[^"]*"\s*,\s*"', "".join(head[:3]).lstrip()):
+        return "is one JSON document; write one object on each line, and name its --text-field"
+    return None
+
+
+def _table(head: list[str]) -> str | None:
+    rows = []
+    with suppress(csv.Error):  # the head may end inside quotes
+        for row in table_rows(head[0].rstrip(), head[1:]):
+            rows.append(row)
+    if len(rows) < 2:
+        return None
+    columns, *body = rows
+    is_header = all(map(_COLUMN_NAME.fullmatch, columns)) and not re.search(r"\d", columns[0])
+    names_text = any(map(_TEXT_NAME.search, columns))
+    fitting = [row for row in body if len(row) == len(columns) or (names_text and len(row) > 1)]
+    if len(columns) < 2 or not is_header or len(fitting) < 0.8 * len(body):
+        return None
+    return f"is a table; {_field_advice(dict(zip(columns, row, strict=False)) for row in fitting)}"
+
+
+def _field_advice(records: Iterable[Record]) -> str:
+    """Names a field only if it alone holds sentences."""
+    word_counts = defaultdict(list)
+    for record in records:
+        for name, text in text_fields(record):
+            word_counts[name].append(len(text.split()))
+    likely = [name for name, counts in word_counts.items() if sum(counts) >= 3 * len(counts)]
+    named = [name for name in word_counts if _TEXT_NAME.search(name) and not name.endswith(("id", "domain"))]
+    if len({*likely, *named}) == 1 and likely:
+        return f"pass --text-field {likely[0]}"
+    return f"give --text-field one of {', '.join(dict.fromkeys([*named, *likely, *word_counts]))}"
+
+
+def _trn(head: list[str]) -> str | None:
+    lines = [line.rstrip() for line in head if not line.startswith(";;")]
+    ids = [match[0] for line in lines if (match := _TRN_ID.search(line))]
+    if _mostly_distinct(ids, len(lines)):
+        return f"has lines that end with ids such as {ids[0]}; pass --trn"
+    return None
+
+
+def _kaldi(head: list[str]) -> str | None:
+    firsts = [line.split()[0] for line in head]
+    has_text = any(len(line.split()) > 1 for line in head)
+    ids = [word for word in firsts if re.search(r"\d|\w[-_/]\w", word) and not word.endswith((".", ":", ","))]
+    if has_text and _mostly_distinct(ids, len(head)):
+        return f"has lines that start with ids such as {ids[0]}; pass --kaldi"
+    return None
+
+
+def _mostly_distinct(ids: list[str], lines: int) -> bool:
+    return len(ids) >= 0.9 * lines and len(set(ids)) >= max(3, lines // 2 + 1)
+
+
+def _bare_table(head: list[str]) -> str | None:
+    for mark, name in [("\t", "tabs"), ("|", "bars")]:
+        counts = {line.strip().count(mark) for line in head}
+        cells = [cell for line in head for cell in line.split(mark)]
+        has_sentences = any(len(cell.split()) > 2 for cell in cells)
+        is_kaldi = (mark, counts) == ("\t", {1}) and _kaldi(head)
+        if len(head) >= 3 and len(counts) == 1 and 0 not in counts and has_sentences and not is_kaldi:
+            return f"has columns between {name}, and no header; cut the text out, or add a header for --text-field"
+    return None
