@@ -59,6 +59,15 @@ class DataConfig(Section):
     )
 
 
+class RopeScaling(Section):
+    """Llama 3's: wavelengths beyond `original_max_len / low_freq_factor` are stretched by `factor`."""
+
+    factor: float = Field(ge=1)
+    low_freq_factor: float = Field(gt=0)
+    high_freq_factor: float = Field(gt=0)
+    original_max_len: int = Field(ge=1)
+
+
 class ModelConfig(Section):
     layers: int = Field(default=4, ge=1, description="Transformer blocks.")
     dim: int = Field(default=128, ge=2, description="Model width.")
@@ -74,11 +83,17 @@ class ModelConfig(Section):
     norm_eps: float = Field(default=1e-6, gt=0, description="Added to the variance in every norm.")
     position: Literal["rotary", "sinusoidal"] = Field(default="rotary", description="Position encoding.")
     rope_theta: float = Field(default=10_000.0, gt=1, description="The base of the rotary positions' wavelengths.")
+    rope_scaling: RopeScaling | None = Field(
+        default=None, description="Llama 3's: {factor, low_freq_factor, high_freq_factor, original_max_len}."
+    )
     activation: Literal["swiglu", "relu"] = Field(default="swiglu", description="swiglu has three matrices, relu two.")
     qk_norm: bool = Field(default=True, description="RMSNorm on each head's queries and keys.")
     bias: bool = Field(default=False, description="Biases in the feed-forward and output layers.")
+    ffn_bias: bool = Field(default=False, description="Biases in the feed-forward layers alone.")
+    attention_bias: Literal["none", "qkv", "all"] = Field(default="none", description="all: on its output too.")
     embed_dim: int | None = Field(default=None, ge=2, description="A narrower embedding, projected up to dim.")
     tie_embeddings: bool = Field(default=False, description="Use the embedding as the output layer.")
+    pretrained: bool = Field(default=False, description="Set by hvdlm-import: the model has learnt from running text.")
 
     @property
     def key_heads(self) -> int:
@@ -97,7 +112,7 @@ class ModelConfig(Section):
         return None
 
     def _shape(self) -> dict[str, Any]:
-        stated = self.model_dump(exclude={"dropout", "max_len"})
+        stated = self.model_dump(exclude={"dropout", "max_len", "pretrained"})
         return {**stated, "kv_heads": self.key_heads, "head_dim": self.head_width}
 
 
@@ -127,12 +142,14 @@ class TrainConfig(Section):
 
 class OptimConfig(Section):
     name: Literal["adamw", "muon", "sgd"] = Field(
-        default="muon", description="muon leaves the embedding, output and vectors to AdamW."
+        default="muon",
+        description="muon leaves the embedding, output and vectors to AdamW. With init_from and no lr: adamw.",
     )
     lr: float | None = Field(
         default=None,
         gt=0,
-        description="Peak rate. null: 0.01 for muon and 0.004 for adamw, both times 128 / dim beyond 128; 1 for sgd.",
+        description="Peak rate. null: 0.01 for muon and 0.004 for adamw, both times 128 / dim beyond 128; 1 for sgd. "
+        "With init_from, a tenth of that.",
     )
     weight_decay: float | None = Field(
         default=None,
@@ -227,8 +244,9 @@ class Config(Section):
     def _settle_optimizer(self) -> "Config":
         """Fill in what depends on other settings, so that a stored config does not depend on today's defaults."""
         name, narrowness = self.optim.name, min(1.0, 128 / self.model.dim)
+        caution = 0.1 if self.init_from else 1
         usual = {
-            "lr": {"muon": 0.01 * narrowness, "adamw": 0.004 * narrowness, "sgd": 1.0}[name],
+            "lr": caution * {"muon": 0.01 * narrowness, "adamw": 0.004 * narrowness, "sgd": 1.0}[name],
             "weight_decay": 0.0 if name == "sgd" else 0.1,
             "momentum": 0.9 if name == "muon" else 0.0,
         }
@@ -249,6 +267,8 @@ class Config(Section):
             raise UserError("rotary positions need an even model.head_dim, or model.dim / model.heads; change one")
         if model.position == "sinusoidal" and (model.embed_dim or model.dim) % 2:
             raise UserError("sinusoidal positions need an even model.embed_dim or model.dim; change it")
+        if model.rope_scaling and model.rope_scaling.high_freq_factor <= model.rope_scaling.low_freq_factor:
+            raise UserError("model.rope_scaling needs a high_freq_factor above its low_freq_factor; raise it")
         if model.tie_embeddings and model.embed_dim not in (None, model.dim):
             raise UserError("model.tie_embeddings needs a full-width embedding; set model.embed_dim=null")
         if self.sync.compress_bits not in (None, 1, 2, 4, 8):

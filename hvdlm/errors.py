@@ -35,10 +35,10 @@ def no_address_space(path: object) -> UserError:
     return UserError(f"cannot map {path} into memory, though it may be whole; raise the limit of `ulimit -v`")
 
 
-def require(module: str, extra: str) -> ModuleType:
+def require(module: str, extra: str, package: str | None = None) -> ModuleType:
     """Import an optional dependency, or say how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
-        package = module.partition(".")[0]
+        package = package or module.partition(".")[0]
         raise UserError(f"this needs {package} (hvdlm's '{extra}' extra): run `pip install {package}`") from error

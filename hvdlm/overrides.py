@@ -159,7 +159,7 @@ def build(settings: Mapping[str, Any]) -> Config:
         first = error.errors()[0]
         key = ".".join(str(part) for part in first["loc"] if "[" not in str(part))  # without a union's branch
         problem = first["msg"].replace("Input should", "it should").partition(", unable to")[0]
-        if first["type"] in ("extra_forbidden", "missing", "model_type"):
+        if key.startswith("data.") and first["type"] in ("extra_forbidden", "missing", "model_type"):
             problem = "an entry should be a path or {path: ..., weight: ...}"
         raise UserError(f"bad value {first['input']!r} for {key}: {problem}") from error
 

@@ -16,6 +16,7 @@ COMMANDS = [
     "doctor",
     "dump",
     "export",
+    "import_model",
     "info",
     "install_horovod",
     "ppl",

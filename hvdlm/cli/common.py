@@ -11,7 +11,8 @@ import sys
 import textwrap
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from pathlib import Path
+from typing import Any, NoReturn
 
 from hvdlm.cluster.launch import Launch, detect
 from hvdlm.console import COLUMNS, notes, say, table, wrapped
@@ -21,11 +22,7 @@ from hvdlm.scoring import PRECISIONS
 from hvdlm.text.formats import TextFormat
 from hvdlm.text.normalizing import STEPS, Normalizer
 from hvdlm.text.reading import known_encoding
-from hvdlm.text.unknowns import Misfits
 from hvdlm.version import VERSION
-
-if TYPE_CHECKING:
-    from hvdlm.scoring.lm import LanguageModel
 
 MODEL_HELP = "a run directory (its best checkpoint, else its newest) or one checkpoint"
 
@@ -49,12 +46,19 @@ class Parser(argparse.ArgumentParser):
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print one JSON object a line instead of a table")
 
-    def add_model(self) -> None:
-        self.add_argument("model", metavar="MODEL", help=MODEL_HELP)
+    def add_model(self, help: str = MODEL_HELP) -> None:
+        self.add_argument("model", metavar="MODEL", help=help)
         self.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
         self.add_argument(
             "--precision", choices=PRECISIONS, default="fp32", help="faster and less exact (default: fp32)"
         )
+
+    def add_scored_model(self) -> None:
+        self.add_model(f"{MODEL_HELP}, or an ARPA file")
+        add = self.add_argument
+        add("--tokenizer", type=Path, metavar="FILE", help="what made the pieces of an ARPA model")
+        add("--context", type=number(int, 0), default=0, metavar="N", help="score after the N sentences before")
+        add("--document", metavar="REGEX", help="finds the document in an id (default: all but its last part)")
 
     def add_encoding(self) -> None:
         self.add_argument("--encoding", type=known_encoding, default="utf-8", help="of the text (default: utf-8)")
@@ -160,23 +164,6 @@ def import_torch() -> None:
 
         gc.freeze()
         gc.enable()
-
-
-def load_lm(args: argparse.Namespace) -> "LanguageModel":
-    """Of `Parser.add_model`. A command may tune its process, which `hvdlm.load` must leave alone."""
-    import_torch()
-    from hvdlm.cluster.hosts import keep_freed_memory
-    from hvdlm.scoring.lm import load
-
-    keep_freed_memory()
-    return load(args.model, args.device, args.precision)
-
-
-def warn_of_mismatch(lm: "LanguageModel", name: str, texts: Sequence[str]) -> None:
-    misfits = Misfits(lm._tokenizer)
-    misfits.add(lm._tokenizer.encode_all(texts))
-    misfits.add_sample(texts)
-    misfits.warn(name)
 
 
 def text_format(args: argparse.Namespace) -> TextFormat:

@@ -11,12 +11,12 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from hvdlm.cli.common import Parser, command, number, print_rows, text_format
+from hvdlm.cli.models import holds_tokenizer, open_tokenizer
 from hvdlm.cluster.cores import usable_cores
-from hvdlm.data.corpus import Corpus, is_hdf5
+from hvdlm.data.corpus import is_hdf5
 from hvdlm.data.dump import Recipe, dump
 from hvdlm.errors import UserError
 from hvdlm.files import Output
-from hvdlm.text import loading
 from hvdlm.text.normalizing import Normalizer
 from hvdlm.text.tokenizer import Specials, Tokenizer
 
@@ -70,25 +70,14 @@ def _tokenizer(args: argparse.Namespace) -> Tokenizer | Recipe:
     specials = Specials(args.bos, args.eos, args.unk)
     recipe = {name: value for name in ("model_type", "vocab_size") if (value := getattr(args, name))}
     path = args.tokenizer
-    if path and (path / "tokenizer.json").is_file():
-        path = path / "tokenizer.json"
-    stored = path and (path.is_dir() or is_hdf5(path))
-    if (stored or not path) and (specials != Specials() or args.bpe_codes):
+    if (not path or holds_tokenizer(path)) and (specials != Specials() or args.bpe_codes):
         raise UserError("--bos, --eos, --unk and --bpe-codes describe a vocabulary file; give one with --tokenizer")
     if not path:
         return Recipe(**recipe, normalizer=args.normalize or Normalizer())
     if recipe:
         raise UserError("--vocab-size and --model-type train a tokenizer, but --tokenizer gives one; drop either")
-    tokenizer = _stored(path) if stored else loading.from_file(path, specials, args.bpe_codes)
+    tokenizer = open_tokenizer(path, specials, args.bpe_codes)
     normalizer = args.normalize or tokenizer.normalizer
     if not normalizer.includes(tokenizer.normalizer):
         raise UserError(f"{path} has --normalize {tokenizer.normalizer} stored, which applies by itself; drop the flag")
     return tokenizer.normalizing(normalizer)
-
-
-def _stored(path: Path) -> Tokenizer:
-    if not path.is_dir():
-        return Corpus(path).tokenizer
-    from hvdlm.checkpoint import store  # its imports take as long as a small dump
-
-    return store.find(path).tokenizer()

@@ -1,4 +1,4 @@
-"""Write a model for stock transformers, or write out the tokenizer of a model or an .h5 corpus."""
+"""Write a model for stock transformers or for sherpa-onnx, or write out the tokenizer of a model or an .h5 corpus."""
 
 import logging
 from collections.abc import Sequence
@@ -8,7 +8,10 @@ from hvdlm import files
 from hvdlm.checkpoint import store
 from hvdlm.cli.common import MODEL_HELP, Parser, command, print_rows
 from hvdlm.data.corpus import Corpus, is_hdf5
+from hvdlm.errors import UserError
 from hvdlm.text.loading import header
+from hvdlm.text.reading import read_lines
+from hvdlm.text.vocabulary_files import parse_vocabulary
 
 log = logging.getLogger(__name__)
 
@@ -16,8 +19,9 @@ log = logging.getLogger(__name__)
 def parser() -> Parser:
     result = Parser("hvdlm-export", __doc__, "hvdlm-export runs/small small-hf --format hf")
     result.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP}; for a tokenizer, also an .h5")
-    result.add_argument("output", type=Path, metavar="OUT", help="a new directory, or for a tokenizer a new file")
-    result.add_argument("--format", choices=["hf", "tokenizer"], default="hf", help="(default: hf)")
+    result.add_argument("output", type=Path, metavar="OUT", help="a new directory for hf, else a new file")
+    result.add_argument("--format", choices=["hf", "onnx", "tokenizer"], help="(default: onnx for OUT.onnx, else hf)")
+    result.add_argument("--tokens", metavar="FILE", help="for onnx: the recogniser's tokens.txt (default: MODEL's ids)")
     result.add_json()
     return result
 
@@ -25,11 +29,22 @@ def parser() -> Parser:
 @command
 def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
+    args.format = args.format or ("onnx" if args.output.suffix == ".onnx" else "hf")
+    if args.tokens and args.format != "onnx":
+        raise UserError("--tokens is for --format onnx; drop it, or add that")
     row = {"output": str(args.output), "format": args.format}
     if args.format == "hf":
         from hvdlm.interop.export import export_hf
 
         export_hf(store.find(args.model), args.output)
+    elif args.format == "onnx":
+        from hvdlm.checkpoint.models import load_model
+        from hvdlm.interop.onnx import export_onnx
+
+        checkpoint = store.find(args.model)
+        tokenizer = checkpoint.tokenizer()
+        pieces = _pieces(args.tokens) if args.tokens else tokenizer.pieces
+        export_onnx(load_model(checkpoint), tokenizer, pieces, args.output)
     else:
         tokenizer = Corpus(args.model).tokenizer if is_hdf5(args.model) else store.find(args.model).tokenizer()
         files.prepare_output(args.output)
@@ -39,3 +54,8 @@ def main(argv: Sequence[str] | None) -> None:
         if tokenizer.normalizer.steps:
             log.warning("the file holds no --normalize %s, so give that flag with it", tokenizer.normalizer)
     print_rows([row], args.json)
+
+
+def _pieces(path: str) -> list[str]:
+    by_id = {i: piece for piece, i in parse_vocabulary(list(read_lines(path)), path).table.items()}
+    return [by_id.get(i, "<blank>") for i in range(max(by_id) + 1)]

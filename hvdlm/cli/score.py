@@ -6,7 +6,10 @@ import sys
 from collections.abc import Sequence
 from itertools import islice
 
-from hvdlm.cli.common import Parser, command, load_lm, text_format, warn_of_mismatch
+import numpy as np
+
+from hvdlm.cli.common import Parser, command, text_format
+from hvdlm.cli.models import documents, load_scorers, warn_of_mismatch
 from hvdlm.text.formats import read_with_ids
 from hvdlm.text.markup import HEAD, refuse_markup
 from hvdlm.text.reading import display_name
@@ -15,7 +18,7 @@ from hvdlm.text.streaming import arriving
 
 def parser() -> Parser:
     result = Parser("hvdlm-score", __doc__, "echo 'HELLO WORLD' | hvdlm-score runs/small")
-    result.add_model()
+    result.add_scored_model()
     result.add_argument("text", nargs="?", default="-", metavar="TEXT", help="(default: standard input)")
     result.add_argument("--per-token", action="store_true", help="one number for each token, the end symbol last")
     result.add_text_format()
@@ -27,20 +30,22 @@ def parser() -> Parser:
 def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
     form = text_format(args)
-    lm = load_lm(args)
+    records = documents(args).with_contexts(read_with_ids(args.text, form))
+    (scorer,) = load_scorers(args, [args.model])
     piped = not os.path.isfile(0 if args.text == "-" else args.text)  # then its writer may be waiting for each answer
-    records = read_with_ids(args.text, form)
-    for index, pairs in enumerate(arriving(records) if piped else iter(lambda: list(islice(records, 4096)), [])):
-        texts = [text for _, text in pairs]
+    for index, chunk in enumerate(arriving(records) if piped else iter(lambda: list(islice(records, 4096)), [])):
+        names, texts, contexts = zip(*chunk, strict=True)
         if not index:
             if not form.is_named:
-                refuse_markup(texts[:HEAD], display_name(args.text))
-            warn_of_mismatch(lm, display_name(args.text), texts)
-        for (name, text), scores in zip(pairs, lm.score_tokens(texts), strict=True):
+                refuse_markup(list(texts[:HEAD]), display_name(args.text))
+            warn_of_mismatch(scorer.tokenizer, display_name(args.text), texts)
+        block, all_scores = scorer.scored(texts, contexts)
+        by_sentence = np.split(all_scores, block.lengths.cumsum()[:-1])
+        for name, ids, scores in zip(names, block.sentences(), map(np.ndarray.tolist, by_sentence), strict=True):
             if args.json:
                 row: dict[str, object] = {**({"id": name} if form.has_ids else {}), "log_prob": sum(scores)}
                 if args.per_token:
-                    row.update(pieces=[lm.pieces[i] for i in [*lm.encode(text), lm.eos_id]], log_probs=scores)
+                    row.update(pieces=[scorer.tokenizer.pieces[i] for i in ids], log_probs=scores)
                 print(json.dumps(row, ensure_ascii=False))
             else:
                 print(*[name] * bool(name), *(f"{x:.6f}" for x in (scores if args.per_token else [sum(scores)])))

@@ -26,13 +26,14 @@ class Block(nn.Module):
         self.gated = config.activation == "swiglu"
 
         self.attention_norm = make_norm(config)
-        self.qkv = Linear(config.dim, sum(self.head_counts) * self.head_dim, bias=False)
+        self.qkv = Linear(config.dim, sum(self.head_counts) * self.head_dim, config.attention_bias != "none")
         self.q_norm = RmsNorm(self.head_dim, config.norm_eps) if config.qk_norm else None
         self.k_norm = RmsNorm(self.head_dim, config.norm_eps) if config.qk_norm else None
-        self.out = Linear(config.heads * self.head_dim, config.dim, bias=False)
+        self.out = Linear(config.heads * self.head_dim, config.dim, config.attention_bias == "all")
         self.ffn_norm = make_norm(config)
-        self.up = Linear(config.dim, 2 * config.ffn_dim if self.gated else config.ffn_dim, config.bias)
-        self.down = Linear(config.ffn_dim, config.dim, config.bias)
+        ffn_bias = config.bias or config.ffn_bias
+        self.up = Linear(config.dim, 2 * config.ffn_dim if self.gated else config.ffn_dim, ffn_bias)
+        self.down = Linear(config.ffn_dim, config.dim, ffn_bias)
 
     def before_attention(self, x: Tensor, rotation: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """From [tokens, dim] to q, k and v, each [tokens, its heads, head_dim]."""
@@ -89,7 +90,7 @@ class Transformer(nn.Module):
         """Packed [tokens] to the [tokens, dim] that the output layer reads."""
         x = self.embedding(tokens)
         if self.config.position == "rotary":
-            rotation = rotations(positions, self.config.head_width, self.config.rope_theta)
+            rotation = rotations(positions, self.config.head_width, self.config.rope_theta, self.config.rope_scaling)
         else:
             rotation = None
             x = x + sinusoids(positions, x.shape[1])

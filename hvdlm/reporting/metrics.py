@@ -30,7 +30,7 @@ def read(run_dir: Path) -> list[Record]:
 def restore(run_dir: Path, step: int, sub_epochs: list[Record]) -> None:
     """Make the file say what the checkpoint at `step` says: later steps will be trained, and logged, again."""
     found = read(run_dir)
-    kept = [record for record in found if record["event"] != "sub_epoch" and record["step"] <= step]
+    kept = [record for record in found if record["event"] != "sub_epoch" and record["step"] <= step and step]
     text = "".join(map(files.json_line, sorted(kept + sub_epochs, key=lambda record: record["step"])))
     if not (run_dir / FILE).exists() or (run_dir / FILE).read_bytes() != text.encode():
         files.write_text(run_dir / FILE, text)

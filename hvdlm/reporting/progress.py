@@ -35,6 +35,11 @@ def rates(totals: Totals) -> Record:
     }
 
 
+def _log_dev(record: Record) -> None:
+    for dev in record.get("dev", []):
+        log.info("  %s: perplexity %.2f a token, %.2f a word", dev["file"], dev["ppl"], dev["word_ppl"])
+
+
 class Progress(Report):
     def __init__(self, config: Config, metrics: Metrics, meter: Meter, done: float) -> None:
         self._config = config
@@ -52,6 +57,12 @@ class Progress(Report):
         self._advised = False
         layout = "{percentage:3.0f}%|{bar}| {desc}"
         self._bar = tqdm(total=1.0, initial=done, disable=None, leave=False, dynamic_ncols=True, bar_format=layout)
+
+    def start(self, record: Record) -> None:
+        self._metrics.write(record)
+        log.info("Before the first step:")
+        _log_dev(record)
+        self._started = self._recorded_at = time.monotonic()
 
     def step(self, event: StepDone) -> None:
         totals = event.news.totals
@@ -116,8 +127,7 @@ class Progress(Report):
         line = "Epoch {epoch}, sub-epoch {sub_epoch}: step {step:,}, {sentences:,} sentences, {tokens:,} tokens, "
         line += "loss {train_loss:.3f}, {tokens_per_second:,.0f} tokens/s" if record["tokens"] else "all skipped"
         log.info("%s", line.format(**record))
-        for dev in record.get("dev", []):
-            log.info("  %s: perplexity %.2f a token, %.2f a word", dev["file"], dev["ppl"], dev["word_ppl"])
+        _log_dev(record)
 
     def close(self) -> None:
         self._bar.close()

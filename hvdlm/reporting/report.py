@@ -20,6 +20,9 @@ class StepDone:
 class Report:
     """Override what is of interest."""
 
+    def start(self, record: Record) -> None:
+        pass
+
     def step(self, event: StepDone) -> None:
         pass
 

@@ -27,7 +27,8 @@ _ONLY_FOR = {
 
 def describe_model(config: Config, model: Transformer, arithmetic: str) -> None:
     shape = f"{config.model.layers} layers of {config.model.dim}, {model.vocab_size:,} ids"
-    log.info("Model: %s parameters, %s, %s, %s", f"{model.parameter_count:,}", shape, arithmetic, config.optim.name)
+    optimizer = f"{config.optim.name} at a rate of {config.optim.lr:.3g}"
+    log.info("Model: %s parameters, %s, %s, %s", f"{model.parameter_count:,}", shape, arithmetic, optimizer)
 
 
 def describe_data(config: Config, order: Order, weights: Sequence[float]) -> None:

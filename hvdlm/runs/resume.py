@@ -35,6 +35,8 @@ def inherited(run_dir: Path, checkpoint: "Source | None", given: Settings) -> Se
         stored = _as_asked(overrides.from_file(run_dir / "config.yaml"), given)
     elif init_from := overrides.build(given).init_from:
         stored = {key: value for key, value in store.find(init_from).settings.items() if key.startswith("model.")}
+        if not given.keys() & {"optim.lr", "optim.momentum"}:  # those were meant for the usual optimizer
+            stored["optim.name"] = "adamw"
     return {key: value for key, value in stored.items() if key not in _NOT_INHERITED}
 
 

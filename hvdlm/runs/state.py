@@ -33,6 +33,8 @@ class RunState:
     cpu: CpuChoice = CpuChoice()
     #: Of the latest step.
     lr: float = 0.0
+    #: The dev perplexity of the weights that are fine-tuned, before the first step.
+    start_ppl: float | None = None
     #: Random, to tell runs apart.
     id: str | None = None
 

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from hvdlm.scoring.incremental import State
 from hvdlm.scoring.packed import token_log_probs
 from hvdlm.scoring.perplexity import Perplexity
 from hvdlm.scoring.precision import computing_in, prepare
+from hvdlm.scoring.scorer import Scorer, Scores
 from hvdlm.text.formats import TextFormat
 from hvdlm.text.reading import chunks
 from hvdlm.text.tokenizer import Tokenizer
@@ -37,6 +39,20 @@ def load(
     checkpoint = store.find(Path(model))
     transformer = prepare(load_model(checkpoint), place, precision)
     return LanguageModel(transformer, checkpoint.tokenizer(), os.fspath(model), precision)
+
+
+def load_scorer(model: str, device: torch.device, precision: str) -> Scorer:
+    checkpoint = store.find(model)
+    transformer = prepare(load_model(checkpoint), device, precision)
+    return replace(_scorer(transformer, checkpoint.tokenizer(), model, precision), digest=checkpoint.weights_digest)
+
+
+def _scorer(model: Transformer, tokenizer: Tokenizer, name: str, precision: str) -> Scorer:
+    def log_probs(tokens: NDArray[np.int32], lengths: NDArray[np.int64]) -> Scores:
+        with computing_in(precision, model.device):
+            return token_log_probs(model, tokens, lengths, tokenizer.ids.bos)
+
+    return Scorer(name, tokenizer, log_probs, knows_context=model.config.pretrained)
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -57,7 +73,7 @@ class LanguageModel:
     def __init__(self, model: Transformer, tokenizer: Tokenizer, name: str, precision: str = "fp32") -> None:
         self._model = model
         self._tokenizer = tokenizer
-        self._name = name
+        self._scorer = _scorer(model, tokenizer, name, precision)
         self._precision = precision
         self.bos_id: int = tokenizer.ids.bos
         self.eos_id: int = tokenizer.ids.eos
@@ -90,9 +106,7 @@ class LanguageModel:
 
     def _token_scores(self, sentences: Iterable[str]) -> Iterator[NDArray[np.float32]]:
         for chunk in chunks(_texts(sentences), 1 << 20):
-            block = self._tokenizer.encode_all(chunk, keep_empty=True)
-            with self._computing():
-                scores = token_log_probs(self._model, block.tokens, block.lengths, self.bos_id)
+            block, scores = self._scorer.scored(chunk)
             yield from np.split(scores, block.lengths.cumsum()[:-1])
 
     def perplexity(
@@ -108,8 +122,7 @@ class LanguageModel:
     ) -> Perplexity:
         """Of a text or `.h5` file. The result has `hvdlm-ppl`'s figures as attributes: `ppl`, `word_ppl`, ..."""
         form = TextFormat(encoding, kaldi, text_field, plain, trn, keep_empty)
-        with self._computing():
-            return perplexity.of_file(self._model, self._tokenizer, self._name, os.fspath(file), form, Communicator())
+        return perplexity.of_file(self._scorer, os.fspath(file), form, Communicator())
 
     def start(self) -> State:
         """The state before any token. Step it with `bos_id` first."""

@@ -1,16 +1,29 @@
 """Reading n-best lists and references."""
 
+import ast
 import csv
 import math
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from hvdlm.errors import UserError
-from hvdlm.text.formats import split_id
+from hvdlm.text.formats import peek, split_id, split_trn
+from hvdlm.text.markup import markup
 from hvdlm.text.reading import clean, display_name, read_lines
+
+_SCORE = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?|-inf|tensor\(.*\)")
+
+
+class _Row(NamedTuple):
+    where: str
+    utterance: str
+    rank: int
+    score: str
+    text: str
 
 
 @dataclass(frozen=True)
@@ -24,21 +37,52 @@ NBest = dict[str, list[Hypothesis]]
 
 
 def read_nbest(path: str, encoding: str) -> NBest:
-    """From tab-separated lines (id, rank, score, words), or an ESPnet decoding directory."""
+    """From tab-separated lines (id, rank, score, words), RETURNN's search output, or an ESPnet decoding directory."""
+    rows = list(_rows(path, encoding))
+    if not rows:
+        raise UserError(f"{display_name(path)} holds no hypothesis; give a TSV file or an ESPnet decoding directory")
+    join = _joiner([row.text for row in rows])
     ranked: dict[str, dict[int, Hypothesis]] = {}
-    rows = _espnet_rows(Path(path), encoding) if Path(path).is_dir() else _tsv_rows(path, encoding)
     for where, utterance, rank, score, text in rows:
         if rank in ranked.setdefault(utterance, {}):
             raise UserError(f"{where}: {utterance} has rank {rank} twice; remove one")
-        ranked[utterance][rank] = Hypothesis(_number(score, where), " ".join(clean(text)))
-    if not ranked:
-        raise UserError(f"{display_name(path)} holds no hypothesis; give a TSV file or an ESPnet decoding directory")
+        ranked[utterance][rank] = Hypothesis(_number(score, where), " ".join(join(" ".join(clean(text))).split()))
     return {utterance: [found[rank] for rank in sorted(found)] for utterance, found in ranked.items()}
 
 
-def _tsv_rows(path: str, encoding: str) -> Iterator[tuple[str, str, int, str, str]]:
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        where = f"{display_name(path)}, line {number}"
+def _rows(path: str, encoding: str) -> Iterator[_Row]:
+    if Path(path).is_dir():
+        return _espnet_rows(Path(path), encoding)
+    head, lines = peek(read_lines(path, encoding))
+    parse = _returnn_rows if "".join(head).lstrip().startswith("{") else _tsv_rows
+    return parse(lines, display_name(path))
+
+
+def _joiner(texts: Sequence[str]) -> Callable[[str], str]:
+    """What makes words of a recogniser's pieces."""
+    for mark in ("▁", "<space>"):
+        if sum(mark in text for text in texts) > len(texts) / 2:
+            return lambda text: text.replace(" ", "").replace(mark, " ")
+    return lambda text: re.sub(r"@@( |$)| ##(?=\w)", "", text)
+
+
+def _returnn_rows(lines: Iterable[str], name: str) -> Iterator[_Row]:
+    problem = f"{name} is not a literal dict from ids to lists of (score, text), and is never executed"
+    try:
+        found = ast.literal_eval("".join(lines).strip())
+        for utterance, hypotheses in found.items():
+            for rank, (score, text) in enumerate(hypotheses):
+                if len(clean(utterance)) != 1:
+                    raise ValueError(f"the id {utterance!r} is not one word")
+                words = text.decode() if isinstance(text, bytes) else text.strip()
+                yield _Row(f"{name}, {utterance}", utterance, rank, str(score), words)
+    except (ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError) as error:
+        raise UserError(f"{problem} ({str(error)[:80]}); give RETURNN's whole n-best output") from error
+
+
+def _tsv_rows(lines: Iterable[str], name: str) -> Iterator[_Row]:
+    for number, line in enumerate(lines, 1):
+        where = f"{name}, line {number}"
         fields = [field.strip() for field in _cells(line.replace("\ufeff", ""))]
         if not any(fields) or [field.lower() for field in fields[1:3]] == ["rank", "score"]:
             continue
@@ -46,7 +90,10 @@ def _tsv_rows(path: str, encoding: str) -> Iterator[tuple[str, str, int, str, st
             raise UserError(f"{where}: {line.strip()[:40]!r} is not id, rank, score and words between tabs; mend it")
         if not fields[1].isdecimal():
             raise UserError(f"{where}: the rank {fields[1]!r} is not a whole number; write one such as 1")
-        yield where, fields[0], int(fields[1]), fields[2], " ".join(fields[3:])
+        words = [field for field in fields[3:] if field]
+        if len(words) > 1 and (extra := next(filter(_SCORE.fullmatch, words), None)):
+            raise UserError(f"{where}: {extra} looks like a second score; add the scores up, into the third column")
+        yield _Row(where, fields[0], int(fields[1]), fields[2], " ".join(words))
 
 
 def _cells(line: str) -> list[str]:
@@ -57,13 +104,26 @@ def _cells(line: str) -> list[str]:
     return line.split("\t")
 
 
-def _espnet_rows(root: Path, encoding: str) -> Iterator[tuple[str, str, int, str, str]]:
-    for folder in sorted(root.rglob("*best_recog")):
+def _espnet_rows(root: Path, encoding: str) -> Iterator[_Row]:
+    for folder in _folders(root, set()):
         if match := re.fullmatch(r"(\d+)best_recog", folder.name):
             texts, scores = (read_table(str(folder / name), encoding) for name in ("text", "score"))
             check_ids(texts, str(folder / "text"), scores, str(folder / "score"))
             for utterance, text in texts.items():
-                yield f"{folder / 'score'}, {utterance}", utterance, int(match[1]), scores[utterance], text
+                yield _Row(f"{folder / 'score'}, {utterance}", utterance, int(match[1]), scores[utterance], text)
+
+
+def _folders(folder: Path, seen: set[Path]) -> Iterator[Path]:
+    """Through symbolic links too, and each once."""
+    if folder.resolve() in seen:
+        return
+    seen.add(folder.resolve())
+    yield folder
+    for inner in sorted(folder.iterdir()):
+        if inner.is_dir():
+            yield from _folders(inner, seen)
+        elif not inner.exists() and re.fullmatch(r"\d+best_recog|output\.\d+|logdir", inner.name):
+            raise UserError(f"{inner} is a link to nothing; mend or remove it")
 
 
 def _number(text: str, where: str) -> float:
@@ -78,9 +138,20 @@ def _number(text: str, where: str) -> float:
 
 def read_table(path: str, encoding: str) -> dict[str, str]:
     """A Kaldi `text` file: the words by utterance id."""
+    return _table(map(split_id, read_lines(path, encoding)), path)
+
+
+def read_references(path: str, encoding: str, utterances: Collection[str]) -> dict[str, str]:
+    """A Kaldi `text` file, or sclite's trn if lines end with the `utterances` in brackets."""
+    head, lines = peek(read_lines(path, encoding))
+    last_ids = (line.strip().rpartition("(")[2].removesuffix(")") for line in head if line.rstrip().endswith(")"))
+    is_trn = any(name in utterances for name in last_ids) or "--trn" in (markup(head) or "")
+    return _table(split_trn(lines, path) if is_trn else map(split_id, lines), path)
+
+
+def _table(records: Iterable[tuple[str, str]], path: str) -> dict[str, str]:
     table: dict[str, str] = {}
-    for number, line in enumerate(read_lines(path, encoding), 1):
-        utterance, text = split_id(line)
+    for number, (utterance, text) in enumerate(records, 1):
         if utterance in table:
             raise UserError(f"{path}, line {number}: the id {utterance} comes twice; start each line with its own id")
         if utterance:

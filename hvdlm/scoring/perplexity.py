@@ -3,7 +3,7 @@
 import math
 import os
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from typing import Any
@@ -14,11 +14,12 @@ from hvdlm.cluster.communicator import Communicator, shared
 from hvdlm.data.corpus import is_hdf5
 from hvdlm.data.hdf5 import read_hdf5
 from hvdlm.data.writer import no_sentences
-from hvdlm.model.transformer import Transformer
-from hvdlm.scoring.packed import token_log_probs
-from hvdlm.text.formats import TextFormat, read_records
-from hvdlm.text.reading import chunks, display_name
-from hvdlm.text.tokenizer import Encoded, Tokenizer
+from hvdlm.errors import UserError
+from hvdlm.scoring.context import Documents
+from hvdlm.scoring.scorer import Context, Scorer, Scores
+from hvdlm.text.formats import TextFormat, read_records, read_with_ids
+from hvdlm.text.reading import display_name
+from hvdlm.text.tokenizer import Encoded
 from hvdlm.text.unknowns import Misfits
 
 
@@ -54,46 +55,38 @@ class Perplexity:
         return {name: getattr(self, name) for name in names}
 
 
-def measure(
-    model: Transformer,
-    tokenizer: Tokenizer,
-    blocks: Iterable[Encoded],
-    comm: Communicator,
-    batch_tokens: int | None = None,
-) -> Perplexity:
-    """Score this rank's `blocks`, and return the total over all ranks."""
+def add_up(scored: Iterable[tuple[Encoded, Scores]], unk: int | None, comm: Communicator) -> Perplexity:
+    """From this rank's blocks, the total over all ranks."""
     mine = Perplexity()
     with comm.together():
-        for block in blocks:
-            if len(block.tokens):
-                scores = token_log_probs(model, block.tokens, block.lengths, tokenizer.ids.bos, batch_tokens)
-                mine.nll -= float(scores.sum(dtype=np.float64))
+        for block, scores in scored:
+            mine.nll -= float(scores.sum(dtype=np.float64))
             mine.sentences += len(block.lengths)
             mine.words += block.words
             mine.tokens += len(block.tokens)
-            mine.unknown += int(np.count_nonzero(block.tokens == tokenizer.ids.unk))
+            mine.unknown += int(np.count_nonzero(block.tokens == unk))
             mine.bytes += block.bytes
     by_rank = comm.gather_records(mine, "perplexity")
     return Perplexity(**{name: sum(getattr(part, name) for part in by_rank) for name in vars(mine)})
 
 
 def of_file(
-    model: Transformer, tokenizer: Tokenizer, owner: str, path: str, form: TextFormat, comm: Communicator
+    scorer: Scorer, path: str, form: TextFormat, comm: Communicator, documents: Documents | None = None
 ) -> Perplexity:
-    """Of text, or of an HDF5 corpus. `owner` names the model in errors."""
-    misfits = Misfits(tokenizer)
-    regular = path != "-" and os.path.isfile(path)
+    """Of text, or of an HDF5 corpus."""
+    misfits = Misfits(scorer.tokenizer)
+    documents = documents or Documents()
 
-    def blocks() -> Iterator[Encoded]:
+    def scored() -> Iterator[tuple[Encoded, Scores]]:
         if is_hdf5(path):
-            yield from read_hdf5(path, tokenizer, owner, comm.rank, comm.size)
-        elif regular or comm.rank == 0:  # a pipe can have one reader only
-            step = comm.size if regular else 1
-            for chunk in chunks(islice(read_records(path, form), comm.rank, None, step)):
-                misfits.add_sample(chunk)
-                yield tokenizer.encode_all(chunk, form.keep_empty)
+            yield from _of_corpus(scorer, path, comm, documents)
+            return
+        for texts, contexts in _share_of_text(scorer, path, form, comm, documents):
+            block, scores = scorer.scored(texts, contexts)
+            misfits.add_sample(texts)
+            yield misfits.add(block), scores
 
-    total = measure(model, tokenizer, map(misfits.add, blocks()), comm)
+    total = add_up(scored(), scorer.tokenizer.ids.unk, comm)
     if not total.sentences:
         raise shared(no_sentences(display_name(path)))
     misfits.words = total.words
@@ -104,3 +97,24 @@ def of_file(
     if comm.rank == 0:
         misfits.warn(display_name(path))
     return total
+
+
+def _of_corpus(scorer: Scorer, path: str, comm: Communicator, documents: Documents) -> Iterator[tuple[Encoded, Scores]]:
+    if documents.depth or not scorer.reads_context:
+        raise UserError(f"{path} holds token ids, and --context and ARPA models need text; give the text")
+    for block in read_hdf5(path, scorer.tokenizer, scorer.name, comm.rank, comm.size):
+        yield block, scorer.log_probs(block.tokens, block.lengths)
+
+
+def _share_of_text(
+    scorer: Scorer, path: str, form: TextFormat, comm: Communicator, documents: Documents
+) -> Iterator[tuple[Sequence[str], Sequence[Context]]]:
+    readers = comm.size if path != "-" and os.path.isfile(path) else 1  # a pipe can have one reader only
+    if comm.rank >= readers:
+        return
+    records = read_with_ids(path, form) if form.has_ids else (("", text) for text in read_records(path, form))
+    mine = islice(documents.with_contexts(records), comm.rank, None, readers)
+    sentences = (entry for entry in mine if form.keep_empty or scorer.tokenizer.normalizer.words(entry[1]))
+    while chunk := list(islice(sentences, 4096)):
+        _, texts, contexts = zip(*chunk, strict=True)
+        yield texts, contexts

@@ -1,67 +1,79 @@
-"""Choosing among hypotheses by `score + lm_weight * lm + word_bonus * words`, and counting word errors."""
+"""Choosing among hypotheses by `score + each model's weight * its score + word_bonus * words`."""
 
 import logging
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from itertools import zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
-from rapidfuzz.distance import Levenshtein
 
-from hvdlm.errors import UserError
+from hvdlm.scoring.context import Documents
 from hvdlm.scoring.nbest import NBest
+from hvdlm.scoring.scorer import Context, Scorer
 
 log = logging.getLogger(__name__)
 
-# Fine where scores are natural logs of similar size, and coarser out to where acoustic scores are unscaled.
-_WEIGHTS = [round(0.05 * i, 2) for i in range(21)] + [1.25, 1.5, 2.0, 3.0, 4.0, 6.0, 8.0, 12.0, 16.0, 24.0]
-_BONUSES = sorted([0.25 * i for i in range(-8, 17)] + [-8.0, -4.0, 6.0, 8.0, 12.0], key=abs)
+#: Each model's weight, then the word bonus.
+Weights = Sequence[float]
+#: For each utterance, the place of one hypothesis among all.
+Choice = NDArray[np.intp]
+
+_BATCH = 2048  # utterances
 
 
-class Rescorer:
-    """Holds [utterances, hypotheses] tables, so that trying a weight costs no model call."""
+class Lists:
+    """All hypotheses in a row, with their scores. Once a model has scored them, trying a weight costs no call."""
 
-    def __init__(self, nbest: NBest, lm_scores: Sequence[float]) -> None:
-        self._nbest = nbest
-        counts = np.array([len(hypotheses) for hypotheses in nbest.values()])
-        self._real = np.arange(counts.max()) < counts[:, None]
-        flat = [hypothesis for hypotheses in nbest.values() for hypothesis in hypotheses]
-        self._scores = self._table([hypothesis.score for hypothesis in flat], -np.inf)
-        self._words = self._table([len(hypothesis.text.split()) for hypothesis in flat], 0)
-        self._lm = self._table(lm_scores, 0)
-        if np.count_nonzero(self._scores.argmax(1)) > len(nbest) / 2:
+    def __init__(self, nbest: NBest, scorers: Sequence[Scorer], documents: Documents, characters: bool) -> None:
+        self.utterances = list(nbest)
+        self.texts = [hypothesis.text for hypotheses in nbest.values() for hypothesis in hypotheses]
+        self.counts = np.array([len(hypotheses) for hypotheses in nbest.values()])
+        self._starts = self.counts.cumsum() - self.counts
+        self._rows = {name: slice(a, a + n) for name, a, n in zip(nbest, self._starts, self.counts, strict=True)}
+        self._scorers = scorers
+        self._documents = documents
+        self._first_pass = np.array([hypothesis.score for hypotheses in nbest.values() for hypothesis in hypotheses])
+        #: What the weights multiply.
+        self._features = np.zeros((len(scorers) + 1, len(self.texts)))
+        self._features[-1] = [len(text.replace(" ", "") if characters else text.split()) for text in self.texts]
+        self._scored_after: dict[str, Context] = {}
+        if np.count_nonzero(self.first_pass() != self._starts) > len(nbest) / 2:
             log.warning("the first rank rarely has the highest score; if the scores are costs, negate them")
 
-    def _table(self, values: Sequence[float], filler: float) -> NDArray[np.float64]:
-        table = np.full(self._real.shape, filler, np.float64)
-        table[self._real] = values
-        return table
+    def score(self, weights: Weights) -> None:
+        """A context is made of chosen hypotheses, so it follows the weights. Only what has changed is scored again."""
+        depth = self._documents.depth
+        if not depth:
+            self._score_after(dict.fromkeys(self.utterances, ()))
+            return
+        documents = self._documents.in_order(self.utterances)
+        contexts: list[Context] = [()] * len(documents)
+        for turn in zip_longest(*documents):  # one utterance of each document, so that they fill a batch
+            present = [(index, name) for index, name in enumerate(turn) if name is not None]
+            self._score_after({name: contexts[index] for index, name in present})
+            for index, name in present:
+                rows = self._rows[name]
+                totals = self._first_pass[rows] + np.dot(weights, self._features[:, rows])
+                if chosen := self.texts[rows][totals.argmax()]:
+                    contexts[index] = (*contexts[index], chosen)[-depth:]
 
-    def choose(self, lm_weight: float, word_bonus: float) -> NDArray[np.intp]:
-        return (self._scores + lm_weight * self._lm + word_bonus * self._words).argmax(1)
+    def _score_after(self, contexts: dict[str, Context]) -> None:
+        names = [name for name, context in contexts.items() if self._scored_after.get(name) != context]
+        for batch in (names[first : first + _BATCH] for first in range(0, len(names), _BATCH)):
+            rows = np.r_[tuple(self._rows[name] for name in batch)]
+            before = [contexts[name] for name in batch for _ in self.texts[self._rows[name]]]
+            for features, scorer in zip(self._features, self._scorers, strict=False):
+                features[rows] = scorer.totals([self.texts[row] for row in rows], before)
+        self._scored_after.update(contexts)
 
-    def texts(self, choice: NDArray[np.intp]) -> dict[str, str]:
-        return {name: found[index].text for (name, found), index in zip(self._nbest.items(), choice, strict=True)}
+    def first_pass(self) -> Choice:
+        return self.best(self._first_pass)
 
-    def error_rates(self, references: Mapping[str, str]) -> NDArray[np.float64]:
-        """What each hypothesis adds to the WER, in percent."""
-        if not (total := sum(len(text.split()) for text in references.values())):
-            raise UserError("the references hold no words; give lines of an id and its words")
-        pairs = [(references[name], found.text) for name, hypotheses in self._nbest.items() for found in hypotheses]
-        errors = [Levenshtein.distance(right.split(), found.split()) for right, found in pairs]
-        folded = sum(Levenshtein.distance(right.lower().split(), found.lower().split()) for right, found in pairs)
-        if folded < 0.8 * sum(errors):
-            log.warning("the references and the hypotheses differ in letter case, which counts as errors")
-        return self._table(errors, np.inf) * (100 / total)
+    def choose(self, weights: Weights) -> Choice:
+        return self.best(self._first_pass + np.dot(weights, self._features))
 
-    def tune(
-        self, rates: NDArray[np.float64], lm_weight: float | None, word_bonus: float | None
-    ) -> tuple[float, float]:
-        """The best values for those that are None. Among equals the smallest wins, so a useless model gets 0."""
-        weights = _WEIGHTS if lm_weight is None else [lm_weight]
-        bonuses = _BONUSES if word_bonus is None else [word_bonus]
-        grid = [(weight, bonus) for weight in weights for bonus in bonuses]
-        return min(grid, key=lambda point: round(wer(rates, self.choose(*point)), 9))
-
-
-def wer(rates: NDArray[np.float64], choice: NDArray[np.intp]) -> float:
-    return float(rates[np.arange(len(rates)), choice].sum())
+    def best(self, values: NDArray[np.float64]) -> Choice:
+        """Each utterance's highest. Among equals the first wins."""
+        highest = np.maximum.reduceat(values, self._starts).repeat(self.counts)
+        candidates = np.flatnonzero(~(values < highest))
+        return candidates[np.searchsorted(candidates, self._starts)]

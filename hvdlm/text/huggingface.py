@@ -1,8 +1,10 @@
 """Hugging Face's `tokenizer.json`."""
 
+import copy
 import json
 from collections import Counter
 from dataclasses import replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -50,6 +52,7 @@ class HuggingFace(Tokenizer):
     kind = "huggingface"
     by_word = False
     needs_own_end = True
+    _before = ""
 
     def __init__(self, data: bytes, ids: Ids | Specials, configured: Specials | None = None) -> None:
         self._model = deterministic_model(data)
@@ -62,12 +65,23 @@ class HuggingFace(Tokenizer):
 
     def _encode(self, text: str) -> list[int]:
         try:
-            return self._model.encode(text, add_special_tokens=False).ids
+            return self._model.encode(text and self._before + text, add_special_tokens=False).ids
         except Exception as error:  # such as an unknown word, where the file has no token for one
             raise UserError(f"the tokenizer cannot encode {text[:40]!r} ({error}); give it an unknown token") from error
 
     def _decode(self, ids: list[int]) -> str:
         return self._model.decode(ids, skip_special_tokens=False)
+
+    @cached_property
+    def ends_with_text(self) -> bool:  # type: ignore[override]
+        return self.ids.eos not in self._model.get_added_tokens_decoder()
+
+    def continuing(self) -> Tokenizer:
+        """In running text a space follows the full stop. Byte-level tokenizers do not add it by themselves."""
+        result = copy.copy(self)
+        if self.ends_with_text and " " not in self._decode(2 * self._encode("a")).strip():
+            result._before = " "
+        return result
 
     def _special_pieces(self) -> list[str]:
         added = self._model.get_added_tokens_decoder()

@@ -109,6 +109,15 @@ class Tokenizer(ABC):
         """Those that could be the end symbol."""
         return []
 
+    @property
+    def ends_with_text(self) -> bool:
+        """Whether the end symbol is an ordinary piece, such as a full stop."""
+        return False
+
+    def continuing(self) -> "Tokenizer":
+        """For a sentence that follows another's end symbol."""
+        return self
+
     def normalizing(self, normalizer: Normalizer) -> "Tokenizer":
         """The same vocabulary, for text that is normalised first."""
         result = copy.copy(self)

@@ -10,7 +10,8 @@ from hvdlm.model.transformer import Transformer
 from hvdlm.reporting.metrics import Record
 from hvdlm.reporting.progress import rates
 from hvdlm.runs.state import RunState
-from hvdlm.scoring.perplexity import measure
+from hvdlm.scoring.packed import token_log_probs
+from hvdlm.scoring.perplexity import add_up
 
 
 def evaluate(
@@ -21,7 +22,9 @@ def evaluate(
     model.eval()
     with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
         for corpus in corpora:
-            total = measure(model, corpus.tokenizer, corpus.blocks(comm.rank, comm.size), comm, batch_tokens)
+            ids, blocks = corpus.tokenizer.ids, corpus.blocks(comm.rank, comm.size)
+            scored = ((b, token_log_probs(model, b.tokens, b.lengths, ids.bos, batch_tokens)) for b in blocks)
+            total = add_up(scored, ids.unk, comm)
             results.append({"file": corpus.path, "ppl": total.ppl, "word_ppl": total.word_ppl})
     model.train()
     return results
@@ -44,6 +47,13 @@ def sub_epoch_record(state: RunState, epoch_split: int, comm: Communicator, dev:
         "world_size": comm.size,
         "backend": comm.backend,
     }
-    if dev:
-        record.update(dev_ppl=dev[0]["ppl"], dev_word_ppl=dev[0]["word_ppl"], dev=dev)
-    return record
+    return {**record, **_dev_fields(dev)}
+
+
+def start_record(dev: list[Record]) -> Record:
+    """Of the weights that a run is to fine-tune."""
+    return {"event": "start", "step": 0, **_dev_fields(dev)}
+
+
+def _dev_fields(dev: list[Record]) -> Record:
+    return {"dev_ppl": dev[0]["ppl"], "dev_word_ppl": dev[0]["word_ppl"], "dev": dev} if dev else {}

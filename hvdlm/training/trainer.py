@@ -23,6 +23,7 @@ from hvdlm.optim.schedule import learning_rate, newbob
 from hvdlm.reporting import summary
 from hvdlm.reporting.choice import make_reports
 from hvdlm.reporting.meter import Meter, peak_rate
+from hvdlm.reporting.metrics import Record
 from hvdlm.reporting.report import Report, StepDone
 from hvdlm.runs import transfer
 from hvdlm.runs.directory import RunDirectory
@@ -32,7 +33,7 @@ from hvdlm.sync.news import News, Request
 from hvdlm.training.arithmetic import agree_on_arithmetic
 from hvdlm.training.backprop import Backprop
 from hvdlm.training.balance import Balance
-from hvdlm.training.evaluate import evaluate, sub_epoch_record
+from hvdlm.training.evaluate import evaluate, start_record, sub_epoch_record
 from hvdlm.training.memory import require_room
 from hvdlm.training.packed import Packed
 from hvdlm.training.plan import Plan
@@ -95,6 +96,8 @@ class Trainer:
         with ExitStack() as stack:
             stack.callback(self._sync.close)
             self._begin(stack)
+            if self.config.init_from and self._corpora.dev and not self.state.step:
+                self._evaluate_start()
             if self._pauses_first and (ending := self._pause(News())):
                 return ending
             feed = stack.enter_context(closing(prefetch(self.feed())))
@@ -191,13 +194,24 @@ class Trainer:
         self._meter.restart()
         return ending
 
+    def _evaluate(self) -> list[Record]:
+        batch_tokens = self.config.train.micro_batch_tokens
+        return evaluate(self.model, self._corpora.dev, self._comm, self._arithmetic.dtype, batch_tokens)
+
+    def _evaluate_start(self) -> None:
+        record = start_record(self._evaluate())
+        self.state.start_ppl = record["dev_ppl"]
+        for report in self._reports:
+            report.start(record)
+        self._meter.restart()
+
     def _end_sub_epoch(self) -> None:
         config, state, comm = self.config, self.state, self._comm
         is_last = state.position.sub_epoch == self._order.sub_epochs
         with comm.together():
             if is_last:
                 self._verified.result()  # a run on a damaged corpus must not count as finished
-        dev = evaluate(self.model, self._corpora.dev, comm, self._arithmetic.dtype, config.train.micro_batch_tokens)
+        dev = self._evaluate()
         if not all(math.isfinite(result["ppl"]) for result in dev):
             raise self._diverged("the dev perplexity is not finite")
         record = sub_epoch_record(state, config.data.epoch_split, comm, dev)

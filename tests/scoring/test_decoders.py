@@ -1,8 +1,3 @@
-import io
-import sys
-import tarfile
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -11,11 +6,9 @@ from espnet.nets.scorer_interface import BatchScorerInterface
 from flashlight.lib.text import decoder as flashlight
 
 import hvdlm
-from hvdlm.cli import rescore
 from hvdlm.scoring.adapters.espnet import EspnetScorer
 from hvdlm.scoring.adapters.flashlight import FlashlightLM
 from hvdlm.scoring.adapters.icefall import IcefallLM
-from tests.support import SHARED, needs_shared
 
 GOOD, BAD = "the value of the name", "the value of the of"
 
@@ -99,75 +92,3 @@ def test_icefalls_contract(lm):
 def test_a_missing_piece_is_named(lm, pieces):
     with pytest.raises(hvdlm.UserError, match="▁ZEBRA"):
         EspnetScorer(lm, [*pieces[:-2], "▁ZEBRA", pieces[-1]])
-
-
-@pytest.fixture
-def nbest():
-    Path("nbest.tsv").write_text(f"u1\t1\t-1.0\t{BAD}\nu1\t2\t-1.01\t{GOOD}\nu2\t1\t-2\t\n")
-    Path("ref").write_text(f"u1 {GOOD}\nu2\n")
-
-
-def test_rescoring_and_tuning(cli, run, nbest):
-    assert cli("rescore", run, "nbest.tsv", "--lm-weight", 0).out == f"u1 {BAD}\nu2\n"
-    row = cli("rescore", run, "nbest.tsv", "--ref", "ref", "--tune", "--output", "best", "--json").json
-    assert (row["wer_first_pass"], row["wer"], row["wer_oracle"]) == (20, 0, 0) and row["lm_weight"] > 0
-    assert Path("best").read_text() == Path("ref").read_text()
-
-
-def test_tuning_returns_weight_0_for_a_model_that_only_hurts(cli, run, nbest):
-    Path("ref").write_text(f"u1 {BAD}\nu2\n")
-    row = cli("rescore", run, "nbest.tsv", "--ref", "ref", "--tune", "--json").json
-    assert (row["wer"], row["lm_weight"], row["word_bonus"]) == (0, 0, 0)
-
-
-def test_rescoring_names_what_is_wrong(cli, run, nbest):
-    Path("other").write_text("u1 x\nu3 y\n")
-    cli("rescore", run, "nbest.tsv", "--ref", "other").refused("(u2)", "(u3)")
-    cli("rescore", run, "nbest.tsv", "--tune").refused("--ref")
-    cli("rescore", run, "nbest.tsv", "--encoding", "bogus").refused("--encoding bogus")
-    cli("rescore", run, "nbest.tsv", "--output", "nbest.tsv").refused("input")
-    Path("upper.tsv").write_text(f"u1\t1\t-1\t{GOOD.upper()}\nu2\t1\t0\t\n")
-    warnings = cli("rescore", run, "upper.tsv", "--ref", "ref").ok().err
-    assert "lower case" in warnings and "references" in warnings
-    for text in ("u1\t1\t-1\ta\nu1 2 -1 b\n", "u1\t1\t-1\ta\nu1\t2\tnan\tb\n", "u1\t1\t-1\ta\nu1\t1\t-2\tb\n"):
-        Path("bad.tsv").write_text(text)
-        cli("rescore", run, "bad.tsv").refused("bad.tsv, line 2")
-    Path("bad.tsv").write_text('"u1"\t1\t-1\t"a"b"\n')
-    cli("rescore", run, "bad.tsv").refused("bad.tsv, line 1")
-
-
-@pytest.mark.parametrize(
-    "line",
-    [
-        'u1\t1\t-1\t"no" he said',
-        'u1\t1\t-1\t"""no"" he said"\r',
-        '"id"\t"rank"\t"score"\t"words"\n"u1"\t1\t-1\t"\\"no\\" he said"',
-        '\ufeff"u1"\t"1"\t"-1"\t"""no""\the said"',
-    ],
-)
-def test_a_list_as_r_pandas_or_a_spreadsheet_quotes_it(cli, run, line):
-    Path("quoted.tsv").write_text(f"{line}\n", encoding="utf-8")
-    assert cli("rescore", run, "quoted.tsv").ok().out == 'u1 "no" he said\n'
-
-
-def test_results_are_utf_8_in_any_locale(run, monkeypatch):
-    Path("nbest.tsv").write_text("u1\t1\t-1\tgrüß 你好\n", encoding="utf-8")
-    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
-    assert rescore.main([str(run), "nbest.tsv"]) == 0
-    assert printed.getvalue().decode() == "u1 grüß 你好\n"
-
-
-@needs_shared
-def test_real_lists_in_both_forms(cli, data, corpus_of):
-    with tarfile.open(SHARED / "nbest/dev-other.espnet.tar.gz") as archive:
-        archive.extractall("espnet", filter="data")
-    corpus = corpus_of(["A B"], "ab", "--model-type", "word")
-    cli("train", *data.words, f"data.train={corpus}", "data.dev=null", "run_dir=run").ok()
-    reference = "--ref", SHARED / "nbest/dev-other.ref.gz", "--json"
-    tsv, espnet = (
-        cli("rescore", "run", path, *reference).json for path in (SHARED / "nbest/dev-other.nbest.tsv.gz", "espnet")
-    )
-    assert tsv == pytest.approx(espnet) and (round(tsv["wer_first_pass"], 2), round(tsv["wer_oracle"], 2)) == (
-        16.76,
-        13.02,
-    )

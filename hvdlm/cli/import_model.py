@@ -1,0 +1,34 @@
+"""Make a checkpoint of a Hugging Face model: Llama, SmolLM2, Qwen2, Qwen3, or an export of ours.
+
+For a recogniser's text, `--normalize lower --eos .` makes every command read HELLO THERE as `hello there.`
+"""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+from hvdlm.cli.common import Parser, command, import_torch, print_rows
+from hvdlm.text.normalizing import Normalizer
+from hvdlm.text.tokenizer import Specials
+
+
+def parser() -> Parser:
+    result = Parser("hvdlm-import", __doc__, "hvdlm-import HuggingFaceTB/SmolLM2-135M smol --normalize lower --eos .")
+    result.add_argument("source", metavar="SOURCE", help="a name on the hub, or a folder")
+    result.add_argument("output", type=Path, metavar="OUT", help="a new directory")
+    result.add_normalize("stored with the tokenizer, for all later text")
+    result.add_argument("--bos", metavar="PIECE", help="the start symbol (default: that of a document)")
+    result.add_argument("--eos", metavar="PIECE", help="the end symbol (default: that of a document)")
+    result.add_json()
+    return result
+
+
+@command
+def main(argv: Sequence[str] | None) -> None:
+    args = parser().parse_intermixed_args(argv)
+    import_torch()
+    from hvdlm.interop.importing import import_hf
+
+    model, tokenizer = import_hf(args.source, args.output, Specials(args.bos, args.eos), args.normalize or Normalizer())
+    row = {"checkpoint": str(args.output), "parameters": model.parameter_count, "vocab_size": model.vocab_size}
+    symbols = {"bos": tokenizer.pieces[tokenizer.ids.bos], "eos": tokenizer.pieces[tokenizer.ids.eos]}
+    print_rows([{**row, "layers": model.config.layers, "dim": model.config.dim, **symbols}], args.json)

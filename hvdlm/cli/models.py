@@ -1,0 +1,84 @@
+"""Opening the models and tokenizers that a command line names. Heavy imports wait until they are needed."""
+
+import argparse
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from hvdlm.cli.common import import_torch
+from hvdlm.data.corpus import Corpus, is_hdf5
+from hvdlm.scoring.arpa import is_arpa, load_arpa
+from hvdlm.scoring.context import DOCUMENT, Documents
+from hvdlm.scoring.scorer import Scorer
+from hvdlm.text import loading
+from hvdlm.text.tokenizer import Specials, Tokenizer
+from hvdlm.text.unknowns import Misfits
+
+if TYPE_CHECKING:
+    import torch
+
+    from hvdlm.scoring.lm import LanguageModel
+
+log = logging.getLogger(__name__)
+
+
+def _start_torch() -> None:
+    """A command may tune its process, which `hvdlm.load` must leave alone."""
+    import_torch()
+    from hvdlm.cluster.hosts import keep_freed_memory
+
+    keep_freed_memory()
+
+
+def load_lm(args: argparse.Namespace) -> "LanguageModel":
+    """Of `Parser.add_model`."""
+    _start_torch()
+    from hvdlm.scoring.lm import load
+
+    return load(args.model, args.device, args.precision)
+
+
+def load_scorers(args: argparse.Namespace, names: Sequence[str], device: "torch.device | None" = None) -> list[Scorer]:
+    """Of `Parser.add_scored_model`. An ARPA model of pieces takes --tokenizer, or else that of a model beside it."""
+    scorers = {}
+    for name in (name for name in names if not is_arpa(name)):
+        _start_torch()
+        from hvdlm.scoring.lm import choose_device, load_scorer
+
+        scorers[name] = load_scorer(name, device or choose_device(args.device), args.precision)
+    beside = next((scorer.tokenizer for scorer in scorers.values()), None)
+    tokenizer = open_tokenizer(args.tokenizer) if args.tokenizer else beside
+    scorers.update({name: load_arpa(name, tokenizer) for name in names if name not in scorers})
+    for scorer in scorers.values():
+        if args.context and not scorer.reads_context:
+            log.warning("%s is an n-gram model, so it scores without --context", scorer.name)
+        elif args.context and not scorer.knows_context:
+            log.warning("%s was trained on single sentences, so --context will likely make it worse", scorer.name)
+    return [scorers[name] for name in names]
+
+
+def documents(args: argparse.Namespace) -> Documents:
+    return Documents(args.context, args.document or DOCUMENT)
+
+
+def holds_tokenizer(path: Path) -> bool:
+    """Whether it is a corpus, a run or a checkpoint of ours."""
+    return is_hdf5(path) or (path.is_dir() and not (path / "tokenizer.json").is_file())
+
+
+def open_tokenizer(path: Path, specials: Specials | None = None, codes: Path | None = None) -> Tokenizer:
+    if not holds_tokenizer(path):
+        return loading.from_file(path / "tokenizer.json" if path.is_dir() else path, specials or Specials(), codes)
+    if not path.is_dir():
+        return Corpus(path).tokenizer
+    from hvdlm.checkpoint import store  # its imports take as long as a small dump
+
+    return store.find(path).tokenizer()
+
+
+def warn_of_mismatch(tokenizer: Tokenizer, name: str, texts: Sequence[str]) -> None:
+    misfits = Misfits(tokenizer)
+    misfits.add(tokenizer.encode_all(texts))
+    misfits.add_sample(texts)
+    misfits.warn(name)

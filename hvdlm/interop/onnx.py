@@ -1,0 +1,71 @@
+"""An ONNX graph for sherpa-onnx's offline rescoring."""
+
+import logging
+import warnings
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hvdlm import files
+from hvdlm.errors import UserError, require
+from hvdlm.model.transformer import Transformer
+from hvdlm.scoring.adapters.mapping import model_ids
+from hvdlm.text.tokenizer import Tokenizer
+
+_LARGEST = 1.9e9  # bytes of weights in one protobuf file
+
+
+class _Rescoring(nn.Module):
+    """From padded sentences [N, L] in the recogniser's ids, and their lengths [N], to minus their log probabilities."""
+
+    def __init__(self, model: Transformer, tokenizer: Tokenizer, ours: Sequence[int]) -> None:
+        super().__init__()
+        self.model = model
+        self.ids = tokenizer.ids
+        self.ours = nn.Buffer(torch.tensor(ours))
+
+    def forward(self, x: Tensor, x_lens: Tensor) -> Tensor:
+        model, ends = self.model, x_lens[:, None]
+        inputs = F.pad(self.ours[x], (1, 0), value=self.ids.bos)
+        count, length = inputs.shape
+        positions = torch.arange(length).expand(count, length)
+        targets = torch.where(positions == ends, self.ids.eos, F.pad(inputs, (0, 1))[:, 1:])
+
+        def attention(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
+            shared = q.shape[1] // k.shape[1]
+            heads = q, k.repeat_interleave(shared, dim=1), v.repeat_interleave(shared, dim=1)
+            q, k, v = (part.unflatten(0, (count, length)).transpose(1, 2) for part in heads)
+            attended = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+            return attended.transpose(1, 2).flatten(2).flatten(0, 1)
+
+        hidden = model(inputs.flatten(), positions.flatten(), attention)
+        log_probs = F.linear(hidden, model.output_weight, model.output_bias).log_softmax(-1)
+        chosen = log_probs.gather(1, targets.reshape(-1, 1)).view(count, length)
+        return -torch.where(positions <= ends, chosen, 0).sum(1)
+
+
+def export_onnx(model: Transformer, tokenizer: Tokenizer, pieces: Sequence[str], output: Path) -> None:
+    """`pieces` names the recogniser's ids."""
+    require("onnxscript", "onnx")
+    if 4 * model.parameter_count > _LARGEST:
+        raise UserError("sherpa-onnx reads one ONNX file, which holds 2 GB at most; export a smaller model")
+    # The blank pads, and is never part of a hypothesis.
+    ours = [tokenizer.ids.eos if i is None else i for i in model_ids(tokenizer, pieces)]
+    files.prepare_output(output)
+    count, length = torch.export.Dim("N"), torch.export.Dim("L")
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(), files.atomic(output) as temporary:
+        warnings.simplefilter("ignore")
+        torch.onnx.export(
+            _Rescoring(model, tokenizer, ours).eval(),
+            (torch.zeros(3, 5, dtype=torch.int64), torch.tensor([5, 2, 0])),
+            temporary,
+            input_names=["x", "x_lens"],
+            output_names=["nll"],
+            dynamic_shapes=({0: count, 1: length}, {0: count}),
+            external_data=False,
+            verbose=False,
+        )

@@ -1,0 +1,123 @@
+"""A model's shape as transformers' `config.json`, and back."""
+
+from typing import Any
+
+from hvdlm.config import ModelConfig
+from hvdlm.errors import UserError
+from hvdlm.overrides import Settings
+
+FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+#: Marks our own exports of models that have only seen single sentences.
+_SENTENCES_ONLY = "trained_on_single_sentences"
+
+_NEEDED = {"norm": "rms", "position": "rotary", "activation": "swiglu", "bias": False}
+_SAME = {
+    "layers": "num_hidden_layers",
+    "dim": "hidden_size",
+    "heads": "num_attention_heads",
+    "ffn_dim": "intermediate_size",
+    "max_len": "max_position_embeddings",
+}
+_LLAMA3 = {
+    "factor": "factor",
+    "low_freq_factor": "low_freq_factor",
+    "high_freq_factor": "high_freq_factor",
+    "original_max_len": "original_max_position_embeddings",
+}
+#: Settings that would change the arithmetic, with the values that do not.
+_HARMLESS = {
+    "hidden_act": ["silu", "swish"],
+    "use_sliding_window": [False],
+    "partial_rotary_factor": [1],
+    "rope_interleaved": [False],
+    "quantization_config": [],
+    "auto_map": [],
+}
+
+
+def to_theirs(config: ModelConfig) -> dict[str, Any]:
+    family = _family(config)
+    scaling = config.rope_scaling
+    llama3 = {theirs: getattr(scaling, ours) for ours, theirs in _LLAMA3.items()} if scaling else {}
+    return {
+        "architectures": [f"{FAMILIES[family]}ForCausalLM"],
+        "model_type": family,
+        **{theirs: getattr(config, ours) for ours, theirs in _SAME.items()},
+        "num_key_value_heads": config.key_heads,
+        "head_dim": config.head_width,
+        "hidden_act": "silu",
+        "rms_norm_eps": config.norm_eps,
+        "rope_theta": config.rope_theta,
+        **({"rope_scaling": {"rope_type": "llama3", **llama3}} if llama3 else {}),
+        "attention_bias": config.attention_bias == "all",
+        "mlp_bias": config.ffn_bias,
+        "tie_word_embeddings": config.tie_embeddings,
+        "torch_dtype": "float32",
+        _SENTENCES_ONLY: not config.pretrained,
+    }
+
+
+def _family(config: ModelConfig) -> str:
+    family = "qwen3" if config.qk_norm else "qwen2" if config.attention_bias == "qkv" else "llama"
+    needed: dict[str, Any] = {**_NEEDED, "embed_dim": config.embed_dim and config.dim}
+    if family != "llama":
+        needed["ffn_bias"] = False
+    if family == "qwen3" and config.attention_bias == "qkv":
+        needed["attention_bias"] = "none"
+    for name, value in needed.items():
+        if getattr(config, name) != value:
+            raise UserError(
+                f"no stock transformers class has model.{name}={getattr(config, name)}; use this model through "
+                "hvdlm.load, or train one that leaves that key at its default"
+            )
+    if family == "llama" and config.dim % config.heads:
+        raise UserError("transformers' Llama needs model.heads to divide model.dim; use this model through hvdlm.load")
+    return family
+
+
+def from_theirs(theirs: dict[str, Any], name: str) -> Settings:
+    """Refuses whatever we would compute otherwise than transformers does."""
+    family = _check(theirs, name)
+    rope = {**(theirs.get("rope_parameters") or {}), **(theirs.get("rope_scaling") or {})}
+    rope_type = rope.get("rope_type") or rope.get("type") or "default"
+    if rope_type not in ("default", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
+        raise _unsupported(name, f"the rope settings {rope}")
+    try:
+        shape = {ours: theirs[key] for ours, key in _SAME.items()}
+        if rope_type == "llama3":
+            shape["rope_scaling"] = {ours: rope[key] for ours, key in _LLAMA3.items()}
+    except KeyError as error:
+        raise UserError(f"the config.json of {name} lacks {error}; save the model again with transformers") from error
+    shape.update(
+        kv_heads=theirs.get("num_key_value_heads"),
+        head_dim=theirs.get("head_dim", 128 if family == "qwen3" else None),
+        norm_eps=theirs.get("rms_norm_eps", 1e-6),
+        rope_theta=rope.get("rope_theta") or theirs.get("rope_theta", 10_000.0),
+        qk_norm=family == "qwen3",
+        attention_bias="qkv" if family == "qwen2" else "all" if theirs.get("attention_bias") else "none",
+        ffn_bias=family == "llama" and bool(theirs.get("mlp_bias")),
+        tie_embeddings=theirs.get("tie_word_embeddings", False),
+        pretrained=not theirs.get(_SENTENCES_ONLY),
+    )
+    return {f"model.{key}": value for key, value in shape.items()}
+
+
+def _check(theirs: dict[str, Any], name: str) -> str:
+    family = str(theirs.get("model_type"))
+    if family not in FAMILIES:
+        raise _unsupported(name, f"the architecture {family}")
+    for architecture in theirs.get("architectures") or []:
+        if architecture != f"{FAMILIES[family]}ForCausalLM":
+            raise _unsupported(name, f"the class {architecture}")
+    for key, harmless in _HARMLESS.items():
+        if theirs.get(key) not in [None, *harmless]:
+            raise _unsupported(name, "remote code (auto_map)" if key == "auto_map" else f"{key}={theirs[key]}")
+    if kinds := set(theirs.get("layer_types") or []) - {"full_attention"}:
+        raise _unsupported(name, f"layer_types with {min(kinds)}")
+    return family
+
+
+def _unsupported(name: str, what: str) -> UserError:
+    return UserError(
+        f"{name} has {what}, which hvdlm does not run; choose a plain Llama, SmolLM2, Qwen2 or Qwen3 language model"
+    )

@@ -1,0 +1,121 @@
+import json
+from pathlib import Path
+
+import pytest
+import tokenizers
+import torch
+import transformers
+
+import hvdlm
+from tests.model.reference import by_steps
+from tests.support import records, shell
+
+LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
+FAMILIES = {
+    "smol": ("Llama", {"tie_word_embeddings": True, "rms_norm_eps": 1e-3}),
+    "llama3": ("Llama", {"rope_parameters": {**LLAMA3, "original_max_position_embeddings": 64}}),
+    "biases": ("Llama", {"attention_bias": True, "mlp_bias": True}),
+    "qwen2": ("Qwen2", {}),
+    "qwen3": ("Qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
+}
+LINES = ["The value of a name", "Größe und Maß", "大小", ""]
+
+
+@pytest.fixture
+def published(data):
+    def make(name):
+        family, settings = FAMILIES[name]
+        shape = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "vocab_size": 320}
+        heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 131_072}
+        config = getattr(transformers, f"{family}Config")(**shape, **heads, **settings, bos_token_id=0, eos_token_id=1)
+        torch.manual_seed(0)
+        model = transformers.AutoModelForCausalLM.from_config(config)
+        for weight in model.parameters():
+            weight.data.normal_(1 if weight.dim() == 1 else 0, 0.2)
+        model.bfloat16().save_pretrained("hf", max_shard_size="30KB")
+        tokenizer = tokenizers.ByteLevelBPETokenizer()
+        tokenizer.train(
+            [str(data.train_text)], 300, show_progress=False, special_tokens=["<|endoftext|>", "<|im_end|>"]
+        )
+        tokenizer.save("hf/tokenizer.json")
+        return transformers.AutoModelForCausalLM.from_pretrained("hf", dtype=torch.float32), tokenizer
+
+    return make
+
+
+def score_of(model, ids, last=None):
+    ids = torch.tensor(ids)
+    scores = model(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])
+    return scores[-(last or len(scores)) :].sum().item()
+
+
+@pytest.mark.parametrize("name", FAMILIES)
+def test_each_family_scores_as_in_transformers_and_goes_back(cli, published, name):
+    model, tokenizer = published(name)
+    assert cli("import_model", "hf", "ours", "--json").json["parameters"] == model.num_parameters()
+    expected = [score_of(model, [0, *tokenizer.encode(line).ids, 0]) for line in LINES]
+    lm = hvdlm.load("ours")
+    assert lm.score(LINES) == pytest.approx(expected, abs=1e-3)
+    assert by_steps(lm, LINES[1]) == pytest.approx(expected[1], abs=1e-3)
+    cli("export", "ours", "back").ok()
+    back = transformers.AutoModelForCausalLM.from_pretrained("back")
+    assert type(back) is type(model)
+    assert score_of(back, [0, *tokenizer.encode(LINES[0]).ids, 0]) == pytest.approx(expected[0], abs=1e-4)
+
+
+def test_speech_text_is_read_as_written_text_alone_and_in_context(cli, published):
+    model, tokenizer = published("smol")
+    cli("import_model", "hf", "ours", "--normalize", "lower", "--eos", ".").ok()
+    Path("text").write_text("THE NAME\nA VALUE\n")
+    result = cli("score", "ours", "text", "--context", 1, "--json")
+    first, second = tokenizer.encode("the name.").ids, tokenizer.encode(" a value.").ids
+    expected = [score_of(model, [0, *first]), score_of(model, [0, *first, *second], len(second))]
+    assert [row["log_prob"] for row in result.json] == pytest.approx(expected, abs=1e-3) and not result.err
+    cli("export", "ours", "back").ok()
+    assert transformers.AutoTokenizer.from_pretrained("back")("THE NAME.").input_ids == [0, *first]
+
+
+def test_our_own_export_comes_back(cli, run, data):
+    cli("export", run, "hf").ok()
+    cli("import_model", "hf", "ours").ok()
+    assert hvdlm.load("ours").score(data.lines) == pytest.approx(hvdlm.load(run).score(data.lines), abs=1e-3)
+    assert "single sentences" in cli("ppl", "ours", data.dev_text, "--context", 1).ok().err
+
+
+def test_what_would_be_computed_otherwise_is_refused_by_name(cli, published):
+    published("qwen2")
+    config = json.loads(Path("hf/config.json").read_text())
+    for change, hint in [
+        ({"model_type": "gpt2"}, "gpt2"),
+        ({"auto_map": {"AutoModel": "x.Y"}}, "remote code"),
+        ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
+        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"hidden_act": "gelu"}, "gelu"),
+        ({"intermediate_size": 41}, "gate_proj"),
+        ({"num_hidden_layers": 1}, "model.layers.1"),
+    ]:
+        Path("hf/config.json").write_text(json.dumps({**config, **change}))
+        cli("import_model", "hf", "ours").refused(hint)
+    Path("hf/config.json").write_text(json.dumps(config))
+    Path("hf/model.safetensors.index.json").rename("hf/pytorch_model.bin")
+    cli("import_model", "hf", "ours").refused("pickled")
+    assert not Path("ours").exists()
+
+
+def test_no_network_gets_a_message(monkeypatch, tmp_path):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
+    shell("hvdlm-import", "someone/model", "ours").refused("someone/model", "network")
+
+
+def test_fine_tuning_measures_its_start_and_says_if_it_did_harm(cli, published, data):
+    published("qwen2")
+    cli("import_model", "hf", "ours").ok()
+    cli("dump", data.dev_text, "text.h5", "--tokenizer", "ours").ok()
+    words = "init_from=ours", "data.train=text.h5", "data.dev=text.h5", "train.batch_tokens=256"
+    first = cli("train", *words, "run_dir=good", "train.stop_after_steps=2").ok()
+    assert "adamw at a rate of 0.0004" in first.err and "never beat" not in cli("train", "run_dir=good").ok().err
+    (start,), (end,) = records("good", "start"), records("good")
+    assert start["step"] == 0 and end["dev_ppl"] < start["dev_ppl"]
+    assert start["dev_word_ppl"] == pytest.approx(cli("ppl", "ours", "text.h5", "--json").json["word_ppl"])
+    assert "never beat its start" in cli("train", *words, "run_dir=bad", "optim.lr=2").ok().err
