@@ -9,6 +9,18 @@ VERSION = "0.28.1"
 #: Horovod, Gloo and Flatbuffers use these without including them, which works less with each GCC from 13 on.
 _FORGOTTEN_HEADERS = ("cstdint", "stdexcept", "string")
 _PROCESS_SET = "  assert(global_context.IsEnabled());\n"
+_MEETING = "#if HAVE_GLOO\n#if HAVE_MPI\n  if (global_mpi_context.IsEnabled()) {\n    // Initialize gloo context if"
+_MET = "    state.process_set_table.Initialize(global_gloo_context);\n  }\n"
+_MEET_AGAIN = """\
+  break;
+  } catch (const std::exception& error) {
+    bool removed = std::string(error.what()).find("removed from elastic job") != std::string::npos;
+    if (removed || attempt == 5 || !GetBoolEnvOrDefault(HOROVOD_ELASTIC, false)) throw;
+    LOG(WARNING) << "The ranks could not meet, and try again: " << error.what();
+    state.process_set_table.Finalize(global_gloo_context, SHUT_DOWN_ERROR);
+    global_gloo_context.Finalize();
+  }
+"""
 
 
 @dataclass(frozen=True)
@@ -105,6 +117,13 @@ def _for_outliving_a_rank() -> list[Edit]:
             "else" + not_fixed,
             "else if (!fixed_values_.count(variable))" + not_fixed,
         ),
+        # Else a rank that dies while the others regroup makes them abort.
+        Edit(
+            "horovod/common/operations.cc",
+            _MEETING,
+            _MEETING.replace("\n", "\n  for (int attempt = 1;; ++attempt) try {\n", 1),
+        ),
+        Edit("horovod/common/operations.cc", _MET, _MET + _MEET_AGAIN),
         # Else collectives that the failure cut short still count after a second init().
         Edit(
             "horovod/common/controller.cc",

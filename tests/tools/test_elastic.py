@@ -1,3 +1,4 @@
+import time
 from pathlib import Path
 
 import pytest
@@ -31,3 +32,18 @@ def test_a_job_loses_rank_0_with_its_disk_gains_a_host_and_finishes(data, launch
         assert on_one_host[-1]["dev_ppl"] == pytest.approx(
             records("alone")[-1]["dev_ppl"], 0.001 if reduce_type == "grad" else 0.2
         )
+
+
+def test_a_horovod_job_outlives_a_rank_that_dies_while_it_regroups(data):
+    words = [*data.words, "train.epochs=10", "log.every_steps=1", "sync.timeout_seconds=10"]
+    with elastic_job("horovod", Path("job").absolute(), words) as job:
+        job.wait_until_training()
+        job.harm("unlist", "n3")
+        job.wait_until_training()
+        job.join("n3")
+        job.wait_for(lambda: job.news().count("the hosts change") == 2, "the regrouping")
+        time.sleep(1.5)  # the two wait for the newcomer, which takes longer to start
+        job.harm("kill", "n1")
+        job.wait_until_training()
+        assert not any(job.statuses()), job.news()
+        assert [record["sentences"] for record in job.records("sub_epoch", "n2")] == [300] * 10

@@ -1,41 +1,113 @@
 """For flashlight-text's decoders, and torchaudio's CTC decoder on top of them."""
 
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cache as remembering
+from typing import Any
 
 from flashlight.lib.text.decoder import LM, LMState
 
+from hvdlm.errors import UserError
 from hvdlm.scoring.adapters.mapping import PieceMap
 from hvdlm.scoring.adapters.prefixes import Prefix, PrefixCache
 from hvdlm.scoring.lm import LanguageModel
+
+_END = -1
+#: A decoder asks for one word after many histories in a row, so a miss computes it for so many recent ones.
+_COMPANIONS = 16
+#: After so many words at the start, a trie is being built, and the rest are scored in bulk.
+_MANY_FIRST_WORDS = 200
+_BULK = 20_000
+
+
+@dataclass(eq=False)
+class _History:
+    prefix: Prefix
+    last: int = _END
+    #: The answers so far, by the decoder's index. It asks again in each frame.
+    answers: dict[int, tuple[LMState, float]] = field(default_factory=dict)
 
 
 class FlashlightLM(LM):
     """`vocabulary` names the decoder's indices: its pieces, or with `words=True` the words of its lexicon.
 
+    Give the decoder's own `Dictionary`, and the order cannot be wrong.
     Keep a reference to this object while the decoder lives: the decoder does not.
     """
 
-    def __init__(self, lm: LanguageModel, vocabulary: Sequence[str], *, words: bool = False, cache: int = 2000) -> None:
+    def __init__(
+        self, lm: LanguageModel, vocabulary: Sequence[str] | Any, *, words: bool = False, cache: int = 2000
+    ) -> None:
         super().__init__()
-        self._end, self._next = lm.eos_id, PrefixCache(lm, cache)
+        self._lm = lm
+        self._names = _in_order(vocabulary)
+        self._next = PrefixCache(lm, cache)
+        self._spelling: Callable[[int], Prefix]
         if words:
-            self._spellings = [tuple(lm.encode(word)) for word in vocabulary]
+            self._spelling = remembering(lambda index: tuple(lm.encode(self._names[index])))
         else:
-            self._spellings = [() if i is None else (i,) for i in PieceMap(lm, vocabulary).ids]
-        self._prefixes: dict[LMState, Prefix] = {}
+            self._spelling = [() if i is None else (i,) for i in PieceMap(lm, self._names).ids].__getitem__
+        self._first_words: list[float] = []
+        self._by_words = words
+        self.start(False)
 
     def start(self, start_with_nothing: bool) -> LMState:
         state = LMState()
-        self._prefixes = {state: ()}
+        self._start = _History(())
+        self._histories = {state: self._start}
+        self._recent: dict[_History, None] = {}
+        self._ending_with: dict[int, deque[_History]] = defaultdict(lambda: deque(maxlen=_COMPANIONS))
+        #: The parent and index of each state that has not been extended yet. Most never are.
+        self._origins: dict[LMState, tuple[_History, int]] = {}
         return state
 
-    def score(self, state: LMState, index: int) -> tuple[LMState, float]:
-        return self._extend(state, index, self._spellings[index])
-
     def finish(self, state: LMState) -> tuple[LMState, float]:
-        return self._extend(state, -1, (self._end,))
+        return self.score(state, _END)
 
-    def _extend(self, state: LMState, index: int, ids: Prefix) -> tuple[LMState, float]:
-        prefix, child = self._prefixes[state], state.child(index)
-        self._prefixes[child] = prefix + ids
-        return child, sum(float(self._next([prefix + ids[:k]])[0, token]) for k, token in enumerate(ids))
+    def score(self, state: LMState, index: int) -> tuple[LMState, float]:
+        history = self._histories.get(state) or self._history_of(state)
+        if index not in history.answers:
+            child = state.child(index)
+            self._origins[child] = history, index
+            history.answers[index] = child, self._log_prob(history, index)
+        return history.answers[index]
+
+    def _ids(self, index: int) -> Prefix:
+        return (self._lm.eos_id,) if index == _END else self._spelling(index)
+
+    def _history_of(self, state: LMState) -> _History:
+        parent, index = self._origins.pop(state)
+        self._histories[state] = history = _History(parent.prefix + self._ids(index), index)
+        return history
+
+    def _log_prob(self, history: _History, index: int) -> float:
+        if history is self._start and self._by_words and index != _END:
+            if not self._first_words and len(history.answers) >= _MANY_FIRST_WORDS:
+                self._first_words = self._score_all_words()
+            if self._first_words:
+                return self._first_words[index]
+        ids = self._ids(index)
+        needed = [history.prefix + ids[:k] for k in range(len(ids))]
+        self._recent.pop(history, None)
+        self._recent[history] = None
+        if len(self._recent) > _COMPANIONS:
+            del self._recent[next(iter(self._recent))]
+        if not all(prefix in self._next for prefix in needed):
+            companions = [other.prefix for other in self._recent if other.last == history.last]
+            self._next.prepare(needed + [prefix + ids[:-1] for prefix in companions if prefix in self._next])
+        return sum(self._next.after(prefix)[token].item() for prefix, token in zip(needed, ids, strict=True))
+
+    def _score_all_words(self) -> list[float]:
+        parts = (self._names[first : first + _BULK] for first in range(0, len(self._names), _BULK))
+        return [sum(scores[:-1]) for part in parts for scores in self._lm.score_tokens(part)]
+
+
+def _in_order(vocabulary: Sequence[str] | Any) -> list[str]:
+    if hasattr(vocabulary, "get_entry"):
+        return [vocabulary.get_entry(index) for index in range(vocabulary.index_size())]
+    if isinstance(vocabulary, dict) and all(isinstance(index, int) for index in vocabulary.values()):
+        return sorted(vocabulary, key=vocabulary.__getitem__)
+    if isinstance(vocabulary, dict | set):
+        raise UserError("a lexicon is not in the order of the decoder's indices; give create_word_dict(lexicon)")
+    return list(vocabulary)
