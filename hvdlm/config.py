@@ -1,10 +1,22 @@
 """Every setting of a run, with its type, default and meaning."""
 
+import math
 from collections.abc import Iterator
 from contextlib import suppress
+from fractions import Fraction
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PlainSerializer,
+    TypeAdapter,
+    ValidationError,
+    model_validator,
+)
 
 from hvdlm.errors import UserError
 
@@ -36,6 +48,10 @@ def _switch(value: Any) -> Any:
 
 def _whole(value: Any) -> Any:
     return int(value) if isinstance(value, str) and value.isdecimal() else value
+
+
+def _int_if_whole(value: float) -> int | float:
+    return int(value) if value == int(value) else value
 
 
 PathName = Annotated[str, Field(min_length=1)]
@@ -117,10 +133,12 @@ class ModelConfig(Section):
 
 
 class TrainConfig(Section):
-    epochs: int = Field(default=1, ge=1, description="Passes over the corpus.")
+    epochs: Annotated[float, AfterValidator(_int_if_whole), PlainSerializer(_int_if_whole)] = Field(
+        default=1, gt=0, le=1e9, description="Passes over the corpus. 0.25 is the first quarter of one."
+    )
     batch_tokens: int = Field(default=2048, ge=1, description="Tokens in one step, over ALL ranks.")
-    micro_batch_tokens: int | None = Field(
-        default=None, ge=1, description="Cap for one forward pass; the rest is accumulated."
+    micro_batch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] | None = Field(
+        default=None, description="Cap for one forward pass; the rest is accumulated. auto: the largest that fits."
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
         default="auto",
@@ -138,6 +156,10 @@ class TrainConfig(Section):
         default=None, gt=0, description="Save and leave in time. SLURM_JOB_END_TIME does the same; the earlier counts."
     )
     max_skipped_steps: int = Field(default=20, ge=1, description="Give up after so many non-finite steps in a row.")
+
+    @property
+    def pass_cap(self) -> int | None:
+        return None if self.micro_batch_tokens == "auto" else self.micro_batch_tokens
 
 
 class OptimConfig(Section):
@@ -162,10 +184,11 @@ class OptimConfig(Section):
         default=None, ge=0, lt=1, description="Of muon and sgd. null: 0.9 for muon, 0 for sgd."
     )
     clip: float | None = Field(default=1.0, ge=0, description="Largest gradient norm; null or 0 for no clipping.")
-    schedule: Literal["linear", "cosine", "constant", "newbob"] = Field(
-        default="linear", description="The decay after the warm-up."
+    schedule: Literal["linear", "cosine", "constant", "newbob", "wsd"] = Field(
+        default="linear", description="The decay after the warm-up. A wsd run can be lengthened."
     )
     warmup: float = Field(default=0.03, ge=0, lt=1, description="Share of the run over which the rate rises.")
+    cooldown: float = Field(default=0.2, gt=0, lt=1, description="For wsd: share of the run over which the rate falls.")
     newbob_factor: float = Field(default=0.8, gt=0, le=1, description="Multiplies the rate after a plateau.")
     newbob_threshold: float = Field(
         default=0.005, ge=0, lt=1, description="A plateau is a smaller relative gain in dev perplexity than this."
@@ -253,6 +276,11 @@ class Config(Section):
         unset = {key: value for key, value in usual.items() if getattr(self.optim, key) is None}
         object.__setattr__(self, "optim", self.optim.model_copy(update=unset))
         return self
+
+    @property
+    def sub_epochs(self) -> int:
+        """Of the whole run. The last may be cut short."""
+        return math.ceil(Fraction(str(self.train.epochs)) * self.data.epoch_split)
 
     def check(self) -> None:
         """Refuse settings that are valid alone but not together."""

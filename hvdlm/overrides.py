@@ -6,6 +6,7 @@ Settings travel as flat dictionaries by dotted key, so that layering them is `{*
 import difflib
 import json
 import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
@@ -157,7 +158,9 @@ def build(settings: Mapping[str, Any]) -> Config:
         return Config.model_validate(tree)
     except ValidationError as error:
         first = error.errors()[0]
-        key = ".".join(str(part) for part in first["loc"] if "[" not in str(part))  # without a union's branch
+        key = ".".join(
+            str(part) for part in first["loc"] if not re.search(r"\[|constrained", str(part))
+        )  # without a union's branch
         problem = first["msg"].replace("Input should", "it should").partition(", unable to")[0]
         if key.startswith("data.") and first["type"] in ("extra_forbidden", "missing", "model_type"):
             problem = "an entry should be a path or {path: ..., weight: ...}"

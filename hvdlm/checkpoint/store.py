@@ -139,6 +139,8 @@ def _holds(path: Path, contents: Contents) -> bool:
 
 def prune(run_dir: Path, keep_last: int, keep_best: int) -> None:
     paths = listed(run_dir)
-    for path in set(paths[keep_last:]) - set(_by_perplexity(paths)[:keep_best]):
+    latest = glimpse(run_dir)
+    stable = path_for(run_dir, (latest and latest.run_summary.get("stable_step")) or 0)
+    for path in set(paths[keep_last:]) - {stable, *_by_perplexity(paths)[:keep_best]}:
         # Renamed first, so that a kill midway leaves nothing that looks like a checkpoint.
         files.remove(path.rename(files.partial_name(path)))

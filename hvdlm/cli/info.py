@@ -1,8 +1,9 @@
-"""Describe .h5 corpora, checkpoints, runs or configs, and plot the curves of runs.
+"""Describe .h5 corpora, checkpoints, runs or configs. Plan a run, or compare several.
 
 A config may be followed by key=value words, as for training.
 """
 
+import logging
 import os
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,13 +12,16 @@ from typing import Any
 from hvdlm import overrides
 from hvdlm.checkpoint import store
 from hvdlm.checkpoint.format import RECORDS, TOKENIZER, Checkpoint
-from hvdlm.cli.common import Parser, command, number, print_rows
+from hvdlm.cli.common import Parser, command, import_torch, number, print_rows
 from hvdlm.config import Config
 from hvdlm.data.corpus import Corpus, is_hdf5
 from hvdlm.data.overlap import shared_sentences
 from hvdlm.errors import UserError
 from hvdlm.overrides import Settings
 from hvdlm.reporting import metrics
+from hvdlm.reporting.comparison import Comparison
+
+log = logging.getLogger(__name__)
 
 Row = dict[str, Any]
 
@@ -29,6 +33,8 @@ def parser() -> Parser:
         "--overlap", type=Path, metavar="TRAIN.h5", help="count the sentences that this corpus holds too"
     )
     result.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the runs' curves")
+    result.add_argument("--plan", action="store_true", help="time a few steps of a config, and foretell its run")
+    result.add_argument("--ranks", type=number(int, 1), metavar="N", help="plan for so many devices like this one")
     result.add_argument("--vocab-size", type=number(int, 1), metavar="N", help="for a config whose corpus is not here")
     result.add_json()
     return result
@@ -40,6 +46,9 @@ def main(argv: Sequence[str] | None) -> None:
     words = [word for word in args.paths if "=" in word and not os.path.exists(word)]
     paths = [Path(word) for word in args.paths if word not in words]
     settings = overrides.from_words(words)
+    if args.plan or args.ranks:
+        print_rows([_plan(paths, settings, args.ranks or 1)], args.json)
+        return
     rows = [{"path": str(path), **_describe(path, settings, args.vocab_size)} for path in paths]
     if words and not paths:
         rows = [_config(settings, "the command line", args.vocab_size)]
@@ -52,9 +61,31 @@ def main(argv: Sequence[str] | None) -> None:
         from hvdlm.reporting.plot import plot
 
         plot(paths, args.plot)
+    if len(rows) > 1 and all(row["kind"] == "run" for row in rows):
+        _print_comparison(Comparison(paths), rows, args.json)
+        return
     for index, row in enumerate(rows):
         print(end="\n" if index and not args.json else "")
         print_rows([row], args.json)
+
+
+def _plan(paths: list[Path], settings: Settings, ranks: int) -> Row:
+    if len(paths) > 1 or any(path.is_dir() or is_hdf5(path) for path in paths):
+        raise UserError("--plan takes one config, and key=value words; for a run, give its config.yaml")
+    given = {**(overrides.from_file(paths[0]) if paths else {}), **settings}
+    import_torch()
+    from hvdlm.training.forecast import forecast
+
+    return forecast(given, ranks)
+
+
+def _print_comparison(comparison: Comparison, rows: list[Row], as_json: bool) -> None:
+    if comparison.by_word:
+        log.info("The runs have different tokenizers, so they are compared by word")
+    if any(map(comparison.dev_mark, comparison.runs)):
+        log.warning("the runs have different dev sets, so only those with the same letter compare")
+    own = rows if as_json else [{key: row[key] for key in ("path", "parameters", "finished")} for row in rows]
+    print_rows([{**first, **rest} for first, rest in zip(own, comparison.rows(), strict=True)], as_json)
 
 
 def _describe(path: Path, settings: Settings, vocab_size: int | None) -> Row:
@@ -113,7 +144,7 @@ def _run(path: Path, vocab_size: int | None) -> Row:
         model = _model(config, vocab_size or _vocab_size(config, path))
         return {"kind": "run", **model, "finished": False, "step": step}
     config, done, best = newest.config, len(newest.run["records"]), store.find(path)
-    planned = config.train.epochs * config.data.epoch_split
+    planned = config.sub_epochs
     row = {"kind": "run", **_model(config, newest.vocab_size), "finished": done >= planned, "step": newest.step}
     row.update(sub_epochs_done=done, sub_epochs=planned, tokenizer=str(newest.tokenizer()))
     return {**row, "newest_checkpoint": str(newest.path), "best_checkpoint": str(best.path), "dev_ppl": best.dev_ppl}

@@ -61,6 +61,12 @@ class Cluster:
         names = [(member.host, member.machine) for member in self.members]
         return names.index(names[self.comm.rank]) == self.comm.rank
 
+    @property
+    def ranks_on_device(self) -> int:
+        """Those that share this rank's memory, itself included."""
+        places = [(member.host, member.machine, member.device) for member in self.members]
+        return places.count(places[self.comm.rank])
+
     def introduce(self) -> None:
         if self.comm.size == 1:
             log.info("One process on %s, with %d threads", self.members[0].device, self.threads[0])

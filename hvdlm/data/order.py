@@ -48,14 +48,15 @@ class Step:
 
 class Order:
     def __init__(
-        self, corpora: Sequence[Corpus], weights: Sequence[float], seed: int, epochs: int, split: int, max_len: int
+        self, corpora: Sequence[Corpus], weights: Sequence[float], seed: int, epochs: float, split: int, max_len: int
     ) -> None:
         self.corpora, self.seed, self.split, self.max_len = corpora, seed, split, max_len
-        self.sub_epochs = epochs * split
+        self.sub_epochs = math.ceil(Fraction(str(epochs)) * split)
         # A fraction, since floats make ceil(0.07 * 100) eight.
         self.slots = [math.ceil(Fraction(str(w)) * len(corpus)) for corpus, w in zip(corpora, weights, strict=True)]
         self._bounds = np.cumsum([0, *self.slots])
         self.size = sum(self.slots)
+        self._budget = math.ceil(Fraction(str(epochs)) * self.size)
         if split > self.size:
             raise UserError(f"data.epoch_split={split} exceeds the epoch's {self.size} sentences; lower it")
 
@@ -70,7 +71,7 @@ class Order:
 
     def _first_slot(self, sub_epoch: int) -> int:
         """Counted from the start of the run."""
-        return sub_epoch * self.size // self.split
+        return min(sub_epoch * self.size // self.split, self._budget)
 
     def done(self, position: Position) -> float:
         return (self._first_slot(position.sub_epoch) + position.slot) / self._first_slot(self.sub_epochs)

@@ -12,7 +12,13 @@ def learning_rate(config: OptimConfig, progress: float, factor: float) -> float:
         return config.lr * factor * progress / config.warmup
     decayed = (progress - config.warmup) / (1 - config.warmup)
     shapes = {"linear": 1 - decayed, "cosine": (1 + math.cos(math.pi * decayed)) / 2}
+    shapes["wsd"] = min(1.0, (1 - progress) / config.cooldown)
     return config.lr * factor * shapes.get(config.schedule, 1.0)
+
+
+def cools_down_soon(config: OptimConfig, progress: float, done: float) -> bool:
+    """Whether the next step may have wsd's falling rate. This one's middle is at `progress`, and its end at `done`."""
+    return config.schedule == "wsd" and done + 2 * (done - progress) > 1 - config.cooldown
 
 
 def newbob(config: OptimConfig, factor: float, dev_ppls: Sequence[float]) -> float:

@@ -32,6 +32,12 @@ def peak_rate(device_names: Sequence[str], flops_per_token: int) -> float | None
     return sum(peaks) / flops_per_token if all(peaks) else None
 
 
+def peak_memory(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.max_memory_allocated(device)
+    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+
+
 class _Reading(NamedTuple):
     clock: float
     waited: float
@@ -106,11 +112,6 @@ class Meter:
             "compute_share": max(0.0, 1 - data - waited),
             "wait_share": waited,
             "padding_share": usage.padding / max(1, usage.tokens + usage.padding),
-            "peak_memory_bytes": self._peak_memory(),
+            "peak_memory_bytes": peak_memory(self._device),
             **({"mfu": speed / self._peak_rate} if self._peak_rate else {}),
         }
-
-    def _peak_memory(self) -> int:
-        if self._device.type == "cuda":
-            return torch.cuda.max_memory_allocated(self._device)
-        return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024

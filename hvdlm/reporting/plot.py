@@ -1,11 +1,15 @@
-"""The curves of one or several runs."""
+"""The curves of one run, or several runs' perplexities against tokens and against time."""
 
+import math
 from collections.abc import Sequence
+from itertools import accumulate
 from pathlib import Path
+from typing import Any
 
 from hvdlm import files
 from hvdlm.errors import UserError, require
 from hvdlm.reporting import metrics
+from hvdlm.reporting.comparison import Comparison
 
 _PANELS = [
     ("step", "train_loss", "Training loss (nats a token)"),
@@ -19,15 +23,44 @@ def plot(runs: Sequence[Path], output: Path) -> None:
     figure = require("matplotlib.figure", "plot").Figure(figsize=(10, 6), layout="constrained")
     if (kind := output.suffix[1:].lower()) not in ("png", "svg", "pdf"):
         raise UserError(f"--plot {output}: the name must end in .png, .svg or .pdf")
-    panels, lines = figure.subplots(2, 2, sharex=True).flatten(), []
     for run in runs:
-        if not (records := metrics.read(run)):
+        if not metrics.read(run):
             raise UserError(f"{run} is not a run with records to plot; give --plot only runs that have trained")
-        for axes, (event, key, _) in zip(panels, _PANELS, strict=True):
-            points = [(r["step"], r[key]) for r in records if r["event"] == event and r.get(key) is not None]
-            style = {"marker": "o" if event == "sub_epoch" or len(points) < 3 else None, "markersize": 4}
-            (line,) = axes.plot([x for x, _ in points], [y for _, y in points], linewidth=1.2, **style)
-        lines.append(line)
+    named_lines = _curves(figure, runs[0]) if len(runs) == 1 else _compared(figure, Comparison(runs))
+    names, lines = zip(*named_lines, strict=True)
+    legend = figure.legend(lines, [""] * len(runs), loc="outside lower center", ncols=min(3, len(runs)), frameon=False)
+    for text, name in zip(legend.get_texts(), names, strict=True):
+        text.set(text=name, parse_math=False)  # a name is text, whatever `$` and `_` it holds
+    files.prepare_output(output, replace=True)
+    with files.atomic(output) as temporary:
+        figure.savefig(temporary, format=kind, dpi=110)
+
+
+def _compared(figure: Any, comparison: Comparison) -> list[tuple[str, Any]]:
+    figure.set_figheight(4)
+    by_tokens, by_time = figure.subplots(1, 2, sharey=True)
+    named_lines = []
+    for run in comparison.runs:
+        ppls = [record.get(comparison.key, math.nan) for record in run.sub_epochs]
+        for axes, key, unit in [(by_tokens, "tokens", 1e6), (by_time, "seconds", 60)]:
+            spent = list(accumulate(record[key] / unit for record in run.sub_epochs))
+            (line,) = axes.plot(spent, ppls, linewidth=1.2, marker="o", markersize=4)
+        mark = comparison.dev_mark(run)
+        named_lines.append((f"{run.path} (dev set {mark})" if mark else str(run.path), line))
+    by_tokens.set(xlabel="Million tokens", ylabel=f"Dev perplexity (a {'word' if comparison.by_word else 'token'})")
+    by_time.set(xlabel="Minutes of training")
+    for axes in (by_tokens, by_time):
+        axes.set_xlim(left=0)
+        axes.grid(alpha=0.3)
+    return named_lines
+
+
+def _curves(figure: Any, run: Path) -> list[tuple[str, Any]]:
+    panels, records = figure.subplots(2, 2, sharex=True).flatten(), metrics.read(run)
+    for axes, (event, key, _) in zip(panels, _PANELS, strict=True):
+        points = [(r["step"], r[key]) for r in records if r["event"] in (event, "start") and r.get(key) is not None]
+        style = {"marker": "o" if event == "sub_epoch" or len(points) < 3 else None, "markersize": 4}
+        (line,) = axes.plot([x for x, _ in points], [y for _, y in points], linewidth=1.2, **style)
     for axes, (_, _, title) in zip(panels, _PANELS, strict=True):
         axes.set_title(title, loc="left", fontsize=10)
         axes.grid(alpha=0.3)
@@ -36,9 +69,4 @@ def plot(runs: Sequence[Path], output: Path) -> None:
         axes.set_ylim(0, axes.get_ylim()[1] * 1.05)
     if not any(len(line.get_xdata()) for line in panels[1].lines):
         panels[1].text(0.5, 0.5, "no evaluation yet", ha="center", transform=panels[1].transAxes)
-    legend = figure.legend(lines, [""] * len(runs), loc="outside lower center", ncols=min(3, len(runs)), frameon=False)
-    for text, run in zip(legend.get_texts(), runs, strict=True):
-        text.set(text=str(run), parse_math=False)  # a name is text, whatever `$` and `_` it holds
-    files.prepare_output(output, replace=True)
-    with files.atomic(output) as temporary:
-        figure.savefig(temporary, format=kind, dpi=110)
+    return [(str(run), line)]

@@ -37,7 +37,7 @@ def describe_data(config: Config, order: Order, weights: Sequence[float]) -> Non
     log.info(
         f"Data: {order.size:,} sentences and {tokens:,} tokens an epoch, {tokens // order.split:,} tokens a sub-epoch\n"
         f"Plan: {epochs} epoch(s) of {order.split} sub-epoch(s), {batch_tokens:,} tokens a "
-        f"step over all ranks, about {max(1, epochs * tokens // batch_tokens):,} steps"
+        f"step over all ranks, about {max(1, int(epochs * tokens // batch_tokens)):,} steps"
     )
     for corpus, weight, count in zip(order.corpora, weights, order.tokens_by_corpus, strict=True):
         if len(order.corpora) > 1:

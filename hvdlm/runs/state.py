@@ -22,6 +22,8 @@ class RunState:
     #: The fingerprint and weight of each training corpus, and the fingerprint of the first dev set.
     corpora: list[list[Any]] = field(default_factory=list)
     dev: str | None = None
+    #: That dev set's sentences, words and bytes, by which runs with different tokenizers know it as the same.
+    dev_text: str | None = None
     order_version: int = order.VERSION
     step: int = 0
     position: Position = field(default_factory=Position)
@@ -33,6 +35,8 @@ class RunState:
     cpu: CpuChoice = CpuChoice()
     #: Of the latest step.
     lr: float = 0.0
+    #: With wsd: the last step before the cool-down, once it is reached. A longer run goes on from its checkpoint.
+    stable_step: int | None = None
     #: The dev perplexity of the weights that are fine-tuned, before the first step.
     start_ppl: float | None = None
     #: Random, to tell runs apart.
@@ -54,7 +58,7 @@ class RunState:
         return latest.get("dev_ppl") if latest.get("step") == self.step else None
 
     def is_finished(self, config: Config) -> bool:
-        return len(self.records) >= config.train.epochs * config.data.epoch_split
+        return len(self.records) >= config.sub_epochs
 
     def close_sub_epoch(self, record: dict[str, Any]) -> None:
         self.records.append(record)

@@ -55,7 +55,7 @@ class Backprop:
         self._graph: RecordedPass | None = None
         self._static: int | None = None
 
-        size = static_size(config.batch_tokens, fraction, config.micro_batch_tokens)
+        size = static_size(config.batch_tokens, fraction, config.pass_cap)
         # A graph can only hold variable-length attention, so then there is nothing to time.
         sample = None if lengths is None or config.cuda_graphs else _one_pass_of(lengths, size)
         self._plan = choose_attention(model.config, self._device, self._dtype, sample)
@@ -67,12 +67,12 @@ class Backprop:
     @property
     def capacity(self) -> int | None:
         """The most tokens in one pass."""
-        return self._static or self._config.micro_batch_tokens
+        return self._static or self._config.pass_cap
 
     def expect(self, fraction: float) -> None:
         """This rank's part of the steps that are packed from now on. Another size is compiled when it first runs."""
         if self.compiled:
-            self._static = static_size(self._config.batch_tokens, fraction, self._config.micro_batch_tokens)
+            self._static = static_size(self._config.batch_tokens, fraction, self._config.pass_cap)
 
     @property
     def compiled(self) -> bool:

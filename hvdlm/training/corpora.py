@@ -51,6 +51,10 @@ class Corpora:
     def dev_identity(self) -> str | None:
         return self.dev[0].fingerprint if self.dev else None
 
+    @property
+    def dev_text(self) -> str | None:
+        return f"{len(self.dev[0])}:{self.dev[0].words}:{self.dev[0].bytes}" if self.dev else None
+
     def check_unchanged(self) -> None:
         for corpus in self.train:
             corpus.check_unchanged()

@@ -68,7 +68,7 @@ def _link(comm: Communicator, device: torch.device) -> tuple[float, float]:
 def _step_seconds(model: Transformer, config: Config, arithmetic: Arithmetic, ranks: int) -> float:
     """Of a rank's share of a step, uncompiled, scaled up from one pass over made-up sentences."""
     share = config.train.batch_tokens / ranks
-    tokens = math.ceil(min(share, config.train.micro_batch_tokens or 4096))
+    tokens = math.ceil(min(share, config.train.pass_cap or 4096))
     without_graphs = config.train.model_copy(update={"cuda_graphs": False})
     backprop = Backprop(model, without_graphs, replace(arithmetic, compile=False))
     packed = backprop.pack(made_up(tokens, min(32, config.model.max_len), model.vocab_size))

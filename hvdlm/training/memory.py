@@ -1,11 +1,26 @@
-"""Refusing a model that cannot fit, before it fills the memory."""
+"""What fits a device: the model at all, and how many tokens in one pass."""
+
+import logging
+import math
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-from hvdlm.config import Config
+from hvdlm.config import Config, TrainConfig
+from hvdlm.data.batches import made_up
 from hvdlm.data.readahead import memory_limit
 from hvdlm.errors import UserError
-from hvdlm.model.transformer import outline
+from hvdlm.model.transformer import Transformer, outline
+from hvdlm.training.arithmetic import Arithmetic
+from hvdlm.training.backprop import Backprop
+
+log = logging.getLogger(__name__)
+
+#: Bytes a parameter: the weights and gradients, and what comes later: the optimizer's state, and the sync's or a copy.
+_HELD, _TO_COME = 8, 12
+_SAMPLE = 256  # tokens
+_FEWEST = 16
 
 
 def capacity(device: torch.device) -> int:
@@ -22,3 +37,65 @@ def require_room(config: Config, vocab_size: int, device: torch.device, ranks: i
             f"training a model of {parameters:,} parameters needs over {needed / 1e9:,.1f} GB on each rank, and "
             f"{device} has {capacity(device) / 1e9:,.1f}; lower model.dim, model.ffn_dim or model.layers"
         )
+
+
+def fit_passes(
+    model: Transformer, config: TrainConfig, arithmetic: Arithmetic, fraction: float, sharers: int
+) -> TrainConfig:
+    """With a `micro_batch_tokens` that fits. `fraction` is this rank's part of a step, and `sharers` use its device."""
+    is_auto, on_gpu = config.micro_batch_tokens == "auto", model.device.type == "cuda"
+    if not (is_auto or on_gpu):
+        return config
+    trial = _Trial(model, config, arithmetic)
+    share = math.ceil(config.batch_tokens * fraction)
+    size = wanted = min(share, config.pass_cap or share)
+    if not on_gpu:  # a host that runs out kills instead of refusing, so it is not tried
+        room = 0.7 * capacity(model.device) / sharers - (_HELD + 2 * _TO_COME) * model.parameter_count
+        size = max(_FEWEST, min(size, int(room / trial.bytes_a_token())))
+    while on_gpu and size > _FEWEST and not trial.fits(size):
+        size = size * 3 // 4
+    if size < wanted:
+        tell = log.info if is_auto else log.warning
+        tell("a pass of %d tokens does not fit the memory, so it takes %d; the result stays the same", wanted, size)
+    return config.model_copy(update={"micro_batch_tokens": size if size < wanted else config.pass_cap})
+
+
+class _Trial:
+    """Eager passes over made-up sentences. Compiled ones need less."""
+
+    def __init__(self, model: Transformer, config: TrainConfig, arithmetic: Arithmetic) -> None:
+        self._model = model
+        plain = config.model_copy(update={"cuda_graphs": False})
+        self._backprop = Backprop(model, plain, replace(arithmetic, compile=False))
+
+    def _run(self, tokens: int) -> None:
+        model = self._model
+        packed = self._backprop.pack(made_up(tokens, min(64, model.config.max_len), model.vocab_size))
+        try:
+            self._backprop(packed, torch.zeros((), device=model.device))
+        finally:
+            model.zero_grad(set_to_none=False)
+
+    def fits(self, tokens: int) -> bool:
+        model = self._model
+        spare = _TO_COME * model.parameter_count + capacity(model.device) // 20
+        try:
+            _ballast = torch.empty(spare, dtype=torch.uint8, device=model.device)
+            self._run(tokens)
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
+    def bytes_a_token(self) -> float:
+        """Twice what the backward pass keeps, for the gradients and temporaries beside it."""
+        weights = {weight.untyped_storage().data_ptr() for weight in self._model.parameters()}
+        kept = {}
+
+        def note(tensor: Tensor) -> Tensor:
+            if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+                kept[storage.data_ptr()] = storage.nbytes()
+            return tensor
+
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            self._run(_SAMPLE)
+        return 2 * sum(kept.values()) / _SAMPLE

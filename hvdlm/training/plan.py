@@ -17,7 +17,7 @@ from hvdlm.config import Config
 from hvdlm.data.permutation import derive
 from hvdlm.model.transformer import Transformer
 from hvdlm.overrides import Settings
-from hvdlm.runs import resume, transfer
+from hvdlm.runs import lengthening, resume, transfer
 from hvdlm.runs.sources import Source, find_newest
 from hvdlm.runs.state import RunState
 from hvdlm.training.arithmetic import choose_for_cpu, cpu_has_bf16
@@ -75,7 +75,11 @@ def make_plan(
     stored = _Stored({}, None)
     with comm.together():
         if comm.rank == root:
-            stored = _Stored(resume.inherited(run_dir, resumed, given), resumed.run if resumed else None)
+            settings, run = resume.inherited(run_dir, resumed, given), resumed.run if resumed else None
+            if resumed and run and lengthening.is_longer(given, resumed):
+                resumed = lengthening.starting_point(run_dir, resumed)
+                run = {**(resumed.run or {}), "stable_step": None}
+            stored = _Stored(settings, run)
     stored = comm.broadcast_record(stored, "stored", root)
     with comm.together():
         config = resume.layered(stored.settings, given, comm.size, elastic)
@@ -100,9 +104,11 @@ def make_plan(
             corpora.require_tokenizer(config.init_from, source.tokenizer())
     if not stored.run:
         has_bf16 = all(comm.gather_json(cpu_has_bf16(), "bf16"))
-        state.cpu = choose_for_cpu(config.model, has_bf16, config.train.epochs * corpora.epoch_tokens // comm.size)
+        tokens = round(config.train.epochs * corpora.epoch_tokens)
+        state.cpu = choose_for_cpu(config.model, has_bf16, tokens // comm.size)
     state.corpora = corpora.train_identity
     state.dev = corpora.dev_identity
+    state.dev_text = corpora.dev_text
     return Plan(config, state, corpora, source, root, from_memory)
 
 

@@ -187,6 +187,6 @@ def _memory_advice() -> Iterator[None]:
         if not isinstance(error, MemoryError | torch.OutOfMemoryError) and "can't allocate memory" not in str(error):
             raise
         raise UserError(
-            "out of memory; set train.micro_batch_tokens below a rank's share of train.batch_tokens (the result stays "
-            "the same), or train.activation_checkpointing=true, and run the same command again"
+            "out of memory; set train.micro_batch_tokens=auto, or a lower number than now (the result stays the "
+            "same), or train.activation_checkpointing=true, and run the same command again"
         ) from error

@@ -19,7 +19,7 @@ from hvdlm.data.readahead import memory_limit, read_ahead
 from hvdlm.errors import RunError
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.optimizer import Optimizer
-from hvdlm.optim.schedule import learning_rate, newbob
+from hvdlm.optim.schedule import cools_down_soon, learning_rate, newbob
 from hvdlm.reporting import summary
 from hvdlm.reporting.choice import make_reports
 from hvdlm.reporting.meter import Meter, peak_rate
@@ -34,7 +34,7 @@ from hvdlm.training.arithmetic import agree_on_arithmetic
 from hvdlm.training.backprop import Backprop
 from hvdlm.training.balance import Balance
 from hvdlm.training.evaluate import evaluate, start_record, sub_epoch_record
-from hvdlm.training.memory import require_room
+from hvdlm.training.memory import fit_passes, require_room
 from hvdlm.training.packed import Packed
 from hvdlm.training.plan import Plan
 from hvdlm.training.stopping import Ending, ending_of
@@ -83,7 +83,10 @@ class Trainer:
 
         first = next(self._steps(), None)
         lengths = first.windows["length"] if first else None
-        self._backprop = Backprop(self.model, config.train, arithmetic, self._balance.fraction(0), lengths)
+        fraction = self._balance.fraction(0)
+        with comm.together():
+            self._passes = fit_passes(self.model, config.train, arithmetic, fraction, cluster.ranks_on_device)
+        self._backprop = Backprop(self.model, self._passes, arithmetic, fraction, lengths)
         self._sync = make_sync(config, comm, self._flat, wishes, cluster.regroups)
         self._optimizer = Optimizer(
             self._flat, config.optim, self._sync.scope, arithmetic.scale_loss, arithmetic.muon_dtype
@@ -105,6 +108,11 @@ class Trainer:
                 lr = learning_rate(self.config.optim, work.step.progress, self.state.lr_factor)
                 news = self.step(work, lr)
                 at_limit = self.state.step == self.config.train.stop_after_steps
+                if not self.state.stable_step and cools_down_soon(
+                    self.config.optim, work.step.progress, work.step.done
+                ):
+                    self.state.stable_step = self.state.step
+                    news.requests.add(Request.CHECKPOINT)
                 pausing = work.step.ends_sub_epoch or at_limit or bool(news.requests)
                 if pausing:
                     news.add(self._sync.settle())
@@ -195,8 +203,7 @@ class Trainer:
         return ending
 
     def _evaluate(self) -> list[Record]:
-        batch_tokens = self.config.train.micro_batch_tokens
-        return evaluate(self.model, self._corpora.dev, self._comm, self._arithmetic.dtype, batch_tokens)
+        return evaluate(self.model, self._corpora.dev, self._comm, self._arithmetic.dtype, self._passes.pass_cap)
 
     def _evaluate_start(self) -> None:
         record = start_record(self._evaluate())

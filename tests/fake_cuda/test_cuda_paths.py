@@ -205,6 +205,23 @@ def test_inductor_generates_triton_kernels(on, data):
     assert "warning" not in on(H100, generate_code, data.words).err
 
 
+def run_out(card, words):
+    forward = Transformer.forward
+
+    def limited(model, tokens, *rest):
+        if len(tokens) > 150:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return forward(model, tokens, *rest)
+
+    Transformer.forward = limited
+    steps = train_without_waiting(card, [*words, "train.compile=false", "train.stop_after_steps=3"], Varlen)
+    assert all(len(step["passes"]) > 1 for step in steps)
+
+
+def test_a_pass_that_does_not_fit_the_card_shrinks(on, data):
+    assert "so it takes 144" in on(H100, run_out, data.words).err
+
+
 def fail_to_link(card, words):
     def compiler(graph, inputs):
         raise RuntimeError("/usr/bin/ld: cannot find -lcuda")

@@ -4,6 +4,7 @@ import torch
 from espnet.nets.batch_beam_search import BatchBeamSearch
 from espnet.nets.scorer_interface import BatchScorerInterface
 from flashlight.lib.text import decoder as flashlight
+from flashlight.lib.text.dictionary import Dictionary
 
 import hvdlm
 from hvdlm.scoring.adapters.espnet import EspnetScorer
@@ -92,3 +93,29 @@ def test_icefalls_contract(lm):
 def test_a_missing_piece_is_named(lm, pieces):
     with pytest.raises(hvdlm.UserError, match="▁ZEBRA"):
         EspnetScorer(lm, [*pieces[:-2], "▁ZEBRA", pieces[-1]])
+
+
+def test_flashlights_own_dictionary_and_a_trie_of_many_words(lm, data):
+    words = sorted(set(data.train_text.read_text().split()))[:260]
+    adapter = FlashlightLM(lm, Dictionary(words), words=True)
+    start = adapter.start(False)
+    expected = [sum(scores[:-1]) for scores in lm.score_tokens(words)]
+    assert [adapter.score(start, index)[1] for index in range(260)] == pytest.approx(expected, abs=1e-3)
+    after_one, first = adapter.score(start, 250)
+    after_two, second = adapter.score(after_one, 7)
+    total = first + second + adapter.finish(after_two)[1]
+    assert total == pytest.approx(lm.score([f"{words[250]} {words[7]}"])[0], abs=1e-3)
+    with pytest.raises(hvdlm.UserError, match="create_word_dict"):
+        FlashlightLM(lm, {"the": [["t", "h", "e"]]}, words=True)
+
+
+def test_a_bar_as_the_word_boundary(cli, data, corpus_of):
+    corpus_of(data.lines, "letters", "--model-type", "char")
+    cli("train", *data.words, "data.train=letters.h5", "data.dev=null", "run_dir=run").ok()
+    lm, pieces = hvdlm.load("run"), ["-", "|", "a", "t"]
+    adapter = FlashlightLM(lm, pieces)
+    state, total = adapter.start(False), 0
+    for piece in "|at||a|":
+        state, score = adapter.score(state, pieces.index(piece))
+        total += score
+    assert total + adapter.finish(state)[1] == pytest.approx(lm.score(["at a"])[0], abs=1e-3)

@@ -1,6 +1,5 @@
 """For flashlight-text's decoders, and torchaudio's CTC decoder on top of them."""
 
-from collections import defaultdict, deque
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache as remembering
@@ -44,20 +43,33 @@ class FlashlightLM(LM):
         self._names = _in_order(vocabulary)
         self._next = PrefixCache(lm, cache)
         self._spelling: Callable[[int], Prefix]
+        #: A decoder's `|` among letters, and what the model has between two words and before the first.
+        self._boundary: int | None = None
+        self._between: Prefix = ()
+        self._before_first: Prefix = ()
         if words:
             self._spelling = remembering(lambda index: tuple(lm.encode(self._names[index])))
         else:
-            self._spelling = [() if i is None else (i,) for i in PieceMap(lm, self._names).ids].__getitem__
+            self._spelling = self._spell_pieces().__getitem__
         self._first_words: list[float] = []
         self._by_words = words
         self.start(False)
+
+    def _spell_pieces(self) -> list[Prefix]:
+        pieces, ours = list(self._names), self._lm.pieces
+        space = next((piece for piece in ("▁", "<space>", " ") if piece in ours), None)
+        if "|" in pieces and space and space not in pieces:
+            self._boundary = pieces.index("|")
+            self._between = (ours.index(space),)
+            self._before_first = self._between if space == "▁" else ()
+            pieces = ["<blank>" if piece == "|" or (piece == "-" and piece not in ours) else piece for piece in pieces]
+        return [() if i is None else (i,) for i in PieceMap(self._lm, pieces).ids]
 
     def start(self, start_with_nothing: bool) -> LMState:
         state = LMState()
         self._start = _History(())
         self._histories = {state: self._start}
         self._recent: dict[_History, None] = {}
-        self._ending_with: dict[int, deque[_History]] = defaultdict(lambda: deque(maxlen=_COMPANIONS))
         #: The parent and index of each state that has not been extended yet. Most never are.
         self._origins: dict[LMState, tuple[_History, int]] = {}
         return state
@@ -73,12 +85,18 @@ class FlashlightLM(LM):
             history.answers[index] = child, self._log_prob(history, index)
         return history.answers[index]
 
-    def _ids(self, index: int) -> Prefix:
-        return (self._lm.eos_id,) if index == _END else self._spelling(index)
+    def _ids(self, history: _History, index: int) -> Prefix:
+        """A boundary costs nothing until a word follows it, since decoders put it after the last word too."""
+        if index == _END:
+            return (self._lm.eos_id,)
+        ids = self._spelling(index)
+        if ids and not history.prefix:
+            return self._before_first + ids
+        return self._between + ids if ids and history.last == self._boundary else ids
 
     def _history_of(self, state: LMState) -> _History:
         parent, index = self._origins.pop(state)
-        self._histories[state] = history = _History(parent.prefix + self._ids(index), index)
+        self._histories[state] = history = _History(parent.prefix + self._ids(parent, index), index)
         return history
 
     def _log_prob(self, history: _History, index: int) -> float:
@@ -87,7 +105,7 @@ class FlashlightLM(LM):
                 self._first_words = self._score_all_words()
             if self._first_words:
                 return self._first_words[index]
-        ids = self._ids(index)
+        ids = self._ids(history, index)
         needed = [history.prefix + ids[:k] for k in range(len(ids))]
         self._recent.pop(history, None)
         self._recent[history] = None

@@ -1,0 +1,88 @@
+"""What a run will take, from a few real steps on this device."""
+
+import math
+import statistics
+import tempfile
+import time
+from collections.abc import Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from hvdlm import overrides
+from hvdlm.cluster.connect import connect
+from hvdlm.config import Config
+from hvdlm.data.order import Order, Position
+from hvdlm.optim.schedule import learning_rate
+from hvdlm.overrides import Settings
+from hvdlm.reporting.meter import peak_memory
+from hvdlm.reporting.progress import duration
+from hvdlm.training.plan import make_plan
+from hvdlm.training.trainer import Trainer
+
+_COUNTED = 5000  # steps; beyond them the rest is extrapolated
+_WARM_UP, _FEWEST, _MOST, _ENOUGH_SECONDS = 2, 3, 50, 5.0
+
+
+def forecast(given: Settings, ranks: int) -> dict[str, Any]:
+    """Of a new run, whatever is in its run_dir."""
+    batch_tokens = overrides.build(given).train.batch_tokens
+    with tempfile.TemporaryDirectory(prefix="hvdlm-") as scratch, connect({}) as cluster:
+        one_rank = {"run_dir": scratch, "train.batch_tokens": math.ceil(batch_tokens / ranks), "sync.rank_weights": []}
+        plan = make_plan({**given, **one_rank}, cluster.comm, Path(scratch))
+        config, corpora = plan.config, plan.corpora
+        assert corpora
+        steps, tokens = _size(Order.of(config, corpora.train, corpora.weights), batch_tokens)
+        trainer = Trainer(plan, cluster, None, set)
+        timed = list(_timed_steps(trainer))
+        checkpoint = 4 * trainer.model.parameter_count + sum(held.tensor.nbytes for held in trainer.tensors.held)
+        saving = checkpoint if cluster.device.type == "cpu" else 0  # its copy is in the host's memory
+        memory = peak_memory(cluster.device) + saving
+    seconds = tokens / ranks * statistics.median(timed[_WARM_UP:] or timed)
+    measured = f"{len(timed)} steps of {config.train.batch_tokens:,} tokens on {cluster.device_names[0]}"
+    assumed = "the same speed throughout; evaluation and saving come on top"
+    if ranks > 1:
+        assumed += f"; {ranks} such devices, a whole optimizer on each, and no wait for the link (see hvdlm-doctor)"
+    return {
+        "parameters": trainer.model.parameter_count,
+        "ranks": ranks,
+        "steps": steps,
+        "tokens": tokens,
+        "memory_bytes": memory,
+        "seconds": seconds,
+        "duration": duration(seconds),
+        "disk_bytes": checkpoint * _most_checkpoints(config),
+        "measured": measured,
+        "assumed": assumed,
+    }
+
+
+def _size(order: Order, batch_tokens: int) -> tuple[int, int]:
+    """Steps and tokens."""
+    steps = tokens = 0
+    for step in islice(order.steps(Position(), batch_tokens), _COUNTED):
+        steps += 1
+        tokens += step.tokens
+    return round(steps / step.done), round(tokens / step.done)
+
+
+def _timed_steps(trainer: Trainer) -> Iterator[float]:
+    """Seconds a token."""
+    start = last = time.perf_counter()
+    for count, work in enumerate(islice(trainer.feed(), _MOST), 1):
+        trainer.step(work, learning_rate(trainer.config.optim, work.step.progress, 1))
+        if trainer.model.device.type == "cuda":
+            torch.cuda.synchronize()
+        now = time.perf_counter()
+        yield (now - last) / work.step.tokens
+        last = now
+        if count >= _WARM_UP + _FEWEST and now - start > _ENOUGH_SECONDS:
+            return
+
+
+def _most_checkpoints(config: Config) -> int:
+    """At one time, with the one that is being written."""
+    best = config.checkpoint.keep_best if config.data.dev else 0
+    return config.checkpoint.keep_last + best + (config.optim.schedule == "wsd") + 1
