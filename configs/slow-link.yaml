@@ -6,7 +6,9 @@ optim: {name: muon, lr: 0.01}
 sync:
   reduce_type: param
   sync_step: 4
+  period_growth: 0.04
   compress_bits: 2
   overlap_steps: 1
+  outer_lr: 1.1
   outer_momentum: 0
   outer_stretch: true

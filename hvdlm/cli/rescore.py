@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from hvdlm import files
 from hvdlm.cli.common import Parser, command, number, print_rows
@@ -68,7 +69,9 @@ def main(argv: Sequence[str] | None) -> None:
         raise UserError("--tune needs the references; add --ref")
     units, contexts = Units(args.unit == "char", args.normalize or Normalizer()), documents(args)
     nbest, references = _read(args.nbest, args.ref, args.encoding, units)
-    dev_nbest, dev_references = _read(*args.tune_on, args.encoding, units) if args.tune_on else (nbest, references)
+    dev_nbest, dev_references = nbest, references
+    if args.tune_on:
+        dev_nbest, dev_references = _read(args.tune_on[0], args.tune_on[1], args.encoding, units)
     _prepare_output(args)
 
     models = [(args.model, args.lm_weight), *args.lm]
@@ -115,7 +118,7 @@ def _prepare_output(args: argparse.Namespace) -> None:
         files.prepare_output(args.output, replace=True)
 
 
-def _errors(lists: Lists, references: Sequence[str], units: Units) -> Any:
+def _errors(lists: Lists, references: Sequence[str], units: Units) -> NDArray[Any]:
     """Of each hypothesis."""
     repeated = [text for text, count in zip(references, lists.counts, strict=True) for _ in range(count)]
     return np.array(units.errors(repeated, lists.texts))

@@ -31,7 +31,7 @@ def shared_sentences(dev: Corpus, corpora: Sequence[Corpus]) -> list[int]:
             corpus.check_unchanged()
             theirs = _sketches(corpus, first, first + _BLOCK)
             alike = sketches.take(np.searchsorted(sketches, theirs), mode="clip") == theirs
-            for number in first + np.flatnonzero(alike):
+            for number in (first + np.flatnonzero(alike)).tolist():
                 found += missing.pop(_sentence(corpus, number).tobytes(), [])
     return found
 

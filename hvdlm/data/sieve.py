@@ -81,7 +81,7 @@ class Sieve:
         for chunk in chunks(records):
             keys = self._keys(chunk)
             self._banned.add(keys)
-            sentences += np.count_nonzero(keys != _BLANK)
+            sentences += int((keys != _BLANK).sum())
         if not sentences:
             raise no_sentences(path)
 

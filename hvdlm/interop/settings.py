@@ -25,7 +25,7 @@ _LLAMA3 = {
     "original_max_len": "original_max_position_embeddings",
 }
 #: Settings that would change the arithmetic, with the values that do not.
-_HARMLESS = {
+_HARMLESS: dict[str, list[object]] = {
     "hidden_act": ["silu", "swish"],
     "use_sliding_window": [False],
     "partial_rotary_factor": [1],

@@ -5,7 +5,7 @@ import json
 import os
 from collections.abc import Iterable, Iterator
 from itertools import chain
-from typing import Any
+from typing import Any, Literal
 
 from hvdlm.errors import UserError, require
 from hvdlm.text.reading import MAX_LINE, Progress, display_name, is_unicode, open_bytes, read_lines
@@ -94,7 +94,7 @@ def table_rows(header: str, lines: Iterable[str]) -> Any:
     delimiter = next((mark for mark in _DELIMITERS if mark in header), ",")
     csv.field_size_limit(MAX_LINE)
     has_quoting = delimiter in ",;" or header.startswith('"')
-    quoting = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
+    quoting: Literal[0, 3] = csv.QUOTE_MINIMAL if has_quoting else csv.QUOTE_NONE
     return csv.reader(chain([header], lines), delimiter=delimiter, quoting=quoting, strict=True)
 
 

@@ -73,7 +73,7 @@ class HuggingFace(Tokenizer):
         return self._model.decode(ids, skip_special_tokens=False)
 
     @cached_property
-    def ends_with_text(self) -> bool:  # type: ignore[override]
+    def ends_with_text(self) -> bool:
         return self.ids.eos not in self._model.get_added_tokens_decoder()
 
     def continuing(self) -> Tokenizer:

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT, TRAIN, Result, records, shell, total, train, wait_until
-from tools.netns import INTERFACE, two_hosts
+from tools.netns import INTERFACE, some_hosts, two_hosts
 from tools.slurm_cluster import slurm
 
 pytestmark = pytest.mark.root
@@ -82,7 +82,8 @@ def test_the_doctor_recognises_a_slow_link():
     with two_hosts("20mbit") as hosts:
         flags = ["--nproc", 1, "--nodes", 2, "--master", hosts[0].address, "--node-rank"]
         row = on_both(hosts, lambda rank: ["hvdlm-doctor", "--json", "--vocab-size", 1000, *flags, rank])[0].json
-    assert row["bandwidth_mbit"] < 25 and row["reduce_type"] == "param" and row["interfaces"] == [INTERFACE] * 2
+    assert row["bandwidth_mbit"] < 25 and row["interfaces"] == [INTERFACE] * 2
+    assert row["expected_extra_ppl_percent"] > 0 and (row["reduce_type"] == "param" or row["grad_bits"] == 1)
 
 
 @pytest.fixture(scope="module")
@@ -139,3 +140,12 @@ def test_the_job_script_knows_when_its_time_is_up(cluster):
     flags = ["--wait", "-N1", "--ntasks-per-node=1", "--cpus-per-task=1", "--time=60", "-o", "log"]
     shell(*cluster("env", f"PATH={Path('bin').absolute()}:{os.environ['PATH']}", "sbatch", *flags, "job.sbatch")).ok()
     assert 3000 < int(Path("log").read_text().split()[-1]) <= 3600
+
+
+@pytest.mark.parametrize("mode", ["sync.grad_bits=32", "sync.grad_bits=4"])
+def test_wire_bytes_are_what_the_kernel_counts(data, mode):
+    words = [*data.words, "model.dim=128", "model.ffn_dim=512", "train.batch_tokens=64", "optim.name=sgd", mode]
+    with some_hosts(3) as hosts:
+        variables = ["env", "WORLD_SIZE=3", f"MASTER_ADDR={hosts[0].address}"]
+        on_both(hosts, lambda rank: [*variables, f"RANK={rank}", *TRAIN, *words, "run_dir=run"])
+        assert total("n1/run", "wire_bytes") == pytest.approx(hosts[0].bytes_sent(), rel=0.2)

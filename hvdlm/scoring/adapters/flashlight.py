@@ -121,7 +121,7 @@ class FlashlightLM(LM):
         return [sum(scores[:-1]) for part in parts for scores in self._lm.score_tokens(part)]
 
 
-def _in_order(vocabulary: Sequence[str] | Any) -> list[str]:
+def _in_order(vocabulary: Any) -> list[str]:
     if hasattr(vocabulary, "get_entry"):
         return [vocabulary.get_entry(index) for index in range(vocabulary.index_size())]
     if isinstance(vocabulary, dict) and all(isinstance(index, int) for index in vocabulary.values()):
