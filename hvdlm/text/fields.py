@@ -3,6 +3,7 @@
 import csv
 import json
 import os
+import re
 from collections.abc import Iterable, Iterator
 from itertools import chain
 from typing import Any, Literal
@@ -13,6 +14,8 @@ from hvdlm.text.reading import MAX_LINE, Progress, display_name, is_unicode, ope
 Record = dict[str, Any]
 
 _DELIMITERS = "\t,;|"
+#: A cell with quotes in its text, as pandas and spreadsheets write it.
+_ESCAPED = re.compile(r'"[^"]*(""[^"]*)+"')
 
 
 def read(path: str, field: str, encoding: str, progress: Progress | None) -> Iterator[str]:
@@ -108,8 +111,11 @@ def table_records(lines: Iterator[str], name: str, first: int) -> Iterator[tuple
             raise UserError(f"{name}, line {first}: --text-field needs a header of distinct names, or JSONL; mend it")
         number = first + rows.line_num
         for row in rows:
-            if any(cell.strip() for cell in row[len(columns) :]):
+            opens_quote = any(cell.startswith('"') and cell.count('"') % 2 for cell in row)
+            if any(cell.strip() for cell in row[len(columns) :]) or (opens_quote and len(row) != len(columns)):
                 raise csv.Error(f"{len(row)} columns, and the header has {len(columns)}")
+            if rows.dialect.quoting == csv.QUOTE_NONE:
+                row = [cell[1:-1].replace('""', '"') if _ESCAPED.fullmatch(cell) else cell for cell in row]
             if [cell.strip("\ufeff ") for cell in row[: len(columns)]] != columns:  # joined files repeat the header
                 yield f"line {number}", dict(zip(columns, row, strict=False)) if "".join(row).strip() else None
             number = first + rows.line_num

@@ -217,12 +217,20 @@ def test_a_returnn_file_of_our_own_making(cli, data):
         ("id,text\n1,one, two\n", ["--text-field", "text"], "line 2"),
         ('id,text\n1,fine\n2,"never closed\n3,lost\n', ["--text-field", "text"], "line 3"),
         ("id\ttext\n1\tone\n", ["--text-field", "sentence"], "one of id, text"),
+        ('text\tage\n"one\ntwo"\t7\n', ["--text-field", "text"], "line 2"),
         ("one (a)\ntwo\n", ["--trn"], "line 2"),
     ],
 )
 def test_a_record_that_breaks_its_format_is_named(cli, content, flags, hint):
     Path("in").write_text(content)
     cli("dump", "in", "out.h5", *flags).refused(hint)
+
+
+def test_between_tabs_quotes_are_text_unless_a_spreadsheet_doubled_them(cli):
+    Path("in").write_text('text\tage\n"a ""b"" c"\t1\n"d"\t2\n"e\t3\n')
+    cli("dump", "in", "out.h5", "--text-field", "text", "--model-type", "word").ok()
+    corpus = Corpus("out.h5")
+    assert corpus.tokenizer.decode(corpus.tokens) == 'a "b" c "d" "e'
 
 
 def test_changed_totals_are_noticed(cli, data):
