@@ -9,6 +9,6 @@ sync:
   period_growth: 0.04
   compress_bits: 2
   overlap_steps: 1
-  outer_lr: 1.1
+  outer_lr: 0.92
   outer_momentum: 0
   outer_stretch: true

@@ -41,7 +41,7 @@ def recommend(step: float, latency: float, exchange: float, ranks: int) -> dict[
     period = max(_SHORTEST_PERIOD, 2 * overlap)
     advice = (
         f"sync.reduce_type=param sync.sync_step={period} sync.period_growth=0.04 sync.compress_bits=2 "
-        f"sync.overlap_steps={overlap} sync.outer_lr=1.1 sync.outer_momentum=0 sync.outer_stretch=true"
+        f"sync.overlap_steps={overlap} sync.outer_lr=0.92 sync.outer_momentum=0 sync.outer_stretch=true"
     )
     return _choice("param", 32, period, 2, overlap, advice, _averaging_cost(ranks, period))
 

@@ -34,7 +34,8 @@ def test_a_job_loses_rank_0_with_its_disk_gains_a_host_and_finishes(data, launch
         )
 
 
-def test_a_horovod_job_outlives_a_rank_that_dies_while_it_regroups(data):
+def test_a_horovod_job_outlives_a_rank_that_dies_while_it_regroups(data, monkeypatch):
+    monkeypatch.setenv("HOROVOD_GLOO_TIMEOUT_SECONDS", "12")  # Gloo waits five times that for a connection
     words = [*data.words, "train.epochs=10", "log.every_steps=1", "sync.timeout_seconds=10"]
     with elastic_job("horovod", Path("job").absolute(), words) as job:
         job.wait_until_training()
