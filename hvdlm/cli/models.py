@@ -49,7 +49,7 @@ def load_scorers(args: argparse.Namespace, names: Sequence[str], device: "torch.
         scorers[name] = load_scorer(name, device or choose_device(args.device), args.precision)
     beside = next((scorer.tokenizer for scorer in scorers.values()), None)
     tokenizer = open_tokenizer(args.tokenizer) if args.tokenizer else beside
-    scorers.update({name: load_arpa(name, tokenizer) for name in names if name not in scorers})
+    scorers.update({name: load_arpa(name, tokenizer, bool(args.tokenizer)) for name in names if name not in scorers})
     for scorer in scorers.values():
         if args.context and not scorer.reads_context:
             log.warning("%s is an n-gram model, so it scores without --context", scorer.name)

@@ -1,10 +1,12 @@
 """`--dedup` and `--exclude`. Sentences are compared by a 64-bit digest of their normalised words."""
 
+import os
 import unicodedata
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
-from itertools import compress
+from itertools import chain, compress
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +15,7 @@ from hvdlm.data.corpus import Corpus, is_hdf5
 from hvdlm.data.workers import Chunk, Workers
 from hvdlm.data.writer import no_sentences
 from hvdlm.errors import UserError
+from hvdlm.text.fields import is_parquet
 from hvdlm.text.formats import TextFormat, peek, read_records
 from hvdlm.text.markup import markup
 from hvdlm.text.normalizing import Normalizer
@@ -131,14 +134,25 @@ def _id_keys(block: Encoded) -> Keys:
 
 
 def _text_to_exclude(path: str, form: TextFormat) -> Iterator[str]:
-    """Plain text is read as such, whatever the format of the corpus: --kaldi would cut its first words off."""
+    """It may be plain text, whatever the format of the corpus."""
+    if form.field is not None and is_parquet(path):
+        return read_records(path, form)
     head, lines = peek(read_lines(path, form.encoding))
     found = markup(head)
     if not found or form.plain:
-        return lines
+        return chain(lines, _in_case_it_has_the_format(path, form, head))
     fits = {"--kaldi": form.kaldi, "--trn": form.trn, "--text-field": form.field is not None}
     if not any(given and flag in found for flag, given in fits.items()):
         raise UserError(
             f"--exclude {path} {found}. Such flags hold for TEXT too, so dump it by itself, and exclude that .h5"
         )
     return read_records(path, form)
+
+
+def _in_case_it_has_the_format(path: str, form: TextFormat, head: list[str]) -> Iterator[str]:
+    """Ids of letters alone, or a few lines, look like plain text. Such a file is excluded in both readings."""
+    firsts = [words[0] for line in head if (words := line.split())]
+    could_have_ids = len(set(firsts)) == len(firsts)
+    if os.path.isfile(path) and (form.field is not None or form.trn or (form.kaldi and could_have_ids)):
+        with suppress(UserError):
+            yield from read_records(path, form)

@@ -27,14 +27,14 @@ def is_arpa(path: str) -> bool:
         raise UserError(f"{path} is neither a checkpoint nor an ARPA file in UTF-8; give one of those") from error
 
 
-def load_arpa(path: str, tokenizer: Tokenizer | None) -> Scorer:
-    """`tokenizer` is used if the model's words are pieces."""
+def load_arpa(path: str, tokenizer: Tokenizer | None, named: bool) -> Scorer:
+    """`tokenizer` is used if it has all the model's words, and the user has `named` it or they look like pieces."""
     kenlm = require("flashlight.lib.text.decoder.kenlm", "arpa", package="flashlight-text")
     dictionary = require("flashlight.lib.text.dictionary", "arpa", package="flashlight-text").Dictionary
     with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="hvdlm-", suffix=".arpa") as plain:
         words = _copy(read_lines(path), plain.write)  # that KenLM reads neither archives nor a header
         plain.flush()
-        tokenizer = _tokenizer(path, words, tokenizer)
+        tokenizer = _tokenizer(path, words, tokenizer, named)
         try:
             model = kenlm.KenLM(plain.name, dictionary(tokenizer.pieces))
         except RuntimeError as error:
@@ -67,13 +67,14 @@ def _copy(lines: Iterable[str], write: Callable[[str], object]) -> list[str]:
     return words
 
 
-def _tokenizer(path: str, words: list[str], given: Tokenizer | None) -> Tokenizer:
+def _tokenizer(path: str, words: list[str], given: Tokenizer | None, named: bool) -> Tokenizer:
     ordinary = [word for word in words if word not in {*_SYMBOLS, *UNKNOWN_WORDS}]
     are_pieces = sum(word.startswith(("▁", "Ġ")) or word.endswith("@@") for word in ordinary) > len(ordinary) / 20
-    if not are_pieces and "<space>" not in ordinary:
-        return Words.from_table({word: i for i, word in enumerate(dict.fromkeys([*_SYMBOLS, *ordinary]))}, Specials())
-    if not given or not set(ordinary) <= set(given.pieces):
+    are_pieces |= not {"▁", "<space>", "|"}.isdisjoint(ordinary) and all(len(w) == 1 or w[0] == "<" for w in ordinary)
+    if given and set(ordinary) <= set(given.pieces) and (named or are_pieces):
+        return given
+    if are_pieces:
         raise UserError(
             f"{path} is a model of pieces, not of words; name the tokenizer that made them with --tokenizer"
         )
-    return given
+    return Words.from_table({word: i for i, word in enumerate(dict.fromkeys([*_SYMBOLS, *ordinary]))}, Specials())

@@ -61,7 +61,7 @@ def _rows(path: str, encoding: str) -> Iterator[_Row]:
 def _joiner(texts: Sequence[str]) -> Callable[[str], str]:
     """What makes words of a recogniser's pieces."""
     for mark in ("▁", "<space>"):
-        if sum(mark in text for text in texts) > len(texts) / 2:
+        if any(mark in text for text in texts):
             return lambda text: text.replace(" ", "").replace(mark, " ")
     return lambda text: re.sub(r"@@( |$)| ##(?=\w)", "", text)
 

@@ -20,7 +20,7 @@ _ESCAPED = re.compile(r'"[^"]*(""[^"]*)+"')
 
 def read(path: str, field: str, encoding: str, progress: Progress | None) -> Iterator[str]:
     name = display_name(path)
-    if _is_parquet(path):
+    if is_parquet(path):
         records = _parquet_records(path, field)
     else:
         records = _text_records(read_lines(path, encoding, progress), name)
@@ -123,7 +123,7 @@ def table_records(lines: Iterator[str], name: str, first: int) -> Iterator[tuple
         raise UserError(f"{name}, line {number}: not a row of this table ({error}); mend it or its quotes") from error
 
 
-def _is_parquet(path: str) -> bool:
+def is_parquet(path: str) -> bool:
     if path == "-" or not os.path.isfile(path):
         return False
     with open_bytes(path) as file:

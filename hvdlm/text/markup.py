@@ -14,6 +14,8 @@ HEAD = 100
 
 _COLUMN_NAME = re.compile(r"([^\W\d][\w.:()/-]*( [\w.()-]+)?)?")
 _TEXT_NAME = re.compile(r"text|sentence|transcript", re.IGNORECASE)
+_TEXT_COLUMN = re.compile(r"(\w+_)?(text|sentence|transcript|transcription)(_?\d)?", re.IGNORECASE)
+_ID_LIKE = re.compile(r"\d|\w[-_/]\w")
 _TRN_ID = re.compile(r"\(([^()\s]+)( -?\d+)?\)$")
 
 
@@ -47,8 +49,8 @@ def _table(head: list[str]) -> str | None:
     if len(rows) < 2:
         return None
     columns, *body = rows
-    is_header = all(map(_COLUMN_NAME.fullmatch, columns)) and not re.search(r"\d", columns[0])
-    names_text = any(map(_TEXT_NAME.search, columns))
+    names_text = any(map(_TEXT_COLUMN.fullmatch, columns))
+    is_header = names_text or (all(map(_COLUMN_NAME.fullmatch, columns)) and not re.search(r"\d", columns[0]))
     fitting = [row for row in body if len(row) == len(columns) or (names_text and len(row) > 1)]
     if len(columns) < 2 or not is_header or len(fitting) < 0.8 * len(body):
         return None
@@ -78,11 +80,20 @@ def _trn(head: list[str]) -> str | None:
 
 def _kaldi(head: list[str]) -> str | None:
     firsts = [line.split()[0] for line in head]
-    has_text = any(len(line.split()) > 1 for line in head)
-    ids = [word for word in firsts if re.search(r"\d|\w[-_/]\w", word) and not word.endswith((".", ":", ","))]
-    if has_text and _mostly_distinct(ids, len(head)):
-        return f"has lines that start with ids such as {ids[0]}; pass --kaldi"
-    return None
+    others = [word for line in head for word in line.split()[1:]]
+    ids = [word for word in firsts if _ID_LIKE.search(word) and not word.endswith((".", ":", ","))]
+    if not others or not _mostly_distinct(ids, len(head)):
+        return None
+    if all(re.search("[,;|]", word) for word in ids):
+        return f"has columns, as in {ids[0][:40]}, and no header; cut the text out, or add a header for --text-field"
+    shapes = {_shape(word) for word in others}
+    if sum(bool(_ID_LIKE.search(word)) for word in others) > len(others) / 2 and shapes >= set(map(_shape, ids)):
+        return None  # all words look so, as in pinyin with tones
+    return f"has lines that start with ids such as {ids[0]}; pass --kaldi"
+
+
+def _shape(word: str) -> str:
+    return re.sub(r"\d", "0", re.sub(r"[^\W\d_]+", "a", word))
 
 
 def _mostly_distinct(ids: list[str], lines: int) -> bool:

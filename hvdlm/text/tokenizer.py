@@ -102,6 +102,9 @@ class Tokenizer(ABC):
     def _decode(self, ids: list[int]) -> str:
         """The text of ids that are no start or end symbols."""
 
+    def _split(self, record: str) -> list[str]:
+        return self.normalizer.words(record)
+
     def _lost(self, text: str) -> Counter[str]:
         return Counter()
 
@@ -183,7 +186,7 @@ class Tokenizer(ABC):
 
     def encode_all(self, records: Iterable[str], keep_empty: bool = False) -> Encoded:
         end = array("i", [self.ids.eos]).tobytes()
-        split, lookup, join = self.normalizer.words, self._cache.__getitem__, self._between_words.join
+        split, lookup, join = self._split, self._cache.__getitem__, self._between_words.join
         packed, texts = [], []
         word_count = skipped = literal = 0
         for record in records:

@@ -77,17 +77,24 @@ class Characters(Tokenizer):
         content = {"characters": True, "space": space, "after_every_word": closes_words, "vocabulary": vocabulary.table}
         return cls(json.dumps(content, ensure_ascii=False).encode(), specials)
 
+    def _split(self, record: str) -> list[str]:
+        """A line may be spelled already, as in fairseq's labels."""
+        words = super()._split(record)
+        if self.space in words and all(len(word) == 1 or is_symbol(word) for word in words):
+            return "".join(" " if word == self.space else word for word in words).split()
+        return words
+
     def _encode_words(self, words: list[str]) -> list[int]:
         return super()._encode_words(words) + self._after_word
 
     def _encode(self, text: str) -> list[int]:
-        if is_symbol(text) and text in self._lookup:
-            return [self._lookup[text]]
-        return [i for character in unicodedata.normalize("NFC", text) for i in self._spell(character)]
+        parts = re.split(r"(<[^<>]+>|\[[^][]+\])", unicodedata.normalize("NFC", text))
+        symbols = [symbol for part in parts for symbol in ([part] if part in self._lookup else part)]
+        return [i for symbol in symbols for i in self._spell(symbol)]
 
     def _spell(self, character: str) -> list[int]:
         assert self.ids.unk is not None
-        for parts in (character, unicodedata.normalize("NFD", character)):
+        for parts in ([character], list(unicodedata.normalize("NFD", character))):
             if all(part in self._lookup for part in parts):
                 return [self._lookup[part] for part in parts]
         return [self.ids.unk]

@@ -122,7 +122,7 @@ def _table(rows: list[_Row], name: str) -> dict[str, int]:
 
 
 def _ids_or_counts(rows: list[_Row], name: str) -> Vocabulary:
-    """Counts fall, as fairseq sorts them. Ids are distinct, and leave few gaps."""
+    """Counts fall, as fairseq sorts them. Ids are distinct, and rise or leave few gaps."""
     numbers = [row.number for row in rows]
     ordinary = [row.number for row in rows if not row.piece.startswith("<")]
     distinct = len(set(ordinary)) == len(ordinary)
@@ -133,7 +133,8 @@ def _ids_or_counts(rows: list[_Row], name: str) -> Vocabulary:
         first = [_Row(0, piece, i) for i, piece in enumerate(_FAIRSEQ_FIRST)]
         rest = [_Row(row.line, row.piece, i, row.overwrites) for i, row in enumerate(rows, len(first))]
         return Vocabulary(_table(first + rest, name), fairseq=True)
-    if without_gaps or (distinct and not falling and (min(numbers) == 0 or max(numbers) < 2 * len(numbers))):
+    like_ids = numbers == sorted(numbers) or min(numbers) == 0 or max(numbers) < 2 * len(numbers)
+    if without_gaps or (distinct and not falling and like_ids):
         return Vocabulary(_table(rows, name))
     raise UserError(
         f"the second column of {name} is neither ids nor the falling counts of a fairseq dictionary; give only the "

@@ -54,6 +54,8 @@ def fit_passes(
         size = max(_FEWEST, min(size, int(room / trial.bytes_a_token())))
     while on_gpu and size > _FEWEST and not trial.fits(size):
         size = size * 3 // 4
+    if on_gpu:
+        torch.cuda.reset_peak_memory_stats(model.device)
     if size < wanted:
         tell = log.info if is_auto else log.warning
         tell("a pass of %d tokens does not fit the memory, so it takes %d; the result stays the same", wanted, size)

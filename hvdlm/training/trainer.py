@@ -197,7 +197,8 @@ class Trainer:
             self._end_sub_epoch()
         ending = ending_of(news.requests, self.state, self.config)
         # Amid non-finite steps the weights are suspect, and must not push good checkpoints out.
-        if ending or evaluates or not news.failing or Request.SAVE_FAILED in news.requests:
+        is_stable = self.state.step == self.state.stable_step
+        if ending or evaluates or is_stable or not news.failing or Request.SAVE_FAILED in news.requests:
             self._save(wait=ending is not None)
         self._meter.restart()
         return ending
@@ -266,6 +267,8 @@ class Trainer:
         self.state.totals.add(agreed.unreported.totals)
         self.state.step = place.step
         self.state.position = place.position
+        if (self.state.stable_step or 0) > place.step:
+            self.state.stable_step = None
         training = {held.name: held.tensor for held in self.tensors.held}
         return self._contents(agreed.weights, training).on_cpu()
 

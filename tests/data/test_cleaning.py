@@ -83,6 +83,8 @@ def test_what_is_excluded_may_be_a_corpus_or_plain_text_beside_another_format(cl
     Path("kaldi").write_text("".join(f"dev{i} {line}\n" for i, line in enumerate(data.lines[9:14])))
     flags = [word for name in ("lossy.h5", "other.h5", "plain", "kaldi") for word in ("--exclude", name)]
     assert cli("dump", "text", "out.h5", "--kaldi", "--json", *flags).json["excluded"] == 14
+    Path("short").write_text(f"u {data.lines[0]}\n")
+    assert cli("dump", "text", "short.h5", "--kaldi", "--json", "--exclude", "short").json["excluded"] == 1
     Path("json").write_text(json.dumps({"text": data.lines[0]}))
     cli("dump", "text", "x.h5", "--kaldi", "--exclude", "json").refused("json", "exclude that .h5")
     cli("dump", "plain", "x.h5", "--exclude", "plain").refused("leaves no sentence")

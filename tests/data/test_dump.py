@@ -97,6 +97,8 @@ def test_a_damaged_archive_leaves_no_output(cli, data, compress, harm):
         (None, ["line 2", "longer than"]),
         (b'[\n {\n  "text": "a b"\n }\n]', ["one JSON document"]),
         (b"a.wav|one two three\nb.wav|four\nc.wav|five\n", ["no header"]),
+        (b"a.wav,3.2,one two\nb.wav,1.0,three four\nc.wav,2.5,five six\n", ["no header"]),
+        (b"sentence1,the file name,label\none two three,a,1\n", ["--text-field sentence1"]),
         (b'{"text": "a b c", "raw_text": "A b c."}\n', ["one of text, raw_text"]),
     ],
 )
@@ -231,6 +233,11 @@ def test_between_tabs_quotes_are_text_unless_a_spreadsheet_doubled_them(cli):
     cli("dump", "in", "out.h5", "--text-field", "text", "--model-type", "word").ok()
     corpus = Corpus("out.h5")
     assert corpus.tokenizer.decode(corpus.tokens) == 'a "b" c "d" "e'
+
+
+def test_words_with_digits_are_no_ids(cli):
+    Path("in").write_text("zhan3 zhi3 gan3\nni3 hao3\nwo3 men5 de5\n")
+    assert cli("dump", "in", "out.h5", "--model-type", "word", "--json").json["words"] == 8
 
 
 def test_changed_totals_are_noticed(cli, data):

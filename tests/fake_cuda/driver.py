@@ -123,6 +123,7 @@ def fake_cuda(model, guard):
         "_maybe_exchange_device": 0,
         "current_stream": Stream(),
         "max_memory_allocated": 0,
+        "reset_peak_memory_stats": None,
         "get_rng_state": torch.get_rng_state(),
         "set_rng_state": None,
         "is_current_stream_capturing": False,

@@ -76,6 +76,7 @@ def test_a_frequency_list(corpus_of):
         ("<blank>\n<unk>\nA\nB\n<sos/eos>\n", Ids(4, 4, 1, 5), [2, 3, 1, 1, 4]),
         ("<unk>\nTHE\n\u3000\n\ufeff\n\u2028\n \nA \nB\n\n", Ids(8, 8, 0, 9), [6, 7, 0, 0, 8]),
         ("THE 90\n\u00a0 7\nB 7\nA 1\n", Ids(0, 2, 3, 8), [7, 6, 3, 3, 2]),
+        ("<unk> 1\nTHE 5\nA 10\nB 20\n", Ids(21, 21, 1, 22), [10, 20, 1, 1, 21]),
         ("THE 2\nB 1\nA 0\n", Ids(3, 3, 4, 5), [0, 1, 4, 4, 3]),
         ("A\nB\n", Ids(2, 2, 3, 4), [0, 1, 3, 3, 2]),
     ],
@@ -190,7 +191,10 @@ def test_character_lists(cli, corpus_of, content, tokens):
     lines = ["ae\u0301 <unk> <noise> z"]
     corpus = Corpus(corpus_of(lines, "out", "--tokenizer", "vocab"))
     assert corpus.tokens.tolist() == tokens
-    text = "aé a <noise>"
+    text, space = "aé a <noise>", corpus.tokenizer.space
+    assert corpus.tokenizer.encode(f"a é {space or ''} a {space or ''} <noise>") == corpus.tokenizer.encode(text) or (
+        space == " "
+    )
     assert to_huggingface(corpus.tokenizer).encode(text, add_special_tokens=False).ids == corpus.tokenizer.encode(text)
     cli("export", "out.h5", "written", "--format", "tokenizer").ok()
     assert Corpus(corpus_of(lines, "again", "--tokenizer", "written")).fingerprint == corpus.fingerprint
