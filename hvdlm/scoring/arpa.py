@@ -24,7 +24,9 @@ def is_arpa(path: str) -> bool:
     try:
         return any(line.strip() == "\\data\\" for line in islice(read_lines(path), 100))
     except UserError as error:
-        raise UserError(f"{path} is neither a checkpoint nor an ARPA file in UTF-8; give one of those") from error
+        raise UserError(
+            f"{path} is not an hvdlm run or checkpoint, nor an ARPA file in UTF-8; give one of those"
+        ) from error
 
 
 def load_arpa(path: str, tokenizer: Tokenizer | None, named: bool) -> Scorer:

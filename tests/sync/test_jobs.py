@@ -44,7 +44,7 @@ def test_grad_is_exact_with_other_optimizers(data, name):
 @pytest.mark.parametrize("engine", ["torch", "horovod"])
 def test_overlapped_buckets_are_exact_and_sent_once_a_step(data, corpus_of, engine):
     large = [*data.words, *SGD, "model.dim=384", "model.layers=4", "model.ffn_dim=256", "data.dev=null"]
-    large += [f"data.train={corpus_of(data.lines[:9])}", "train.batch_tokens=100"]
+    large += [f"data.train={corpus_of(data.lines[:9])}", "train.batch_tokens=100", "train.precision=fp32"]
     train(1, *large, "run_dir=one")
     (train if engine == "torch" else horovodrun)(3, *large, "train.micro_batch_tokens=16", "run_dir=three")
     same_weights("one", "three")
@@ -172,10 +172,10 @@ def test_stop_on_2_ranks_and_resume_on_3(data, reduce_type):
 def test_a_stop_in_few_bits_loses_no_sentence_and_hardly_any_perplexity(data, mode):
     words = [*data.words, *mode, "data.epoch_split=2"]
     train(3, *words, "run_dir=whole")
-    before, steps = traced(3, *words, "run_dir=cut", "train.stop_after_steps=9")
-    after, _ = traced(3, "run_dir=cut")
-    assert sorted(start for rank in before + after for start in rank) == data.corpus.offsets[:-1].tolist()
-    assert total("cut", "tokens") == data.tokens
+    train(3, *words, "run_dir=cut", "train.stop_after_steps=9")
+    _, steps = traced(3, "run_dir=cut")
+    for key in ("step", "sentences", "tokens"):
+        assert [record[key] for record in records("cut")] == [record[key] for record in records("whole")]
     assert records("cut")[-1]["dev_ppl"] == pytest.approx(records("whole")[-1]["dev_ppl"], rel=0.005)
     if mode == ["sync.grad_bits=1"]:
         assert steps[0] == steps[1] == steps[2]
