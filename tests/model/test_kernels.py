@@ -40,6 +40,15 @@ def test_attention(plan, lengths, slack):
     assert_same(partial(fast, layer=0), partial(Plain(lengths), layer=0), (tokens, 2, 4), *[(tokens, 1, 4)] * 2)
 
 
+def test_attention_in_bf16_on_a_cpu_rounds_only_its_result():
+    torch.manual_seed(0)
+    q, k, v = torch.randn(3, 40, 2, 16).bfloat16()
+    attention = Plain([33, 7])
+    with torch.autocast("cpu", torch.bfloat16):
+        found = attention(q, k, v, 0)
+    assert torch.equal(found, attention(q.float(), k.float(), v.float(), 0).bfloat16())
+
+
 def test_short_sentences_share_tiles():
     assert Tiled.plan(np.full(50, 23), 0, torch.float32).owners.shape == (10, 128)
 

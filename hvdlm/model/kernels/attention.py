@@ -50,6 +50,9 @@ class Plain:
 
 def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor | None = None) -> Tensor:
     """From [batch, length, heads, head_dim] to [batch * length, heads * head_dim]. With no mask it is causal."""
+    if q.is_cpu and q.dtype == torch.bfloat16:  # at a sentence's length, torch's bf16 kernel is four times as slow
+        with torch.autocast("cpu", enabled=False):
+            return attend(q.float(), k.float(), v.float(), mask).bfloat16()
     q, k, v = (part.transpose(1, 2) for part in (q, k, v))
     shared = q.shape[1] // k.shape[1]
     if shared > 1 and q.is_cuda:  # the kernel that takes masks, float32 and older cards has no grouped heads
