@@ -120,7 +120,7 @@ def main() -> None:
     flags.add_argument("corpus", type=Path)
     flags.add_argument("--rounds", type=int, default=3)
     flags.add_argument("--widths", type=int, nargs="+", choices=STEPS, default=list(STEPS))
-    flags.add_argument("--older", type=Path, metavar="CHECKOUT", help="also time that version of hvdlm")
+    flags.add_argument("--older", type=Path, metavar="CHECKOUT", help="also time that hvdlm, which dumped CORPUS")
     args = flags.parse_args()
     report("cpu", model=cpu_name(), bf16=cpu_has_bf16())
     for width in args.widths:

@@ -25,6 +25,7 @@ MODES: dict[str, list[Any]] = {
     "exact": [SMALL],
     "1-bit gradients": [SMALL, "sync.grad_bits=1"],
     "slow-link": [SLOW_LINK],
+    "larger steps": [SLOW_LINK, "train.batch_tokens=4096", "sync.sync_step=2"],
     "slower link": [SLOW_LINK, "sync.sync_step=12", "sync.overlap_steps=6"],
     "wide, exact": [SMALL, *TWICE_AS_WIDE],
     "wide, slow-link": [SLOW_LINK, *TWICE_AS_WIDE],
@@ -48,7 +49,8 @@ RUNS = [
     *(Run(mode, ranks, seed) for seed in (0, 1) for ranks in (4, 8) for mode in ("slow-link", "1-bit gradients")),
     Run("wide, exact", 1),
     Run("wide, slow-link", 4),
-    *(Run(mode, ranks, 0, "100mbit", round) for round in range(3) for mode, ranks in [("exact", 1), ("slow-link", 2)]),
+    Run("slow-link", 2, 0, "100mbit"),
+    *(Run(mode, ranks, 0, "100mbit", n) for n in range(3) for mode, ranks in [("exact", 1), ("larger steps", 2)]),
     Run("slower link", 4, 0, "10mbit"),
 ]
 
@@ -77,7 +79,7 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
     exact = {row["seed"]: row["dev_ppl"] for row in rows if row["mode"] == "exact"}
-    for color, mode in enumerate(["1-bit gradients", "slow-link", "slower link"]):
+    for color, mode in enumerate(["1-bit gradients", "slow-link", "larger steps", "slower link"]):
         for ranks, marker in [(2, "^"), (4, "o"), (8, "s")]:
             if found := [row for row in rows if (row["mode"], row["ranks"]) == (mode, ranks)]:
                 savings = [row["ring_bytes"] / row["kernel_bytes"] for row in found]
