@@ -14,9 +14,13 @@ from hvdlm.runs.state import CpuChoice
 log = logging.getLogger(__name__)
 
 _BY_NAME = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
-#: From this width on, a float32 step is nearly all matrix products. bf16 speeds those up, and compiling all the rest.
+#: From this width on, a step is nearly all matrix products, and even a short run repays compiling.
 _WIDE = 384
-#: In a narrower model, compiling saves 20 ns for each token, layer and channel. This many repay it several times over.
+#: bf16 has not been timed below this width.
+_NARROW = 128
+#: In tokens times layers times channels. Compiled bf16 saves 100 ns on each, and compiling takes half a minute.
+_WORTH_BF16 = 8e8
+#: Compiled float32 saves 20 ns on each.
 _WORTH_COMPILING = 5e9
 
 
@@ -44,12 +48,15 @@ def cpu_has_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and bool(cpu.get("avx512_bf16") or cpu.get("amx_bf16"))
 
 
-def choose_for_cpu(model: ModelConfig, has_bf16: bool, tokens: int) -> CpuChoice:
-    """For a new run, in which each rank trains on so many `tokens`."""
+def choose_for_cpu(model: ModelConfig, has_bf16: bool, tokens: int, ranks: int = 1) -> CpuChoice:
+    """For a new run of so many `tokens`. The precision does not depend on the ranks, as the result should not."""
+    work = tokens * model.layers * model.dim
     if model.dim >= _WIDE:
         return CpuChoice(bf16=has_bf16, compile=has_bf16)
+    if has_bf16 and model.dim >= _NARROW and work >= _WORTH_BF16:
+        return CpuChoice(bf16=True, compile=True)
     # Compiled code cannot take oneDNN's products, which gain as much.
-    return CpuChoice(compile=not linear.ONEDNN and tokens * model.layers * model.dim >= _WORTH_COMPILING)
+    return CpuChoice(compile=not linear.ONEDNN and work / ranks >= _WORTH_COMPILING)
 
 
 def choose_arithmetic(config: Config, device: torch.device, cpu: CpuChoice) -> Arithmetic:

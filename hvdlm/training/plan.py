@@ -105,7 +105,7 @@ def make_plan(
     if not stored.run:
         has_bf16 = all(comm.gather_json(cpu_has_bf16(), "bf16"))
         tokens = round(config.train.epochs * corpora.epoch_tokens)
-        state.cpu = choose_for_cpu(config.model, has_bf16, tokens // comm.size)
+        state.cpu = choose_for_cpu(config.model, has_bf16, tokens, comm.size)
     state.corpora = corpora.train_identity
     state.dev = corpora.dev_identity
     state.dev_text = corpora.dev_text

@@ -39,7 +39,14 @@ def test_what_auto_means_on_a_cpu(cpu, has_bf16, words, expected):
 @pytest.mark.parametrize("onednn", [False, True])
 def test_a_narrow_model_is_compiled_for_a_long_run(monkeypatch, onednn):
     monkeypatch.setattr(linear, "ONEDNN", onednn)
-    assert choose_for_cpu(ModelConfig(), True, 20_000_000) == CpuChoice(bf16=False, compile=not onednn)
+    assert choose_for_cpu(ModelConfig(), False, 20_000_000) == CpuChoice(bf16=False, compile=not onednn)
+    assert choose_for_cpu(ModelConfig(), False, 20_000_000, ranks=8) == CpuChoice(bf16=False, compile=False)
+
+
+@pytest.mark.parametrize("ranks", [1, 8])
+def test_a_narrow_model_takes_bf16_for_a_run_that_repays_compiling(ranks):
+    assert choose_for_cpu(ModelConfig(), True, 1_700_000, ranks) == CpuChoice(bf16=True, compile=True)
+    assert not choose_for_cpu(ModelConfig(dim=64), True, 20_000_000, ranks).bf16
 
 
 def test_a_resume_keeps_float32_on_a_better_cpu(cli, data, cpu):

@@ -30,7 +30,8 @@ HAND_SET = ["[2,1]", "[3,1]", "[4,1]"]
 
 def words(corpus: Path, run: Path) -> list[object]:
     limits = [f"train.stop_after_steps={STEPS}", "log.every_steps=5", "log.tensorboard=false"]
-    return [*TRAIN, ROOT / "configs/small.yaml", f"data.train={corpus}", f"run_dir={run}", *limits]
+    model = [ROOT / "configs/small.yaml", "train.precision=fp32"]  # uncompiled, so that new shares cost no time
+    return [*TRAIN, *model, f"data.train={corpus}", f"run_dir={run}", *limits]
 
 
 def under_horovodrun(corpus: Path, elastic: bool) -> float:

@@ -59,7 +59,7 @@ def measure(run: Run, words: list[str]) -> dict[str, float]:
     own_cores = run.link and run.ranks <= len(os.sched_getaffinity(0))
     with scratch() as folder, some_hosts(run.ranks, run.link) as hosts:
         variables = ["env", f"WORLD_SIZE={run.ranks}", f"MASTER_ADDR={hosts[0].address}"]
-        command = [*TRAIN, *MODES[run.mode], *words, f"seed={run.seed}", f"run_dir={folder}"]
+        command = [*TRAIN, *MODES[run.mode], *words, "train.precision=fp32", f"seed={run.seed}", f"run_dir={folder}"]
         starts = [[*(pinned(rank) if own_cores else []), *variables, f"RANK={rank}"] for rank in range(run.ranks)]
         seconds, _ = run_together(*(host.command(*start, *command) for host, start in zip(hosts, starts, strict=True)))
         record = metrics.read(folder)[-1]
