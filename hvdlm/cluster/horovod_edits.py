@@ -21,6 +21,17 @@ _MEET_AGAIN = """\
     global_gloo_context.Finalize();
   }
 """
+_DISCOVER = """\
+        exit_code = safe_shell_exec.execute(
+            self._discovery_script, stdout=stdout)
+"""
+_DISCOVER_CHEAPLY = """\
+        import subprocess
+        done = subprocess.run(
+            self._discovery_script, shell=True, stdout=subprocess.PIPE, text=True, start_new_session=True)
+        stdout.write(done.stdout)
+        exit_code = done.returncode
+"""
 
 
 @dataclass(frozen=True)
@@ -96,6 +107,8 @@ def _for_running() -> list[Edit]:
             parse,
             parse + "    args.use_gloo = args.use_gloo or not (args.use_mpi or args.use_jsrun or args.mpi_args)\n",
         ),
+        # Else an elastic launcher starts a new Python every second, at the cost of the ranks on its host.
+        Edit("horovod/runner/elastic/discovery.py", _DISCOVER, _DISCOVER_CHEAPLY),
     ]
 
 
