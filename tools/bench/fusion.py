@@ -67,7 +67,7 @@ def main() -> None:
         flags.add_argument(name, type=lambda path: str(Path(path).absolute()))
     flags.add_argument("--words", type=int, default=24_000)
     flags.add_argument("--sentences", type=int, default=5)
-    flags.add_argument("--older", type=Path, metavar="CHECKOUT", help="also time that version of hvdlm")
+    flags.add_argument("--older", type=Path, metavar="CHECKOUT", help="also time that hvdlm, which trained MODEL")
     flags.add_argument("--raw", action="store_true", help="print one measurement as it is")
     args = flags.parse_args()
     torch.set_num_threads(1)

@@ -36,7 +36,7 @@ class FlashlightLM(LM):
     """
 
     def __init__(
-        self, lm: LanguageModel, vocabulary: Sequence[str] | Any, *, words: bool = False, cache: int = 2000
+        self, lm: LanguageModel, vocabulary: Sequence[str] | Any, *, words: bool = False, cache: int = 500
     ) -> None:
         super().__init__()
         self._lm = lm
@@ -79,11 +79,22 @@ class FlashlightLM(LM):
 
     def score(self, state: LMState, index: int) -> tuple[LMState, float]:
         history = self._histories.get(state) or self._history_of(state)
-        if index not in history.answers:
-            child = state.child(index)
-            self._origins[child] = history, index
-            history.answers[index] = child, self._log_prob(history, index)
+        if index in history.answers:
+            return history.answers[index]
+        child = state.child(index)
+        self._origins[child] = history, index
+        if self._in_bulk(history, index):  # not kept twice, since a lexicon is large
+            return child, self._first_words[index]
+        history.answers[index] = child, self._log_prob(history, index)
         return history.answers[index]
+
+    def _in_bulk(self, history: _History, index: int) -> bool:
+        """Whether the answer is among the scores of all first words, which are computed once many are asked for."""
+        if history is not self._start or not self._by_words or index == _END:
+            return False
+        if not self._first_words and len(history.answers) >= _MANY_FIRST_WORDS:
+            self._first_words = self._score_all_words()
+        return bool(self._first_words)
 
     def _ids(self, history: _History, index: int) -> Prefix:
         """A boundary costs nothing until a word follows it, since decoders put it after the last word too."""
@@ -100,11 +111,6 @@ class FlashlightLM(LM):
         return history
 
     def _log_prob(self, history: _History, index: int) -> float:
-        if history is self._start and self._by_words and index != _END:
-            if not self._first_words and len(history.answers) >= _MANY_FIRST_WORDS:
-                self._first_words = self._score_all_words()
-            if self._first_words:
-                return self._first_words[index]
         ids = self._ids(history, index)
         needed = [history.prefix + ids[:k] for k in range(len(ids))]
         self._recent.pop(history, None)
