@@ -68,9 +68,9 @@ bench-sync: $(OUT)/dev.h5
 
 # Needs root, for the hosts of the elastic jobs.
 soak: install
-	python -m tools.soak --faults 54
-	python -m tools.soak_elastic horovod --faults 116
-	python -m tools.soak_elastic torchrun --faults 30
+	python -m tools.soak --faults 45 --modes 5 --epochs 2
+	python -m tools.soak_elastic horovod --faults 126
+	python -m tools.soak_elastic torchrun --faults 29
 
 check-gpu: install
 	python -m tools.check_gpu

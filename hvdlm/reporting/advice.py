@@ -8,7 +8,7 @@ from hvdlm.reporting.metrics import Record
 
 _ACCEPTABLE = 0.3  # of the computing time, spent on summing gradients; the backward pass hides some of it
 #: More perplexity in percent, by the gradients' bits. docs/benchmarks.md has the measurements.
-_GRADIENT_COSTS = {32: 0.0, 16: 0.0, 1: 3.0}
+_GRADIENT_COSTS = {32: 0.0, 16: 0.0, 1: 3.5}
 _SCALE_BITS = 0.125
 _SHORTEST_PERIOD = 4
 
@@ -48,7 +48,7 @@ def recommend(step: float, latency: float, exchange: float, ranks: int) -> dict[
 
 def _averaging_cost(ranks: int, period: int) -> float:
     """A rough fit to docs/benchmarks.md: it grows with the ranks, and slowly with the period."""
-    return round((ranks - 1) ** 0.8 * 1.5 * (period / _SHORTEST_PERIOD) ** 0.5, 1)
+    return round((ranks - 1) ** 0.8 * 1.7 * (period / _SHORTEST_PERIOD) ** 0.5, 1)
 
 
 def _choice(

@@ -34,7 +34,7 @@ def test_known_gpus(name, peak):
     [
         (0.01, {"reduce_type": "grad", "grad_bits": 32, "expected_extra_ppl_percent": 0}),
         (0.1, {"reduce_type": "grad", "grad_bits": 16}),
-        (1, {"reduce_type": "grad", "grad_bits": 1, "expected_extra_ppl_percent": 3}),
+        (1, {"reduce_type": "grad", "grad_bits": 1, "expected_extra_ppl_percent": 3.5}),
         (2.5, {"reduce_type": "param", "sync_step": 4, "overlap_steps": 1}),
         (30, {"reduce_type": "param", "sync_step": 20, "overlap_steps": 10}),
     ],
