@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
-from itertools import chain, compress
+from itertools import chain, compress, zip_longest
 
 import numpy as np
 from numpy.typing import NDArray
@@ -74,6 +74,8 @@ class Sieve:
         self._banned = KeySet()
         #: A corpus does not give all its text back, as where it has unknowns, so its ids are compared too.
         self._banned_ids: list[tuple[Tokenizer, KeySet]] = []
+        #: For each chunk of a finished pass, its length and a bit for each line that stays.
+        self._decided: list[tuple[int, NDArray[np.uint8]]] = []
         for path in exclude:
             self._ban(path, form)
         self.duplicates = self.excluded = 0
@@ -109,11 +111,22 @@ class Sieve:
         return _Verdict(keys, excluded)
 
     def sift(self, text: Iterable[Chunk], workers: Workers) -> Iterator[Chunk]:
-        """One pass over all the text. The first of equal sentences stays, and so do blank lines."""
+        """One pass over all the text. The first of equal sentences stays, and so do blank lines.
+
+        A second pass must be over the same text, and only repeats the first's decisions.
+        """
         if not self._active:
-            yield from text
-            return
-        seen = KeySet()
+            return iter(text)
+        return self._repeat(text) if self._decided else self._decide(text, workers)
+
+    def _repeat(self, text: Iterable[Chunk]) -> Iterator[Chunk]:
+        for chunk, decision in zip_longest(text, self._decided):
+            if chunk is None or decision is None or len(chunk) != decision[0]:
+                raise UserError("the text changed while it was being dumped; dump it again once it is complete")
+            yield list(compress(chunk, np.unpackbits(decision[1]).tolist()))
+
+    def _decide(self, text: Iterable[Chunk], workers: Workers) -> Iterator[Chunk]:
+        seen, decided = KeySet(), []
         self.duplicates = self.excluded = kept = 0
         for chunk, verdict in workers.map(self.judge, text):
             has_words = verdict.keys != _BLANK
@@ -124,7 +137,9 @@ class Sieve:
                 self.duplicates += int(repeated.sum())
                 dropped |= repeated
             kept += int((has_words & ~dropped).sum())
+            decided.append((len(chunk), np.packbits(~dropped)))
             yield list(compress(chunk, (~dropped).tolist()))
+        self._decided = decided
         if self.excluded and not kept:
             raise UserError("--exclude leaves no sentence; name only the dev and test text with it")
 

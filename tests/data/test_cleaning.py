@@ -9,8 +9,11 @@ import pytest
 
 import hvdlm
 from hvdlm.data.corpus import Corpus
-from hvdlm.data.sieve import KeySet
+from hvdlm.data.sieve import KeySet, Sieve
+from hvdlm.data.workers import Workers
+from hvdlm.errors import UserError
 from hvdlm.text.conversion import to_huggingface
+from hvdlm.text.formats import TextFormat
 from hvdlm.text.normalizing import Normalizer
 from tests.support import TINY
 
@@ -55,6 +58,18 @@ def test_a_key_set_is_a_set():
         keys = choose.integers(0, 3000, choose.integers(0, 60)).astype(np.uint64)
         expected = [key not in theirs and not theirs.add(key) for key in keys.tolist()]
         assert ours.add(keys).tolist() == expected
+
+
+def test_a_second_pass_repeats_the_first_and_notices_other_text():
+    sieve = Sieve(Normalizer(), True, [], TextFormat())
+    workers = Workers(1, [sieve.judge])
+    text = [["a", "b", "a"], ["b", "c"]]
+    for _ in range(2):
+        assert list(sieve.sift(text, workers)) == [["a", "b"], ["c"]]
+        assert sieve.duplicates == 2
+    for other in (text[:1], [*text, ["d"]], [text[0], ["b"]]):
+        with pytest.raises(UserError, match="changed"):
+            list(sieve.sift(other, workers))
 
 
 def test_sifting_gives_the_file_of_the_text_that_is_left_on_any_workers(cli, data):
