@@ -29,6 +29,8 @@ class _WithoutPunctuation(dict[int, str]):
 
 
 _WITHOUT_PUNCTUATION = _WithoutPunctuation()
+#: The same for `bytes.translate`, which is several times as fast.
+_FOR_ASCII = bytes(ord(_WITHOUT_PUNCTUATION[code]) for code in range(128)).ljust(256)
 
 
 @dataclass(frozen=True)
@@ -62,7 +64,7 @@ class Normalizer:
 
 
 def _without_punctuation(text: str) -> str:
-    text = text.translate(_WITHOUT_PUNCTUATION)
+    text = text.encode().translate(_FOR_ASCII).decode() if text.isascii() else text.translate(_WITHOUT_PUNCTUATION)
     return QUOTE.sub(" ", text) if "'" in text else text
 
 
