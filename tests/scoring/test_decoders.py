@@ -10,6 +10,9 @@ import hvdlm
 from hvdlm.scoring.adapters.espnet import EspnetScorer
 from hvdlm.scoring.adapters.flashlight import FlashlightLM
 from hvdlm.scoring.adapters.icefall import IcefallLM
+from hvdlm.scoring.adapters.prefixes import PrefixCache
+from hvdlm.scoring.packed import token_log_probs
+from hvdlm.scoring.pool import TokenPool
 
 GOOD, BAD = "the value of the name", "the value of the of"
 
@@ -119,3 +122,28 @@ def test_a_bar_as_the_word_boundary(cli, data, corpus_of):
         state, score = adapter.score(state, pieces.index(piece))
         total += score
     assert total + adapter.finish(state)[1] == pytest.approx(lm.score(["at a"])[0], abs=1e-3)
+
+
+@pytest.mark.parametrize("max_len", [512, 6])
+def test_the_cache_gives_whole_sentences_scores_while_it_forgets_and_slides(lm, max_len):
+    lm._model.config = lm._model.config.model_copy(update={"max_len": max_len})
+    cache, random = PrefixCache(lm, 20), np.random.default_rng(0)
+    beam, totals = [()], [0.0]
+    for _ in range(14):
+        log_probs = cache(beam)
+        parents, tokens = random.integers(len(beam), size=90), random.integers(3, 40, size=90)
+        beam = [(*beam[parent], int(token)) for parent, token in zip(parents, tokens, strict=True)]
+        totals = [totals[parent] + log_probs[parent, t].item() for parent, t in zip(parents, tokens, strict=True)]
+    expected = token_log_probs(lm._model, np.array(beam, np.int32).ravel(), np.full(90, 14), lm.bos_id)
+    assert totals == pytest.approx(expected.reshape(90, 14).sum(1), abs=1e-3)
+    assert len(cache._known) < 14 * 90 / 2 and cache._pool._size < 14 * 90 / 1.5
+
+
+def test_flashlight_works_ahead_for_the_words_in_its_beam(lm, monkeypatch):
+    words, passes, read = ["the", "value", "of", "name"], [], TokenPool.read
+    monkeypatch.setattr(TokenPool, "read", lambda *arguments: passes.append(1) or read(*arguments))
+    adapter = FlashlightLM(lm, words, words=True)
+    states = [adapter.start(False)]
+    for _ in range(3):
+        states = [adapter.score(state, index)[0] for state in states for index in range(len(words))]
+    assert len(passes) == 3  # for 21 histories

@@ -43,8 +43,9 @@ def main() -> None:
     flags.add_argument("model")
     flags.add_argument("nbest")
     flags.add_argument("--rounds", type=int, default=4, help="the list is cut into so many parts")
+    flags.add_argument("--every", type=int, default=1, help="8 takes an eighth of the utterances")
     args = flags.parse_args()
-    lm, lists = hvdlm.load(args.model), list(read_nbest(args.nbest, "utf-8").values())
+    lm, lists = hvdlm.load(args.model), list(read_nbest(args.nbest, "utf-8").values())[:: args.every]
     with scratch() as folder:
         export_hf(store.find(args.model), folder / "hf")
         model, tokenizer = (

@@ -6,7 +6,7 @@ from torch import Tensor
 
 def eager_on_cpu(x: Tensor) -> bool:
     """Where torch has no fused kernel and no compiler makes one, the number of passes over memory decides."""
-    return x.device.type == "cpu" and x.dtype == torch.float32 and not torch.compiler.is_compiling()
+    return x.is_cpu and x.dtype == torch.float32 and not torch.compiler.is_compiling()
 
 
 def in_place(x: Tensor) -> bool:

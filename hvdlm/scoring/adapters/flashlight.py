@@ -1,10 +1,12 @@
 """For flashlight-text's decoders, and torchaudio's CTC decoder on top of them."""
 
-from collections.abc import Callable, Sequence
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cache as remembering
 from typing import Any
 
+import torch
 from flashlight.lib.text.decoder import LM, LMState
 
 from hvdlm.errors import UserError
@@ -13,8 +15,9 @@ from hvdlm.scoring.adapters.prefixes import Prefix, PrefixCache
 from hvdlm.scoring.lm import LanguageModel
 
 _END = -1
-#: A decoder asks for one word after many histories in a row, so a miss computes it for so many recent ones.
-_COMPANIONS = 16
+#: How many of the latest histories, and of the latest words, a pass works ahead for.
+_RECENT_HISTORIES = 50
+_RECENT_WORDS = 100
 #: After so many words at the start, a trie is being built, and the rest are scored in bulk.
 _MANY_FIRST_WORDS = 200
 _BULK = 20_000
@@ -36,12 +39,12 @@ class FlashlightLM(LM):
     """
 
     def __init__(
-        self, lm: LanguageModel, vocabulary: Sequence[str] | Any, *, words: bool = False, cache: int = 500
+        self, lm: LanguageModel, vocabulary: Sequence[str] | Any, *, words: bool = False, cache: int = 1000
     ) -> None:
         super().__init__()
         self._lm = lm
         self._names = _in_order(vocabulary)
-        self._next = PrefixCache(lm, cache)
+        self._next = PrefixCache(lm, cache, torch.device("cpu"))
         self._spelling: Callable[[int], Prefix]
         #: A decoder's `|` among letters, and what the model has between two words and before the first.
         self._boundary: int | None = None
@@ -70,6 +73,7 @@ class FlashlightLM(LM):
         self._start = _History(())
         self._histories = {state: self._start}
         self._recent: dict[_History, None] = {}
+        self._unread_words: deque[Prefix] = deque(maxlen=_RECENT_WORDS)
         #: The parent and index of each state that has not been extended yet. Most never are.
         self._origins: dict[LMState, tuple[_History, int]] = {}
         return state
@@ -79,6 +83,8 @@ class FlashlightLM(LM):
 
     def score(self, state: LMState, index: int) -> tuple[LMState, float]:
         history = self._histories.get(state) or self._history_of(state)
+        self._recent.pop(history, None)
+        self._recent[history] = None
         if index in history.answers:
             return history.answers[index]
         child = state.child(index)
@@ -113,14 +119,22 @@ class FlashlightLM(LM):
     def _log_prob(self, history: _History, index: int) -> float:
         ids = self._ids(history, index)
         needed = [history.prefix + ids[:k] for k in range(len(ids))]
-        self._recent.pop(history, None)
-        self._recent[history] = None
-        if len(self._recent) > _COMPANIONS:
-            del self._recent[next(iter(self._recent))]
         if not all(prefix in self._next for prefix in needed):
-            companions = [other.prefix for other in self._recent if other.last == history.last]
-            self._next.prepare(needed + [prefix + ids[:-1] for prefix in companions if prefix in self._next])
+            self._next.prepare([*needed, *self._likely_next(history, ids)])
+        if self._by_words:
+            self._unread_words.append(history.prefix + ids)
         return sum(self._next.after(prefix)[token].item() for prefix, token in zip(needed, ids, strict=True))
+
+    def _likely_next(self, history: _History, ids: Prefix) -> Iterator[Prefix]:
+        """The decoder asks for one score at a time, and a pass for 30 prefixes costs little more than one for one."""
+        while self._unread_words:  # any word that was scored may stay in the beam
+            yield self._unread_words.pop()
+        self._recent = dict.fromkeys(list(self._recent)[-_RECENT_HISTORIES:])
+        for other in self._recent:
+            if other.last == history.last:  # it is at the same sounds, and will be asked the same
+                yield other.prefix + ids[:-1]
+            elif history.last in other.answers:  # it has gone on in the same way
+                yield other.prefix + self._ids(other, history.last)
 
     def _score_all_words(self) -> list[float]:
         parts = (self._names[first : first + _BULK] for first in range(0, len(self._names), _BULK))

@@ -1,27 +1,43 @@
 """Next-token probabilities for decoders that hand over whole prefixes."""
 
 from collections import OrderedDict
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
+from itertools import islice
+from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from hvdlm.scoring.incremental import State
 from hvdlm.scoring.lm import LanguageModel
+from hvdlm.scoring.packed import window_start
+from hvdlm.scoring.pool import Path, TokenPool
 
+#: The model's ids, without the start symbol.
 Prefix = tuple[int, ...]
+#: What the model reads for a prefix: the start symbol and all of it, or beyond `max_len` its end.
+_Window = tuple[int, ...]
+
+
+class _Known(NamedTuple):
+    path: Path
+    #: Its log probabilities are that row of that pass's.
+    batch: Tensor
+    row: int
 
 
 class PrefixCache:
-    """Remembers the latest prefixes, so that extending one costs a single step.
+    """Remembers about `capacity` of the latest prefixes, and the beginnings of those."""
 
-    A prefix holds the model's ids, without the start symbol.
-    """
-
-    def __init__(self, lm: LanguageModel, capacity: int) -> None:
+    def __init__(self, lm: LanguageModel, capacity: int, device: torch.device | None = None) -> None:
+        """The probabilities are kept on `device`, or else on the model's."""
         self._lm = lm
         self._capacity = capacity
-        self._known: OrderedDict[Prefix, tuple[Tensor, State]] = OrderedDict()
+        self._limit = capacity
+        self._device = device or lm.device
+        self._max_len = lm._model.config.max_len
+        self._pool = TokenPool(lm._model)
+        self._known: OrderedDict[_Window, _Known] = OrderedDict()
 
     def __call__(self, prefixes: Sequence[Prefix]) -> Tensor:
         """[prefixes, vocabulary]."""
@@ -29,26 +45,57 @@ class PrefixCache:
         return torch.stack([self.after(prefix) for prefix in prefixes])
 
     def __contains__(self, prefix: Prefix) -> bool:
-        return prefix in self._known
+        return self._window(prefix) in self._known
 
     def after(self, prefix: Prefix) -> Tensor:
         """[vocabulary], for a prefix that is there."""
-        self._known.move_to_end(prefix)
-        return self._known[prefix][0]
+        window = self._window(prefix)
+        self._known.move_to_end(window)
+        known = self._known[window]
+        return known.batch[known.row]
 
     def prepare(self, prefixes: Sequence[Prefix]) -> None:
-        """All are there afterwards. Those that are missing advance together, a token at a time."""
-        while todo := list(dict.fromkeys(self._next(prefix) for prefix in prefixes if prefix not in self._known)):
-            states = [self._known[prefix[:-1]][1] if prefix else self._lm.start() for prefix in todo]
-            log_probs, after = self._lm.step(states, [prefix[-1] if prefix else self._lm.bos_id for prefix in todo])
-            self._known.update(zip(todo, zip(log_probs, after, strict=True), strict=True))
-        for prefix in prefixes:
-            self._known.move_to_end(prefix)
-        while len(self._known) > max(self._capacity, 2 * len(prefixes)):
-            self._known.popitem(last=False)
+        """All are there afterwards. Whatever is missing of them takes one pass."""
+        windows = [self._window(prefix) for prefix in prefixes]
+        if len(self._known) > self._limit:
+            self._forget_all_but([*windows, *islice(reversed(self._known), self._capacity // 2)])
+        if missing := sorted(_beginnings(windows, self._known)):  # so each comes after its own beginning
+            self._read(missing)
 
-    def _next(self, prefix: Prefix) -> Prefix:
-        """The shortest unknown prefix on the way to this one."""
-        while prefix and prefix[:-1] not in self._known:
-            prefix = prefix[:-1]
-        return prefix
+    def _window(self, prefix: Prefix) -> _Window:
+        return (self._lm.bos_id, *prefix)[window_start(len(prefix), self._max_len) :]
+
+    def _read(self, windows: list[_Window]) -> None:
+        paths: dict[_Window, Path] = {}
+        for window in windows:
+            paths[window] = path = np.empty(len(window), np.int64)
+            path[-1] = self._pool.new_row()
+            if before := window[:-1]:
+                path[:-1] = paths[before] if before in paths else self._known[before].path
+        with self._lm._computing():
+            log_probs = self._pool.read([window[-1] for window in windows], list(paths.values()))
+        self._remember(paths, log_probs.to(self._device))
+
+    def _remember(self, paths: dict[_Window, Path], log_probs: Tensor) -> None:
+        for row, (window, path) in enumerate(paths.items()):
+            self._known[window] = _Known(path, log_probs, row)
+
+    def _forget_all_but(self, windows: list[_Window]) -> None:
+        wanted = _beginnings(windows, ())
+        kept = {window: known for window, known in self._known.items() if window in wanted}
+        self._known.clear()
+        if kept:  # copied, or each would keep its whole pass alive
+            batch = torch.stack([known.batch[known.row] for known in kept.values()])
+            self._remember({window: known.path for window, known in kept.items()}, batch)
+        self._pool.keep_only(int(known.path[-1]) for known in kept.values())
+        self._limit = len(kept) + self._capacity // 2
+
+
+def _beginnings(windows: Iterable[_Window], known: Container[_Window]) -> set[_Window]:
+    """Of any length, the whole windows included, but for those that are known."""
+    found = set()
+    for window in windows:
+        while window and window not in found and window not in known:
+            found.add(window)
+            window = window[:-1]
+    return found
