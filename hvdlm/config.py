@@ -189,6 +189,12 @@ class OptimConfig(Section):
     )
     warmup: float = Field(default=0.03, ge=0, lt=1, description="Share of the run over which the rate rises.")
     cooldown: float = Field(default=0.2, gt=0, lt=1, description="For wsd: share of the run over which the rate falls.")
+    average: float | None = Field(
+        default=None,
+        gt=0,
+        le=1,
+        description="The model is a moving average of the weights, over about this share of the steps so far.",
+    )
     newbob_factor: float = Field(default=0.8, gt=0, le=1, description="Multiplies the rate after a plateau.")
     newbob_threshold: float = Field(
         default=0.005, ge=0, lt=1, description="A plateau is a smaller relative gain in dev perplexity than this."
@@ -305,6 +311,11 @@ class Config(Section):
             raise UserError(
                 f"sync.grad_bits={self.sync.grad_bits} gains little with a sharded optimizer, whose new weights travel "
                 "in 32 bits; set sync.shard_optimizer=false, or sync.grad_bits=16"
+            )
+        if self.optim.average and self.sync.reduce_type == "param":
+            raise UserError(
+                "optim.average needs the same weights on all ranks after each step; set optim.average=null, or "
+                "sync.reduce_type=grad (on a slow link, with sync.grad_bits=1)"
             )
         if self.train.cuda_graphs and self.sync.rank_weights == "auto":
             raise UserError(

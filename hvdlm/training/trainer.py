@@ -17,6 +17,7 @@ from hvdlm.data.order import Order, Position, Step
 from hvdlm.data.permutation import derive
 from hvdlm.data.readahead import memory_limit, read_ahead
 from hvdlm.errors import RunError
+from hvdlm.optim.average import MovingAverage
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.optimizer import Optimizer
 from hvdlm.optim.schedule import cools_down_soon, learning_rate, newbob
@@ -80,6 +81,7 @@ class Trainer:
             self.model = plan.make_model(corpora.vocab_size, device, comm.rank)
         self._flat = FlatParameters(self.model)
         comm.broadcast([self._flat.weights], "weights", plan.root)
+        self._average = MovingAverage(self._flat, config.optim.average)
 
         first = next(self._steps(), None)
         lengths = first.windows["length"] if first else None
@@ -156,6 +158,7 @@ class Trainer:
         gradient = sync.after_backward(share, loss)  # grad: the sum over all ranks
         applied = optimizer.step(lr, gradient.loss, gradient.norm, sync.after_stage) if gradient else None
         news = sync.after_step(applied)  # param: an average, now and then
+        self._average.update(share.step)
 
         self.state.step = share.step
         self.state.position = work.step.after
@@ -204,7 +207,8 @@ class Trainer:
         return ending
 
     def _evaluate(self) -> list[Record]:
-        return evaluate(self.model, self._corpora.dev, self._comm, self._arithmetic.dtype, self._passes.pass_cap)
+        with self._average.in_the_model():
+            return evaluate(self.model, self._corpora.dev, self._comm, self._arithmetic.dtype, self._passes.pass_cap)
 
     def _evaluate_start(self) -> None:
         record = start_record(self._evaluate())
@@ -237,10 +241,10 @@ class Trainer:
     @property
     def tensors(self) -> State:
         """What a checkpoint holds besides the weights."""
-        return State.joined([self._optimizer.state, self._sync.state])
+        return State.joined([self._optimizer.state, self._sync.state, self._average.state])
 
     def _contents(self, flat_weights: Tensor, training: dict[str, Tensor]) -> Contents:
-        state, weights = self.state, self._flat.views(flat_weights)
+        state, weights = self.state, self._flat.views(self._average.model_for(flat_weights))
         return Contents(
             self.config, self._corpora.tokenizer, weights, state.step, state.dev_ppl, state.to_json(), training
         )

@@ -101,7 +101,7 @@ def train_evaluate_save_and_resume(card, words, dtype, attention):
 @pytest.mark.parametrize(
     ("model", "words", "dtype", "attention"),
     [
-        (H100, ["train.micro_batch_tokens=128", "model.kv_heads=1"], torch.bfloat16, Varlen),
+        (H100, ["train.micro_batch_tokens=128", "model.kv_heads=1", "optim.average=0.2"], torch.bfloat16, Varlen),
         (T4, ["optim.name=adamw", "train.activation_checkpointing=true"], torch.float16, (Grouped, Tiled)),
     ],
     ids=["H100", "T4"],

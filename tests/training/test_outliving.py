@@ -8,6 +8,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+import torch
 
 from hvdlm.checkpoint import store
 from tests.support import (
@@ -19,6 +20,7 @@ from tests.support import (
     run_ranks,
     same_weights,
     shell,
+    tensors,
     total,
     train,
     wait_for_steps,
@@ -46,10 +48,11 @@ def hosts(count):
     return folders
 
 
-@pytest.mark.parametrize("victim", [0, 1])
-def test_a_survivor_saves_the_last_whole_step(data, victim):
-    train(1, *data.words, *SGD, "run_dir=whole")
-    results = run_ranks(3, *data.words, *SGD, "run_dir=run", prepare={victim: ("killed_in_pass", 12)})
+@pytest.mark.parametrize(("victim", "average"), [(0, "null"), (1, 0.5)])
+def test_a_survivor_saves_the_last_whole_step(data, victim, average):
+    words = [*data.words, *SGD, f"optim.average={average}"]
+    train(1, *words, "run_dir=whole")
+    results = run_ranks(3, *words, "run_dir=run", prepare={victim: ("killed_in_pass", 12)})
     assert sum("Saved the last whole step, 11" in result.err for result in results) == 1
     assert newest().step == 11
     train(2, "run_dir=run")
@@ -73,8 +76,10 @@ def test_with_shards_there_is_none(data):
 
 
 def test_a_rank_lost_in_the_last_evaluation_costs_only_that(cli, data):
-    train(1, *data.words, *SGD, "run_dir=whole")
-    run_ranks(2, *data.words, *SGD, "run_dir=run", prepare={1: ("killed_in_evaluation",)})
+    words = [*data.words, *SGD, "optim.average=0.5"]
+    train(1, *words, "run_dir=whole")
+    run_ranks(2, *words, "run_dir=run", prepare={1: ("killed_in_evaluation",)})
+    torch.testing.assert_close(tensors("run", "training.safetensors"), tensors("whole", "training.safetensors"))
     assert newest().step == newest("whole").step and not cli("info", "run", "--json").json["finished"]
     assert "Finished" in train(1, "run_dir=run").err
     (record,), (expected,) = records("run"), records("whole")
