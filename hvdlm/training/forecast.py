@@ -1,6 +1,7 @@
 """What a run will take, from a few real steps on this device."""
 
 import math
+import os
 import statistics
 import tempfile
 import time
@@ -29,7 +30,8 @@ _WARM_UP, _FEWEST, _MOST, _ENOUGH_SECONDS = 2, 3, 50, 5.0
 def forecast(given: Settings, ranks: int) -> dict[str, Any]:
     """Of a new run, whatever is in its run_dir."""
     batch_tokens = overrides.build(given).train.batch_tokens
-    with tempfile.TemporaryDirectory(prefix="hvdlm-") as scratch, connect({}) as cluster:
+    alone = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "")}  # with no launcher's variables
+    with tempfile.TemporaryDirectory(prefix="hvdlm-") as scratch, connect(alone) as cluster:
         one_rank = {"run_dir": scratch, "train.batch_tokens": math.ceil(batch_tokens / ranks), "sync.rank_weights": []}
         plan = make_plan({**given, **one_rank}, cluster.comm, Path(scratch))
         config, corpora = plan.config, plan.corpora
@@ -42,6 +44,8 @@ def forecast(given: Settings, ranks: int) -> dict[str, Any]:
         memory = peak_memory(cluster.device) + saving
     seconds = tokens / ranks * statistics.median(timed[_WARM_UP:] or timed)
     measured = f"{len(timed)} steps of {config.train.batch_tokens:,} tokens on {cluster.device_names[0]}"
+    if cluster.device.type == "cpu":
+        measured += f", with {cluster.threads[0]} thread(s)"
     assumed = "the same speed throughout; evaluation and saving come on top"
     if ranks > 1:
         assumed += f"; {ranks} such devices, a whole optimizer on each, and no wait for the link (see hvdlm-doctor)"

@@ -4,6 +4,7 @@ import os
 from pathlib import Path
 
 import pytest
+import torch
 
 from hvdlm.checkpoint import store
 from hvdlm.training import memory
@@ -20,6 +21,15 @@ def test_a_plan_counts_the_real_steps_and_writes_nothing(cli, data):
     assert alone["steps"] == shared["steps"] == records("run")[-1]["step"] and alone["tokens"] == total("run", "tokens")
     stored = sum(file.stat().st_size for file in store.listed(Path("run"))[0].glob("*.safetensors"))
     assert alone["disk_bytes"] == pytest.approx(4 * stored, rel=0.05)
+
+
+@pytest.mark.parametrize("threads", [1, 3])
+def test_a_plan_takes_the_threads_that_training_would(cli, data, monkeypatch, threads):
+    monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
+    before = torch.get_num_threads()
+    measured = cli("info", *data.words, "--plan", "--json").json["measured"]
+    torch.set_num_threads(before)
+    assert f"with {threads} thread" in measured
 
 
 def test_a_fraction_of_an_epoch(cli, data):
