@@ -1,11 +1,13 @@
 """Choosing among hypotheses by `score + each model's weight * its score + word_bonus * words`."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import zip_longest
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
+from tqdm import tqdm
 
 from hvdlm.scoring.context import Documents
 from hvdlm.scoring.nbest import NBest
@@ -18,7 +20,14 @@ Weights = Sequence[float]
 #: For each utterance, the place of one hypothesis among all.
 Choice = NDArray[np.intp]
 
-_BATCH = 2048  # utterances
+T = TypeVar("T")
+
+_BATCH = 256  # utterances
+
+
+def _with_bar(work: Sequence[T]) -> Iterable[T]:
+    """On a terminal, and only if the work takes a while."""
+    return tqdm(work, desc="Scoring", unit="batch", delay=2, disable=None, leave=False)
 
 
 class Lists:
@@ -44,11 +53,12 @@ class Lists:
         """A context is made of chosen hypotheses, so it follows the weights. Only what has changed is scored again."""
         depth = self._documents.depth
         if not depth:
-            self._score_after(dict.fromkeys(self.utterances, ()))
+            for first in _with_bar(range(0, len(self.utterances), _BATCH)):
+                self._score_after(dict.fromkeys(self.utterances[first : first + _BATCH], ()))
             return
         documents = self._documents.in_order(self.utterances)
         contexts: list[Context] = [()] * len(documents)
-        for turn in zip_longest(*documents):  # one utterance of each document, so that they fill a batch
+        for turn in _with_bar(list(zip_longest(*documents))):  # one utterance of each document, to fill a batch
             present = [(index, name) for index, name in enumerate(turn) if name is not None]
             self._score_after({name: contexts[index] for index, name in present})
             for index, name in present:
