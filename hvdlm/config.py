@@ -170,8 +170,8 @@ class OptimConfig(Section):
     lr: float | None = Field(
         default=None,
         gt=0,
-        description="Peak rate. null: 0.01 for muon and 0.004 for adamw, both times 128 / dim beyond 128; 1 for sgd. "
-        "With init_from, a tenth of that.",
+        description="Peak rate. null: 0.01 (128 / max(dim, 64)) ^ 0.8 for muon, "
+        "0.004 (128 / max(dim, 128)) for adamw, and 1 for sgd. With init_from, a tenth of that.",
     )
     weight_decay: float | None = Field(
         default=None,
@@ -272,10 +272,12 @@ class Config(Section):
     @model_validator(mode="after")
     def _settle_optimizer(self) -> "Config":
         """Fill in what depends on other settings, so that a stored config does not depend on today's defaults."""
-        name, narrowness = self.optim.name, min(1.0, 128 / self.model.dim)
+        name, dim = self.optim.name, self.model.dim
+        # Muon's is fitted to widths from 64 to 512; see docs/benchmarks.md.
+        rates = {"muon": 0.01 * (128 / max(dim, 64)) ** 0.8, "adamw": 0.004 * 128 / max(dim, 128), "sgd": 1.0}
         caution = 0.1 if self.init_from else 1
         usual = {
-            "lr": caution * {"muon": 0.01 * narrowness, "adamw": 0.004 * narrowness, "sgd": 1.0}[name],
+            "lr": caution * rates[name],
             "weight_decay": 0.0 if name == "sgd" else 0.1,
             "momentum": 0.9 if name == "muon" else 0.0,
         }

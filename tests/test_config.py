@@ -88,6 +88,12 @@ def test_shipped_configs_load(cli, path):
     assert count == pytest.approx(published[path.stem], rel=0.01) if path.stem in published else count > 1e6
 
 
+@pytest.mark.parametrize(("dim", "muon", "adamw"), [(16, 0.0174, 0.004), (128, 0.01, 0.004), (512, 0.0033, 0.001)])
+def test_the_default_rate_follows_the_width(dim, muon, adamw):
+    rates = [overrides.build({"model.dim": dim, "optim.name": name}).optim.lr for name in ("muon", "adamw")]
+    assert rates == pytest.approx([muon, adamw], rel=0.001)
+
+
 def test_help_has_an_example_and_needs_no_torch():
     script = (
         "import sys, importlib\n"

@@ -19,7 +19,11 @@ def config_of(run_dir="run"):
 @pytest.mark.parametrize("death", [("killed_in_pass", 2), ("killed_while_starting",)])
 @pytest.mark.parametrize(
     ("first", "then", "lr", "momentum"),
-    [([], [], 0.01, 0.9), (["optim.lr=0.5"], [], 0.5, 0.9), (["optim.lr=0.5"], ["optim.name=adamw"], 0.004, 0)],
+    [
+        ([], [], 0.01 * 2**0.8, 0.9),
+        (["optim.lr=0.5"], [], 0.5, 0.9),
+        (["optim.lr=0.5"], ["optim.name=adamw"], 0.004, 0),
+    ],
 )
 def test_death_before_the_first_checkpoint(data, death, first, then, lr, momentum):
     assert Rank([*data.words, *first, "run_dir=run"], prepare=death).wait().status == -signal.SIGKILL
@@ -35,7 +39,7 @@ def test_a_refusal_after_the_settings_were_noted_leaves_no_trace(cli, data):
 
 def test_newbobs_cut_ends_with_newbob(cli, data):
     words = "optim.schedule=newbob", "optim.newbob_threshold=0.99", "optim.warmup=0", "data.epoch_split=3"
-    cli("train", *data.words, *words, "run_dir=run").ok()
+    cli("train", *data.words, *words, "optim.lr=0.01", "run_dir=run").ok()
     cli("train", "run_dir=run", "optim.schedule=constant", "train.epochs=2").ok()
     assert [record["lr"] for record in records("run")] == pytest.approx([0.01, 0.01, 0.008, 0.01, 0.01, 0.01])
 
