@@ -85,7 +85,21 @@ def _print_comparison(comparison: Comparison, rows: list[Row], as_json: bool) ->
     if any(map(comparison.dev_mark, comparison.runs)):
         log.warning("the runs have different dev sets, so only those with the same letter compare")
     own = rows if as_json else [{key: row[key] for key in ("path", "parameters", "finished")} for row in rows]
-    print_rows([{**first, **rest} for first, rest in zip(own, comparison.rows(), strict=True)], as_json)
+    joined = [{**first, **rest} for first, rest in zip(own, comparison.rows(), strict=True)]
+    print_rows(joined if as_json else [_with_short_corpora(row) for row in joined], as_json)
+
+
+def _with_short_corpora(row: Row) -> Row:
+    """Written out in full, they would leave no room for the runs to stand side by side."""
+    short = {}
+    if "data.train" in row:
+        short["data.train"] = ", ".join(
+            source["path"] + ("" if source["weight"] == 1 else f" x{source['weight']:g}")
+            for source in row["data.train"]
+        )
+    if "data.dev" in row:
+        short["data.dev"] = ", ".join(row["data.dev"])
+    return {**row, **short}
 
 
 def _describe(path: Path, settings: Settings, vocab_size: int | None) -> Row:

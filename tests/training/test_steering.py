@@ -70,3 +70,5 @@ def test_runs_with_other_tokenizers_compare_by_word_and_other_dev_sets_are_marke
     assert rows[0]["tokens"] == 4 * data.tokens and not {"best_dev_ppl", "model.heads"} & rows[0].keys()
     assert "(a word)" in Path("runs.svg").read_text()
     assert "best_dev_ppl" in cli("info", run, "other-dev").ok().out
+    text = cli("info", "by-letter", "other-dev").ok().out
+    assert "letters.h5" in text and "short.h5" in text and "[" not in text
