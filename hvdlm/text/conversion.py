@@ -113,7 +113,8 @@ def _from_sentencepiece(hf: Any, tokenizer: SentencePieces, vocabulary: dict[str
 
 def first_difference(tokenizer: Tokenizer, converted: Any) -> str | None:
     """Sample text, made of the vocabulary's own words, on which the two give other ids."""
-    words = [tokenizer.decode([i]) for i in range(min(tokenizer.ids.size, 5000)) if i != tokenizer.ids.unk]
+    no_words = {tokenizer.ids.unk, *(i for i, token in converted.get_added_tokens_decoder().items() if token.special)}
+    words = [tokenizer.decode([i]) for i in range(min(tokenizer.ids.size, 5000)) if i not in no_words]
     choose = random.Random(0).choices
     for text in (" ".join(choose(words, k=8)) for _ in range(300)):
         if converted.encode(text, add_special_tokens=False).ids != tokenizer.encode(text):

@@ -21,7 +21,7 @@ from tools.bench.common import parser, ratio, report, scratch
 
 @torch.inference_mode()
 def padded_scores(model: Any, tokenizer: Any, texts: list[str], batch_tokens: int = 2048) -> list[float]:
-    ids = [torch.tensor([*row, tokenizer.eos_token_id]) for row in tokenizer(texts).input_ids]
+    ids = [torch.tensor([*row, model.config.eos_token_id]) for row in tokenizer(texts).input_ids]
     order, scores = sorted(range(len(ids)), key=lambda i: -len(ids[i])), np.empty(len(ids))
     while order:
         batch, order = order[: (count := max(1, batch_tokens // len(ids[order[0]])))], order[count:]
