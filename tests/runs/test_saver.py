@@ -21,7 +21,7 @@ def contents(data):
 
 
 def saver(still_ours=lambda: None, **settings):
-    return Saver(Path(), CheckpointConfig(**settings), still_ours, size=0)
+    return Saver(Path.cwd(), CheckpointConfig(**settings), still_ours, size=0)
 
 
 def test_a_checkpoint_holds_the_tensors_as_they_were_when_it_was_asked_for(contents):
@@ -50,6 +50,7 @@ def test_one_is_due_after_the_interval(contents):
     assert often.due and not never.due
     often.save(contents(1))
     assert not often.due
+    often.wait()
 
 
 def test_a_failure_shows_without_waiting_and_names_the_path(contents):
