@@ -239,7 +239,11 @@ def test_ctrl_c_that_also_closes_the_pipe(data, name):
     ("name", "number"), [("alone", signal.SIGHUP), ("nproc", signal.SIGHUP), ("nproc", signal.SIGKILL)]
 )
 def test_a_dropped_connection_or_a_killed_launcher(data, name, number):
-    with subprocess.Popen([*LAUNCHERS[name], *data.words, *ENDLESS], stderr=subprocess.DEVNULL) as job:
+    def hear_hangups():  # the tests themselves may run under nohup
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)
+
+    command = [*LAUNCHERS[name], *data.words, *ENDLESS]
+    with subprocess.Popen(command, stderr=subprocess.DEVNULL, preexec_fn=hear_hangups) as job:
         wait_for_steps("run")
         ranks = workers(job.pid)
         job.send_signal(number)
