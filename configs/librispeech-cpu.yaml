@@ -1,4 +1,4 @@
-# For train-clean-100 with 1,000 pieces, in well under an hour on two cores: horovodrun -np 2.
+# For train-clean-100 with 1,000 pieces, in under an hour on two cores with bf16: horovodrun -np 2.
 # So little text wants several epochs, a moving average of the weights, and a strong weight decay, which did better
 # than dropout.
 run_dir: runs/librispeech-cpu
