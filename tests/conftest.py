@@ -14,7 +14,7 @@ from hypothesis import settings
 from hvdlm.data import builtin
 from hvdlm.data.corpus import Corpus
 from hvdlm.data.dump import Recipe, dump
-from hvdlm.files import Output
+from hvdlm.outputs import Output
 from hvdlm.text.formats import TextFormat
 from tests.support import TINY, Result, train
 

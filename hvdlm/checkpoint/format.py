@@ -5,7 +5,7 @@ import json
 import os
 import weakref
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,7 +13,9 @@ from typing import TYPE_CHECKING, Any
 from hvdlm import files, overrides
 from hvdlm.config import Config, flatten
 from hvdlm.errors import UserError, no_address_space
+from hvdlm.outputs import Kind, Output
 from hvdlm.text import loading
+from hvdlm.text.form import Form
 from hvdlm.text.tokenizer import Tokenizer
 from hvdlm.version import VERSION as HVDLM_VERSION
 
@@ -21,10 +23,12 @@ if TYPE_CHECKING:  # the dump takes tokenizers from checkpoints, and runs withou
     from torch import Tensor
 
 FORMAT = "hvdlm-checkpoint"
-VERSION = 2
+VERSION = 3
 MANIFEST, WEIGHTS, TRAINING, TOKENIZER = "checkpoint.json", "model.safetensors", "training.safetensors", "tokenizer.bin"
 #: The sub-epochs' records. Version 1 has them in the manifest, which is read several times for each save.
 RECORDS = "records.json"
+#: What an import or an average writes. A run's checkpoints hold more, so `--force` never replaces one of them.
+WEIGHTS_ALONE = Kind.folder("an imported or averaged model", MANIFEST, WEIGHTS, TOKENIZER)
 #: How runs behaved before these keys existed, where today's default differs.
 _BEFORE_THE_KEY = {"sync.shard_optimizer": False, "sync.relay": False}
 
@@ -53,9 +57,9 @@ class Contents:
         return replace(self, weights=weights, training=training)
 
 
-def write(path: Path, contents: Contents) -> None:
+def write(path: Path | Output, contents: Contents) -> None:
     """The directory appears whole and synced, or not at all."""
-    with files.atomic(path) as folder:
+    with path.written() if isinstance(path, Output) else files.atomic(path) as folder:
         folder.mkdir()
         (folder / TOKENIZER).write_bytes(contents.tokenizer.data)
         for name, tensors in [(WEIGHTS, contents.weights), (TRAINING, contents.training)]:
@@ -72,6 +76,7 @@ def write(path: Path, contents: Contents) -> None:
             "dev_ppl": contents.dev_ppl,
             "config": flatten(contents.config),
             "tokenizer": loading.header(contents.tokenizer),
+            "form": asdict(contents.tokenizer.form),
             "run": run,
             "files": {file.name: files.sha256(file) for file in sorted(folder.iterdir())},
         }
@@ -148,7 +153,11 @@ class Checkpoint:
 
     def tokenizer(self) -> Tokenizer:
         self.verify(TOKENIZER)
-        return loading.restore(self._manifest["tokenizer"], self._open[TOKENIZER].read_bytes())
+        tokenizer = loading.restore(self._manifest["tokenizer"], self._open[TOKENIZER].read_bytes())
+        if "form" in self._manifest:
+            return tokenizer.in_form(Form(**self._manifest["form"]))
+        # Versions 1 and 2 do not record it. A pretrained model has read written text, whatever its vocabulary shows.
+        return tokenizer.in_form(Form()) if self.config.model.pretrained else tokenizer
 
     def tensors(self, name: str) -> dict[str, "Tensor"]:
         from safetensors.torch import load_file

@@ -2,13 +2,12 @@
 
 import logging
 from collections.abc import Sequence
-from pathlib import Path
 
-from hvdlm import files
 from hvdlm.checkpoint import format, store
-from hvdlm.checkpoint.format import MANIFEST, WEIGHTS, Checkpoint, Contents
+from hvdlm.checkpoint.format import WEIGHTS, Checkpoint, Contents
 from hvdlm.errors import UserError
 from hvdlm.model.transformer import Transformer, outline
+from hvdlm.outputs import Output
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +25,7 @@ def _origin(checkpoint: Checkpoint) -> object:
     return run.get("id") or (settings["run_dir"], settings["seed"])
 
 
-def average(models: Sequence[str], output: Path) -> list[Checkpoint]:
-    if (output / MANIFEST).exists() or store.is_run(output):
-        raise UserError(f"{output} is a checkpoint or a run, and the last argument names the output; add a new name")
+def average(models: Sequence[str], output: Output) -> list[Checkpoint]:
     checkpoints = [store.find(model) for model in models]
     first, tokenizer = checkpoints[0], checkpoints[0].tokenizer()
     for other in checkpoints[1:]:
@@ -38,7 +35,6 @@ def average(models: Sequence[str], output: Path) -> list[Checkpoint]:
             raise UserError(f"{other.path} and {first.path} have different tokenizers; average checkpoints of one run")
         if _origin(other) != _origin(first):
             log.warning("%s and %s are from different runs, whose average is rarely any good", other.path, first.path)
-    files.prepare_output(output)
     total = {name: weight.clone() for name, weight in first.tensors(WEIGHTS).items()}
     for other in checkpoints[1:]:
         for name, weight in other.tensors(WEIGHTS).items():

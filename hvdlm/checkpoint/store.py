@@ -144,3 +144,11 @@ def prune(run_dir: Path, keep_last: int, keep_best: int) -> None:
     for path in set(paths[keep_last:]) - {stable, *_by_perplexity(paths)[:keep_best]}:
         # Renamed first, so that a kill midway leaves nothing that looks like a checkpoint.
         files.remove(path.rename(files.partial_name(path)))
+
+
+def own_files(model: str | Path) -> list[Path]:
+    """What a MODEL argument consists of, and so what no output may replace. Other files in a run are the user's."""
+    path = Path(model).expanduser()
+    if path.is_dir() and is_run(path):
+        return [path / name for name in ("checkpoints", "config.yaml", "metrics.jsonl", "train.log", "builtin")]
+    return [path.parent if path.name in (MANIFEST, WEIGHTS) else path]

@@ -3,13 +3,17 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from hvdlm.checkpoint import store
+from hvdlm.checkpoint.format import WEIGHTS_ALONE
 from hvdlm.cli.common import MODEL_HELP, Parser, command, print_rows
+from hvdlm.outputs import Output
 
 
 def parser() -> Parser:
     result = Parser("hvdlm-average", __doc__, "hvdlm-average runs/small/checkpoints/step-* averaged")
     result.add_argument("checkpoints", nargs="+", metavar="CHECKPOINT", help=MODEL_HELP)
     result.add_argument("output", type=Path, metavar="OUT", help="a new directory")
+    result.add_force("OUT")
     result.add_json()
     return result
 
@@ -17,7 +21,9 @@ def parser() -> Parser:
 @command
 def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
+    inputs = [path for model in args.checkpoints for path in store.own_files(model)]
+    output = Output(args.output, args.force, inputs, WEIGHTS_ALONE)
     from hvdlm.checkpoint.models import average
 
-    steps = [checkpoint.step for checkpoint in average(args.checkpoints, args.output)]
+    steps = [checkpoint.step for checkpoint in average(args.checkpoints, output)]
     print_rows([{"checkpoint": str(args.output), "steps": steps}], args.json)

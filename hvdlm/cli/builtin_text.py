@@ -6,17 +6,15 @@ from pathlib import Path
 
 from hvdlm.cli.common import Parser, command
 from hvdlm.data.builtin import write_text
-from hvdlm.errors import UserError
 
 
 @command
 def main(argv: Sequence[str] | None) -> None:
     parser = Parser("python -m hvdlm.cli.builtin_text", __doc__, "python -m hvdlm.cli.builtin_text text")
     parser.add_argument("folder", type=Path, metavar="DIR")
-    folder = parser.parse_args(argv).folder
-    if (folder / "train.txt").exists() or (folder / "dev.txt").exists():
-        raise UserError(f"{folder} already holds a train.txt or dev.txt; choose another directory")
-    print(*write_text(folder), sep="\n")
+    parser.add_force("the text")
+    args = parser.parse_args(argv)
+    print(*write_text(args.folder, args.force), sep="\n")
 
 
 if __name__ == "__main__":

@@ -46,6 +46,9 @@ class Parser(argparse.ArgumentParser):
     def add_json(self) -> None:
         self.add_argument("--json", action="store_true", help="print one JSON object a line instead of a table")
 
+    def add_force(self, output: str) -> None:
+        self.add_argument("--force", action="store_true", help=f"replace {output} if it exists")
+
     def add_model(self, help: str = MODEL_HELP) -> None:
         self.add_argument("model", metavar="MODEL", help=help)
         self.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")

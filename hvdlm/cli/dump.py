@@ -16,7 +16,7 @@ from hvdlm.cluster.cores import usable_cores
 from hvdlm.data.corpus import is_hdf5
 from hvdlm.data.dump import Recipe, dump
 from hvdlm.errors import UserError
-from hvdlm.files import Output
+from hvdlm.outputs import Kind, Output
 from hvdlm.text.normalizing import Normalizer
 from hvdlm.text.tokenizer import Specials, Tokenizer
 
@@ -45,16 +45,13 @@ def parser() -> Parser:
 @command
 def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
-    output, target = args.output, Output(args.output)
-    if output.exists() and not is_hdf5(output):
-        raise UserError(f"{output} exists and is not an HDF5 file, so it is kept; the last argument names the output")
-    if output.exists() and not args.force:
-        raise UserError(f"{output} exists already; pass --force to replace it")
+    inputs = [*args.text, *args.exclude, args.tokenizer, args.bpe_codes]
+    output = Output(args.output, args.force, inputs, Kind("an HDF5 file", is_hdf5))
     workers = args.workers or usable_cores()
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
     try:
         form, owner = text_format(args), str(args.tokenizer)
-        totals, tokenizer = dump(args.text, target, _tokenizer(args), form, workers, owner, args.dedup, args.exclude)
+        totals, tokenizer = dump(args.text, output, _tokenizer(args), form, workers, owner, args.dedup, args.exclude)
     finally:
         signal.signal(signal.SIGTERM, before)
     sifted = ["duplicates", "excluded"] if args.json or args.dedup or args.exclude else []
@@ -63,7 +60,7 @@ def main(argv: Sequence[str] | None) -> None:
     }
     row.update(unknown_rate=totals.unknown / totals.tokens, vocab_size=tokenizer.ids.size)
     row.update(length_median=totals.percentile(0.5), length_p99=totals.percentile(0.99), length_max=totals.longest)
-    print_rows([{"file": str(output), **row}], args.json)
+    print_rows([{"file": str(output.path), **row}], args.json)
 
 
 def _tokenizer(args: argparse.Namespace) -> Tokenizer | Recipe:

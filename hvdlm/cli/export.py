@@ -4,11 +4,11 @@ import logging
 from collections.abc import Sequence
 from pathlib import Path
 
-from hvdlm import files
 from hvdlm.checkpoint import store
 from hvdlm.cli.common import MODEL_HELP, Parser, command, print_rows
 from hvdlm.data.corpus import Corpus, is_hdf5
 from hvdlm.errors import UserError
+from hvdlm.outputs import Output
 from hvdlm.text.loading import header
 from hvdlm.text.reading import read_lines
 from hvdlm.text.vocabulary_files import parse_vocabulary
@@ -22,6 +22,7 @@ def parser() -> Parser:
     result.add_argument("output", type=Path, metavar="OUT", help="a new directory for hf, else a new file")
     result.add_argument("--format", choices=["hf", "onnx", "tokenizer"], help="(default: onnx for OUT.onnx, else hf)")
     result.add_argument("--tokens", metavar="FILE", help="for onnx: the recogniser's tokens.txt (default: MODEL's ids)")
+    result.add_force("OUT")
     result.add_json()
     return result
 
@@ -33,10 +34,11 @@ def main(argv: Sequence[str] | None) -> None:
     if args.tokens and args.format != "onnx":
         raise UserError("--tokens is for --format onnx; drop it, or add that")
     row = {"output": str(args.output), "format": args.format}
+    inputs = [*store.own_files(args.model), args.tokens]
     if args.format == "hf":
-        from hvdlm.interop.export import export_hf
+        from hvdlm.interop.export import EXPORT, export_hf
 
-        export_hf(store.find(args.model), args.output)
+        export_hf(store.find(args.model), Output(args.output, args.force, inputs, EXPORT))
     elif args.format == "onnx":
         from hvdlm.checkpoint.models import load_model
         from hvdlm.interop.onnx import export_onnx
@@ -44,11 +46,10 @@ def main(argv: Sequence[str] | None) -> None:
         checkpoint = store.find(args.model)
         tokenizer = checkpoint.tokenizer()
         pieces = _pieces(args.tokens) if args.tokens else tokenizer.pieces
-        export_onnx(load_model(checkpoint), tokenizer, pieces, args.output)
+        export_onnx(load_model(checkpoint), tokenizer, pieces, Output(args.output, args.force, inputs))
     else:
         tokenizer = Corpus(args.model).tokenizer if is_hdf5(args.model) else store.find(args.model).tokenizer()
-        files.prepare_output(args.output)
-        with files.atomic(args.output) as temporary:
+        with Output(args.output, args.force, inputs).written() as temporary:
             temporary.write_bytes(tokenizer.data)
         row.update(header(tokenizer))
         if tokenizer.normalizer.steps:

@@ -6,7 +6,9 @@ For a recogniser's text, `--normalize lower --eos .` makes every command read HE
 from collections.abc import Sequence
 from pathlib import Path
 
+from hvdlm.checkpoint.format import WEIGHTS_ALONE
 from hvdlm.cli.common import Parser, command, import_torch, print_rows
+from hvdlm.outputs import Output
 from hvdlm.text.normalizing import Normalizer
 from hvdlm.text.tokenizer import Specials
 
@@ -18,6 +20,7 @@ def parser() -> Parser:
     result.add_normalize("stored with the tokenizer, for all later text")
     result.add_argument("--bos", metavar="PIECE", help="the start symbol (default: that of a document)")
     result.add_argument("--eos", metavar="PIECE", help="the end symbol (default: that of a document)")
+    result.add_force("OUT")
     result.add_json()
     return result
 
@@ -25,10 +28,11 @@ def parser() -> Parser:
 @command
 def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
+    output = Output(args.output, args.force, [args.source], WEIGHTS_ALONE)
     import_torch()
     from hvdlm.interop.importing import import_hf
 
-    model, tokenizer = import_hf(args.source, args.output, Specials(args.bos, args.eos), args.normalize or Normalizer())
+    model, tokenizer = import_hf(args.source, output, Specials(args.bos, args.eos), args.normalize or Normalizer())
     row = {"checkpoint": str(args.output), "parameters": model.parameter_count, "vocab_size": model.vocab_size}
     symbols = {"bos": tokenizer.pieces[tokenizer.ids.bos], "eos": tokenizer.pieces[tokenizer.ids.eos]}
     print_rows([{**row, "layers": model.config.layers, "dim": model.config.dim, **symbols}], args.json)

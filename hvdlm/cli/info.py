@@ -17,6 +17,7 @@ from hvdlm.config import Config
 from hvdlm.data.corpus import Corpus, is_hdf5
 from hvdlm.data.overlap import shared_sentences
 from hvdlm.errors import UserError
+from hvdlm.outputs import Output
 from hvdlm.overrides import Settings
 from hvdlm.reporting import metrics
 from hvdlm.reporting.comparison import Comparison
@@ -36,6 +37,7 @@ def parser() -> Parser:
     result.add_argument("--plan", action="store_true", help="time a few steps of a config, and foretell its run")
     result.add_argument("--ranks", type=number(int, 1), metavar="N", help="plan for so many devices like this one")
     result.add_argument("--vocab-size", type=number(int, 1), metavar="N", help="for a config whose corpus is not here")
+    result.add_force("the plot")
     result.add_json()
     return result
 
@@ -60,7 +62,7 @@ def main(argv: Sequence[str] | None) -> None:
     if args.plot:
         from hvdlm.reporting.plot import plot
 
-        plot(paths, args.plot)
+        plot(paths, Output(args.plot, args.force, [file for path in paths for file in store.own_files(path)]))
     if len(rows) > 1 and all(row["kind"] == "run" for row in rows):
         _print_comparison(Comparison(paths), rows, args.json)
         return

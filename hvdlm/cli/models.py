@@ -13,7 +13,7 @@ from hvdlm.scoring.context import DOCUMENT, Documents
 from hvdlm.scoring.scorer import Scorer
 from hvdlm.text import loading
 from hvdlm.text.tokenizer import Specials, Tokenizer
-from hvdlm.text.unknowns import Misfits
+from hvdlm.text.unknowns import Coverage
 
 if TYPE_CHECKING:
     import torch
@@ -71,14 +71,15 @@ def open_tokenizer(path: Path, specials: Specials | None = None, codes: Path | N
     if not holds_tokenizer(path):
         return loading.from_file(path / "tokenizer.json" if path.is_dir() else path, specials or Specials(), codes)
     if not path.is_dir():
-        return Corpus(path).tokenizer
+        corpus = Corpus(path)
+        return corpus.tokenizer.in_form(corpus.form)
     from hvdlm.checkpoint import store  # its imports take as long as a small dump
 
     return store.find(path).tokenizer()
 
 
-def warn_of_mismatch(tokenizer: Tokenizer, name: str, texts: Sequence[str]) -> None:
-    misfits = Misfits(tokenizer)
-    misfits.add(tokenizer.encode_all(texts))
-    misfits.add_sample(texts)
-    misfits.warn(name)
+def report_coverage(tokenizer: Tokenizer, name: str, texts: Sequence[str]) -> None:
+    coverage = Coverage(tokenizer)
+    coverage.add(tokenizer.encode_all(texts))
+    coverage.add_sample(texts)
+    coverage.report(name)

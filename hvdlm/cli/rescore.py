@@ -15,10 +15,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdlm import files
+from hvdlm.checkpoint import store
 from hvdlm.cli.common import Parser, command, number, print_rows
-from hvdlm.cli.models import documents, load_scorers, warn_of_mismatch
+from hvdlm.cli.models import documents, load_scorers, report_coverage
 from hvdlm.errors import UserError
+from hvdlm.outputs import Output
 from hvdlm.scoring.error_rates import Units
 from hvdlm.scoring.nbest import NBest, check_ids, read_nbest, read_references
 from hvdlm.scoring.rescoring import Lists, Weights
@@ -47,6 +48,7 @@ def parser() -> Parser:
     result.add_normalize("for both sides, before errors are counted")
     add("--output", type=Path, metavar="FILE", help="write the chosen hypotheses there")
     add("--trn", action="store_true", help="write them for sclite, as for a FILE.trn, and not for Kaldi")
+    result.add_force("--output")
     result.add_encoding()
     result.add_json()
     return result
@@ -72,12 +74,12 @@ def main(argv: Sequence[str] | None) -> None:
     dev_nbest, dev_references = nbest, references
     if args.tune_on:
         dev_nbest, dev_references = _read(args.tune_on[0], args.tune_on[1], args.encoding, units)
-    _prepare_output(args)
+    output = _output(args) if args.output else None
 
     models = [(args.model, args.lm_weight), *args.lm]
     scorers = load_scorers(args, [name for name, _ in models])
     for scorer in scorers:
-        warn_of_mismatch(scorer.tokenizer, args.nbest, [hypotheses[0].text for hypotheses in nbest.values()])
+        report_coverage(scorer.tokenizer, args.nbest, [hypotheses[0].text for hypotheses in nbest.values()])
     lists = Lists(nbest, scorers, contexts, units.characters)
     weights: Weights = [*(_WEIGHT if weight is None else weight for _, weight in models), args.word_bonus or 0.0]
     if args.tune or args.tune_on:
@@ -89,7 +91,7 @@ def main(argv: Sequence[str] | None) -> None:
         log.info("Tuned: weights %s, word bonus %g", ", ".join(f"{weight:g}" for weight in weights[:-1]), weights[-1])
     lists.score(weights)
 
-    _write_choice(args, {name: lists.texts[i] for name, i in zip(nbest, lists.choose(weights), strict=True)})
+    _write_choice(args, output, {name: lists.texts[i] for name, i in zip(nbest, lists.choose(weights), strict=True)})
     if args.ref:
         on_own_lists = bool(args.tune or args.tune_on) and dev_nbest == nbest
         if on_own_lists:
@@ -110,12 +112,10 @@ def _read(path: str, reference_path: str | None, encoding: str, units: Units) ->
     return nbest, references
 
 
-def _prepare_output(args: argparse.Namespace) -> None:
-    if args.output:
-        inputs = [args.model, args.nbest, args.ref or "", *(args.tune_on or []), *(name for name, _ in args.lm)]
-        if os.path.realpath(args.output) in map(os.path.realpath, inputs) or args.output.is_dir():
-            raise UserError(f"--output {args.output} is an input or a directory; name a new file")
-        files.prepare_output(args.output, replace=True)
+def _output(args: argparse.Namespace) -> Output:
+    models = [args.model, *(name for name, _ in args.lm)]
+    inputs = [args.nbest, args.ref, args.tokenizer, *(args.tune_on or [])]
+    return Output(args.output, args.force, inputs + [path for model in models for path in store.own_files(model)])
 
 
 def _errors(lists: Lists, references: Sequence[str], units: Units) -> NDArray[Any]:
@@ -138,14 +138,14 @@ def _figures(lists: Lists, references: Sequence[str], units: Units, weights: Wei
     }
 
 
-def _write_choice(args: argparse.Namespace, best: dict[str, str]) -> None:
+def _write_choice(args: argparse.Namespace, output: Output | None, best: dict[str, str]) -> None:
     if args.trn or (args.output and args.output.suffix == ".trn"):
         lines = [f"{words} ({name})".lstrip() for name, words in best.items()]
     elif args.json and not args.output:
         lines = [json.dumps({"id": name, "text": words}, ensure_ascii=False) for name, words in best.items()]
     else:
         lines = [f"{name} {words}".rstrip() for name, words in best.items()]
-    if args.output:
-        files.write_text(args.output, "".join(f"{line}\n" for line in lines))
+    if output:
+        output.write_text("".join(f"{line}\n" for line in lines))
     elif not args.ref:
         print(*lines, sep="\n")

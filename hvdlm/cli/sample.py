@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from hvdlm.cli.common import Parser, command, number, print_rows
-from hvdlm.cli.models import load_lm, warn_of_mismatch
+from hvdlm.cli.models import load_lm, report_coverage
 
 
 def parser() -> Parser:
@@ -24,7 +24,7 @@ def parser() -> Parser:
 def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
     lm = load_lm(args)
-    warn_of_mismatch(lm._tokenizer, "the prompt", [args.prompt])
+    report_coverage(lm._tokenizer, "the prompt", [args.prompt])
     options = {name: getattr(args, name) for name in ("temperature", "top_p", "max_tokens", "seed")}
     texts = lm.generate([args.prompt] * args.count, **options)
     if args.json:

@@ -9,7 +9,7 @@ from itertools import islice
 import numpy as np
 
 from hvdlm.cli.common import Parser, command, text_format
-from hvdlm.cli.models import documents, load_scorers, warn_of_mismatch
+from hvdlm.cli.models import documents, load_scorers, report_coverage
 from hvdlm.text.formats import read_with_ids
 from hvdlm.text.markup import HEAD, refuse_markup
 from hvdlm.text.reading import display_name
@@ -38,7 +38,7 @@ def main(argv: Sequence[str] | None) -> None:
         if not index:
             if not form.is_named:
                 refuse_markup(list(texts[:HEAD]), display_name(args.text))
-            warn_of_mismatch(scorer.tokenizer, display_name(args.text), texts)
+            report_coverage(scorer.tokenizer, display_name(args.text), texts)
         block, all_scores = scorer.scored(texts, contexts)
         by_sentence = np.split(all_scores, block.lengths.cumsum()[:-1])
         for name, ids, scores in zip(names, block.sentences(), map(np.ndarray.tolist, by_sentence), strict=True):

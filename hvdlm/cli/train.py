@@ -13,13 +13,14 @@ from pathlib import Path
 
 import psutil
 
-from hvdlm import files, overrides
+from hvdlm import overrides
 from hvdlm.cli.common import Parser, command, import_torch, number
 from hvdlm.cli.launching import add_launch_flags, parse_job, spawn_ranks
 from hvdlm.cluster import retries
 from hvdlm.cluster.launch import detect
 from hvdlm.console import wrapped
 from hvdlm.errors import RunError
+from hvdlm.outputs import Kind, Output
 from hvdlm.training.signals import Signals
 
 
@@ -51,11 +52,19 @@ def main(argv: Sequence[str] | None) -> int:
         return _be_a_rank(args, given, signals)
 
 
-def _clear(*paths: Path | None) -> None:
+def _holds_a_status(path: Path) -> bool:
+    words = (b"", b"finished", b"time_limit", b"signal", b"stop_file", b"step_limit")
+    return path.is_file() and path.stat().st_size < 20 and path.read_bytes().strip() in words
+
+
+_STATUS_FILE = Kind("a file that --status-file wrote", _holds_a_status)
+
+
+def _clear(status: Path | None, error: Path | None) -> None:
     """Or a failure would leave an earlier job's word there."""
-    for path in filter(None, paths):
-        files.prepare_output(path, replace=True)
-        path.unlink(missing_ok=True)
+    kinds = [(status, _STATUS_FILE), (error, retries.ERROR_FILE)]
+    for output in [Output(path, force=True, kind=kind) for path, kind in kinds if path]:
+        output.path.unlink(missing_ok=True)
 
 
 def _start_ranks(args: argparse.Namespace, given: overrides.Settings) -> int:
@@ -91,7 +100,7 @@ def _be_a_rank(args: argparse.Namespace, given: overrides.Settings, signals: Sig
     if ending is Ending.HAND_OVER:
         return RunError.status  # with 0, the launcher would end the whole job
     if tells and args.status_file:
-        files.write_text(args.status_file, ending.value + "\n")
+        Output(args.status_file, force=True, kind=_STATUS_FILE).write_text(ending.value + "\n")
     return 0
 
 

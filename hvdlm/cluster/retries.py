@@ -4,8 +4,21 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from hvdlm import files
 from hvdlm.errors import Error, RunError, UserError
+from hvdlm.outputs import Kind, Output
+
+#: An error file starts with this, which tells it from a file of the user's own.
+_MARK = "hvdlm: error: "
+
+
+def _holds_an_error(path: Path) -> bool:
+    if not path.is_file():
+        return False
+    with open(path, "rb") as file:
+        return file.read(len(_MARK)) in (b"", _MARK.encode())
+
+
+ERROR_FILE = Kind("a file that --error-file wrote", _holds_an_error)
 
 
 def is_final(error: Error) -> bool:
@@ -27,14 +40,14 @@ def noting_final_errors(*paths: Path | None) -> Iterator[None]:
         yield
     except Error as error:
         for path in filter(None, paths) if is_final(error) else ():
-            with suppress(OSError):
-                files.write_text(path, f"{error}\n")
+            with suppress(OSError, UserError):
+                Output(path, force=True, kind=ERROR_FILE).write_text(f"{_MARK}{error}\n")
         raise
 
 
 def refuse_to_repeat(path: Path | None, env: Mapping[str, str]) -> None:
     """torchrun starts its ranks again whatever they failed of, so then they leave at once."""
     if path and env.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and path.exists():
-        error = RunError(f"not tried again: {path.read_text(encoding='utf-8').strip()}")
+        error = RunError(f"not tried again: {path.read_text(encoding='utf-8').removeprefix(_MARK).strip()}")
         error.shared = True
         raise error

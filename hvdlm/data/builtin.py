@@ -3,12 +3,12 @@
 import re
 from pathlib import Path
 
-from hvdlm import files
 from hvdlm.data.dump import Recipe, dump
+from hvdlm.outputs import Output
 from hvdlm.text.formats import TextFormat
 
 
-def write_text(folder: Path) -> tuple[Path, Path]:
+def write_text(folder: Path, force: bool = False) -> tuple[Path, Path]:
     """Write train.txt and dev.txt, which share no sentence."""
     from pydoc_data.topics import topics
 
@@ -18,18 +18,19 @@ def write_text(folder: Path) -> tuple[Path, Path]:
             if not re.search(r"::=|>>>|[-=*+]{4}", paragraph):  # grammar, code, headings and tables
                 found.update(dict.fromkeys(re.split(r"(?<=[.?!]) (?=[A-Z])", " ".join(paragraph.split()))))
     sentences = [sentence for sentence in found if len(sentence.split()) >= 4]
-    folder.mkdir(parents=True, exist_ok=True)
-    paths = folder / "train.txt", folder / "dev.txt"
-    for path, is_dev in zip(paths, (False, True), strict=True):
-        files.write_text(path, "".join(f"{s}\n" for i, s in enumerate(sentences) if (i % 20 == 0) == is_dev))
-    return paths
+    train, dev = Output(folder / "train.txt", force), Output(folder / "dev.txt", force)
+    for output, is_dev in [(train, False), (dev, True)]:
+        output.write_text("".join(f"{s}\n" for i, s in enumerate(sentences) if (i % 20 == 0) == is_dev))
+    return train.path, dev.path
 
 
 def ensure(folder: Path) -> tuple[Path, Path]:
     """train.h5 and dev.h5 in `folder`, made on first use. They are kept, since the text changes with Python."""
     train, dev = folder / "train.h5", folder / "dev.h5"
     if not (train.exists() and dev.exists()):
-        train_text, dev_text = write_text(folder)
-        _, tokenizer = dump([str(train_text)], files.Output(train), Recipe(vocab_size=1000), TextFormat(plain=True))
-        dump([str(dev_text)], files.Output(dev), tokenizer, TextFormat(plain=True))
+        train_text, dev_text = write_text(folder, force=True)
+        _, tokenizer = dump(
+            [str(train_text)], Output(train, force=True), Recipe(vocab_size=1000), TextFormat(plain=True)
+        )
+        dump([str(dev_text)], Output(dev, force=True), tokenizer, TextFormat(plain=True))
     return train, dev

@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 
 from hvdlm.errors import UserError, no_address_space
 from hvdlm.text import loading
+from hvdlm.text.form import Form
 from hvdlm.text.tokenizer import Encoded, Tokenizer
 
 FORMAT = "hvdlm-corpus"
@@ -25,6 +26,8 @@ VERSION = 2
 TOTALS = ("words", "bytes", "unknown", "longest")
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _BLOCK = 1 << 22
+#: A sample of a corpus is this many stretches, evenly spaced, of this many tokens each.
+_STRETCHES = _STRETCH = 256
 
 
 def is_hdf5(path: str | Path) -> bool:
@@ -114,6 +117,33 @@ class Corpus:
         except Exception as error:  # each tokenizer library has its own
             raise damaged(self.path) from error
 
+    def sample(self) -> list[str]:
+        """The text of sentences, and of parts of sentences, from all over the corpus."""
+        self.check_unchanged()
+        spacing = max(_STRETCH, len(self.tokens) // _STRETCHES)
+        texts = []
+        for start in range(0, len(self.tokens), spacing):
+            stretch = self.tokens[start : start + _STRETCH]
+            parts = np.split(stretch, np.flatnonzero(stretch == self.tokenizer.ids.eos))
+            try:
+                texts += [self.tokenizer.decode(part.tolist()) for part in parts]
+            except IndexError as error:  # an id beyond the vocabulary
+                raise damaged(self.path) from error
+        return texts
+
+    @cached_property
+    def form(self) -> Form:
+        return Form.of_text(self.sample())
+
+    def require_form(self, form: Form, owner: str) -> None:
+        """Token ids cannot be brought to a model's form as text is. A few stray marks do not count."""
+        words = " ".join(self.sample()).split()
+        if sum(form.apply(word) != word for word in words) > len(words) / 20:
+            raise UserError(
+                f"{self.path} is in {self.form}, and the text of {owner} is in {form}; "
+                f"dump it again with --tokenizer {owner}, which converts it"
+            )
+
     def count_longer(self, length: int) -> int:
         if self.longest <= length:
             return 0
@@ -154,7 +184,7 @@ class Corpus:
     def blocks(self, part: int = 0, parts: int = 1, tokens: int = 1 << 16) -> Iterator[Encoded]:
         """One of `parts` runs of sentences with equally many tokens, in blocks.
 
-        Words and bytes are stored as totals only, so the corpus's first block carries them all.
+        Words, bytes and unknowns are stored as totals only, so the corpus's first block carries them all.
         """
         self.check_unchanged()
         bounds = [len(self.tokens) * k // parts for k in (part, part + 1)]
@@ -163,7 +193,7 @@ class Corpus:
             self.check_unchanged()
             end = min(last, int(np.searchsorted(self.offsets, self.offsets[first] + tokens)))
             offsets = self.offsets[first : end + 1]
-            totals = (0, 0) if first else (self.words, self.bytes)
+            totals = (0, 0, 0) if first else (self.words, self.bytes, self.unknown)
             yield Encoded(self.tokens[offsets[0] : offsets[-1]].astype(np.int32), np.diff(offsets), *totals)
             first = end
 

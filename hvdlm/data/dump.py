@@ -20,13 +20,15 @@ from hvdlm.data.sieve import Sieve
 from hvdlm.data.workers import Chunk, Workers
 from hvdlm.data.writer import Statistics, no_sentences, write_corpus
 from hvdlm.errors import UserError, describe
+from hvdlm.outputs import Output
 from hvdlm.text import sentencepieces
+from hvdlm.text.form import Form
 from hvdlm.text.formats import TextFormat, read_records
 from hvdlm.text.normalizing import Normalizer
 from hvdlm.text.reading import chunks, display_name
 from hvdlm.text.sampling import uniform_sample
 from hvdlm.text.tokenizer import Encoded, Tokenizer
-from hvdlm.text.unknowns import Misfits
+from hvdlm.text.unknowns import Coverage
 from hvdlm.text.vocabularies import frequency_list
 
 log = logging.getLogger(__name__)
@@ -45,7 +47,7 @@ class Recipe:
 
 def dump(
     paths: Sequence[str],
-    output: files.Output,
+    output: Output,
     tokenizer: Tokenizer | Recipe,
     form: TextFormat,
     workers: int = 1,
@@ -55,7 +57,6 @@ def dump(
 ) -> tuple[Statistics, Tokenizer]:
     """Write the corpus. Its bytes do not depend on `workers`. `owner` is where a given tokenizer came from."""
     _check_inputs(paths, exclude, trains=isinstance(tokenizer, Recipe), sifts=dedup or bool(exclude))
-    files.prepare_output(output.path, replace=True)
     source = ", ".join(map(display_name, paths))
     sieve = Sieve(tokenizer.normalizer, dedup, exclude, form)
     with ExitStack() as stack:
@@ -64,16 +65,22 @@ def dump(
             inputs = [(p, form) if os.path.isfile(p) else _spool(p, form, output.path, stack) for p in paths]
             with closing(Workers(workers, [sieve.judge])) as pool:
                 tokenizer = _train(sieve.sift(_read_all(inputs, "sampling"), pool), tokenizer, source)
-        misfits = Misfits(tokenizer)
-        blocks = stack.enter_context(closing(_encode(inputs, misfits, sieve, form.keep_empty, workers, owner)))
+            tokenizer = tokenizer.in_form(Form())  # this text sets the form, so it stays as it is
+        coverage = Coverage(tokenizer)
+        blocks = stack.enter_context(closing(_encode(inputs, coverage, sieve, form.keep_empty, workers, owner)))
         try:
-            totals = write_corpus(output, map(misfits.add, blocks), tokenizer, source)
+            totals = write_corpus(output, _covered(blocks, coverage, source), tokenizer, source)
         except OSError as error:
             raise UserError(f"cannot write {output.path}: {describe(error)}; free some space there") from error
     totals.duplicates = sieve.duplicates
     totals.excluded = sieve.excluded
-    misfits.warn(source)
+    coverage.report(source)
     return totals, tokenizer
+
+
+def _covered(blocks: Iterable[Encoded], coverage: Coverage, source: str) -> Iterator[Encoded]:
+    yield from map(coverage.add, blocks)
+    coverage.require_mostly_known(source)
 
 
 def _check_inputs(paths: Sequence[str], exclude: Sequence[str], trains: bool, sifts: bool) -> None:
@@ -88,9 +95,9 @@ def _check_inputs(paths: Sequence[str], exclude: Sequence[str], trains: bool, si
 
 
 def _encode(
-    inputs: Sequence[Input], misfits: Misfits, sieve: Sieve, keep_empty: bool, workers: int, owner: str
+    inputs: Sequence[Input], coverage: Coverage, sieve: Sieve, keep_empty: bool, workers: int, owner: str
 ) -> Generator[Encoded, None, None]:
-    tokenizer = misfits.tokenizer
+    tokenizer = coverage.tokenizer
     encode = partial(tokenizer.encode_all, keep_empty=keep_empty)
     with closing(Workers(workers, [sieve.judge, encode])) as pool:
         for are_ids, group in groupby(inputs, lambda entry: is_hdf5(entry[0])):
@@ -98,7 +105,7 @@ def _encode(
                 yield from chain.from_iterable(read_hdf5(path, tokenizer, owner) for path, _ in group)
                 continue
             for chunk, block in pool.map(encode, sieve.sift(_read_all(group, "encoding"), pool)):
-                misfits.add_sample(chunk)
+                coverage.add_sample(chunk)
                 yield block
 
 

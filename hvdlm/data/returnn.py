@@ -62,5 +62,6 @@ def _block(sentences: list[list[int]], tokenizer: Tokenizer) -> Encoded:
         np.array([len(ids) for ids in kept], np.int64),
         sum(len(text.split()) for text in texts),
         sum(len(text.encode()) + 1 for text in texts),
+        sum(ids.count(tokenizer.ids.unk) for ids in kept if tokenizer.ids.unk is not None),
         len(sentences) - len(kept),
     )

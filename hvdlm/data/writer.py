@@ -11,9 +11,9 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdlm import files
 from hvdlm.data import corpus
 from hvdlm.errors import UserError
+from hvdlm.outputs import Output
 from hvdlm.text import loading
 from hvdlm.text.tokenizer import Encoded, Tokenizer
 
@@ -34,12 +34,12 @@ class Statistics:
     #: Sentences by length; the last bin holds all that are longer.
     histogram: NDArray[np.int64] = field(default_factory=lambda: np.zeros(_LONG + 1, np.int64))
 
-    def add(self, block: Encoded, unk: int | None) -> None:
+    def add(self, block: Encoded) -> None:
         self.sentences += len(block.lengths)
         self.words += block.words
         self.tokens += len(block.tokens)
         self.bytes += block.bytes
-        self.unknown += int(np.count_nonzero(block.tokens == unk))
+        self.unknown += block.unknown
         self.skipped_empty += block.skipped
         self.longest = max(self.longest, int(block.lengths.max(initial=0)))
         np.add.at(self.histogram, np.minimum(block.lengths, _LONG), 1)
@@ -78,7 +78,7 @@ class _Spool:
             self.file.truncate(end := begin)
 
 
-def write_corpus(target: files.Output, blocks: Iterable[Encoded], tokenizer: Tokenizer, source: str) -> Statistics:
+def write_corpus(target: Output, blocks: Iterable[Encoded], tokenizer: Tokenizer, source: str) -> Statistics:
     """Write `blocks` to `target`, which appears whole or not at all. `source` names them in errors."""
     totals = Statistics()
     folder = target.path.parent
@@ -88,7 +88,7 @@ def write_corpus(target: files.Output, blocks: Iterable[Encoded], tokenizer: Tok
         for block in blocks:
             offsets.append(totals.tokens + block.lengths.cumsum())
             tokens.append(block.tokens)
-            totals.add(block, tokenizer.ids.unk)
+            totals.add(block)
         if not totals.sentences:
             raise no_sentences(source)
         fingerprint = corpus.fingerprint(tokenizer.fingerprint, offsets.digest.hexdigest(), tokens.digest.hexdigest())

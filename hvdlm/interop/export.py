@@ -2,29 +2,29 @@
 
 import json
 import logging
-from pathlib import Path
 from typing import Any
 
-from hvdlm import files
 from hvdlm.checkpoint.format import WEIGHTS, Checkpoint, write_tensors
 from hvdlm.config import ModelConfig
 from hvdlm.interop import settings
 from hvdlm.interop.weights import parts
+from hvdlm.outputs import Kind, Output
 from hvdlm.text import conversion
 from hvdlm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
+EXPORT = Kind.folder("an export of hvdlm's", "config.json", "tokenizer.json", "tokenizer_config.json", WEIGHTS)
 
-def export_hf(checkpoint: Checkpoint, output: Path) -> None:
+
+def export_hf(checkpoint: Checkpoint, output: Output) -> None:
     config, tokenizer = checkpoint.config.model, checkpoint.tokenizer()
     ids = tokenizer.ids
     shape = {**settings.to_theirs(config), "vocab_size": ids.size, "bos_token_id": ids.bos, "eos_token_id": ids.eos}
     converted = conversion.to_huggingface(tokenizer)
     if text := conversion.first_difference(tokenizer, converted):
         log.warning("the exported tokenizer splits some text differently, such as %r; scores will differ there", text)
-    files.prepare_output(output)
-    with files.atomic(output) as folder:
+    with output.written() as folder:
         folder.mkdir()
         (folder / "tokenizer.json").write_text(converted.to_str(), encoding="utf-8")
         (folder / "tokenizer_config.json").write_text(json.dumps(_tokenizer_config(config, tokenizer), indent=1))

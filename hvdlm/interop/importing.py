@@ -4,21 +4,22 @@ import logging
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.util import find_spec
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from safetensors import SafetensorError, safe_open
 
-from hvdlm import files, overrides
+from hvdlm import overrides
 from hvdlm.checkpoint import format
 from hvdlm.errors import UserError
 from hvdlm.interop import settings
 from hvdlm.interop.hub import Source
 from hvdlm.interop.weights import parts
 from hvdlm.model.transformer import Transformer, outline
+from hvdlm.outputs import Output
 from hvdlm.scoring.packed import token_log_probs
+from hvdlm.text.form import Form
 from hvdlm.text.huggingface import HuggingFace, configured_specials, deterministic_model
 from hvdlm.text.normalizing import Normalizer
 from hvdlm.text.tokenizer import Specials, Tokenizer
@@ -31,14 +32,13 @@ _SAMPLES = ["The ferry leaves before the market opens.", "Über den Fluss führt
 _TOLERANCE = 0.01  # nats a sentence
 
 
-def import_hf(name: str, output: Path, specials: Specials, normalizer: Normalizer) -> tuple[Transformer, Tokenizer]:
-    files.prepare_output(output)
+def import_hf(name: str, output: Output, specials: Specials, normalizer: Normalizer) -> tuple[Transformer, Tokenizer]:
     source = Source(name)
     source.fetch("config.json", "tokenizer.json", "tokenizer_config.json", "special_tokens_map.json")
     theirs = source.read_json("config.json")
     config = overrides.build(settings.from_theirs(theirs, name))
     config.check()
-    tokenizer = _tokenizer(source, theirs, specials).normalizing(normalizer)
+    tokenizer = _tokenizer(source, theirs, specials).normalizing(normalizer).in_form(Form())
     model = outline(config.model, tokenizer.ids.size).eval()
     _fill(model, source)
     if find_spec("transformers"):

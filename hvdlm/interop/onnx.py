@@ -3,15 +3,14 @@
 import logging
 import warnings
 from collections.abc import Sequence
-from pathlib import Path
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hvdlm import files
 from hvdlm.errors import UserError, require
 from hvdlm.model.transformer import Transformer
+from hvdlm.outputs import Output
 from hvdlm.scoring.adapters.mapping import model_ids
 from hvdlm.text.tokenizer import Tokenizer
 
@@ -47,17 +46,16 @@ class _Rescoring(nn.Module):
         return -torch.where(positions <= ends, chosen, 0).sum(1)
 
 
-def export_onnx(model: Transformer, tokenizer: Tokenizer, pieces: Sequence[str], output: Path) -> None:
+def export_onnx(model: Transformer, tokenizer: Tokenizer, pieces: Sequence[str], output: Output) -> None:
     """`pieces` names the recogniser's ids."""
     require("onnxscript", "onnx")
     if 4 * model.parameter_count > _LARGEST:
         raise UserError("sherpa-onnx reads one ONNX file, which holds 2 GB at most; export a smaller model")
     # The blank pads, and is never part of a hypothesis.
     ours = [tokenizer.ids.eos if i is None else i for i in model_ids(tokenizer, pieces)]
-    files.prepare_output(output)
     count, length = torch.export.Dim("N"), torch.export.Dim("L")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(), files.atomic(output) as temporary:
+    with warnings.catch_warnings(), output.written() as temporary:
         warnings.simplefilter("ignore")
         torch.onnx.export(
             _Rescoring(model, tokenizer, ours).eval(),

@@ -6,8 +6,8 @@ from itertools import accumulate
 from pathlib import Path
 from typing import Any
 
-from hvdlm import files
 from hvdlm.errors import UserError, require
+from hvdlm.outputs import Output
 from hvdlm.reporting import metrics
 from hvdlm.reporting.comparison import Comparison
 
@@ -19,10 +19,10 @@ _PANELS = [
 ]
 
 
-def plot(runs: Sequence[Path], output: Path) -> None:
+def plot(runs: Sequence[Path], output: Output) -> None:
     figure = require("matplotlib.figure", "plot").Figure(figsize=(10, 6), layout="constrained")
-    if (kind := output.suffix[1:].lower()) not in ("png", "svg", "pdf"):
-        raise UserError(f"--plot {output}: the name must end in .png, .svg or .pdf")
+    if (kind := output.path.suffix[1:].lower()) not in ("png", "svg", "pdf"):
+        raise UserError(f"--plot {output.path}: the name must end in .png, .svg or .pdf")
     for run in runs:
         if not metrics.read(run):
             raise UserError(f"{run} is not a run with records to plot; give --plot only runs that have trained")
@@ -31,8 +31,7 @@ def plot(runs: Sequence[Path], output: Path) -> None:
     legend = figure.legend(lines, [""] * len(runs), loc="outside lower center", ncols=min(3, len(runs)), frameon=False)
     for text, name in zip(legend.get_texts(), names, strict=True):
         text.set(text=name, parse_math=False)  # a name is text, whatever `$` and `_` it holds
-    files.prepare_output(output, replace=True)
-    with files.atomic(output) as temporary:
+    with output.written() as temporary:
         figure.savefig(temporary, format=kind, dpi=110)
 
 

@@ -37,7 +37,10 @@ def rates(totals: Totals) -> Record:
 
 def _log_dev(record: Record) -> None:
     for dev in record.get("dev", []):
-        log.info("  %s: perplexity %.2f a token, %.2f a word", dev["file"], dev["ppl"], dev["word_ppl"])
+        per_word = f"none per word, because of {dev['unknown']:,} unknown(s)"
+        if dev["word_ppl"] is not None:
+            per_word = f"{dev['word_ppl']:.2f} per word"
+        log.info("  %s: perplexity %.2f per token, %s", dev["file"], dev["ppl"], per_word)
 
 
 class Progress(Report):

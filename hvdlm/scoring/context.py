@@ -48,5 +48,11 @@ class Documents:
         return list(documents.values())
 
 
+def size_with_context(record: tuple[str, str, Context]) -> int:
+    """The characters that a model reads for one of `Documents.with_contexts`."""
+    _, text, context = record
+    return len(text) + sum(map(len, context))
+
+
 def _natural(name: str) -> list[str | int]:
     return [int(part) if index % 2 else part for index, part in enumerate(re.split(r"(\d+)", name))]

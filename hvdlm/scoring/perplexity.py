@@ -1,10 +1,11 @@
 """Perplexity, divided among the ranks of a job."""
 
+import logging
 import math
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
@@ -15,12 +16,17 @@ from hvdlm.data.corpus import is_hdf5
 from hvdlm.data.hdf5 import read_hdf5
 from hvdlm.data.writer import no_sentences
 from hvdlm.errors import UserError
-from hvdlm.scoring.context import Documents
+from hvdlm.scoring.context import Documents, size_with_context
 from hvdlm.scoring.scorer import Context, Scorer, Scores
 from hvdlm.text.formats import TextFormat, read_records, read_with_ids
-from hvdlm.text.reading import display_name
+from hvdlm.text.reading import chunks, display_name
 from hvdlm.text.tokenizer import Encoded
-from hvdlm.text.unknowns import Misfits
+from hvdlm.text.unknowns import Coverage
+
+log = logging.getLogger(__name__)
+
+#: Characters that are scored at a time, which bounds the memory.
+_CHUNK = 1 << 19
 
 
 def exp(nats: float) -> float:
@@ -29,7 +35,11 @@ def exp(nats: float) -> float:
 
 @dataclass
 class Perplexity:
-    """`tokens` counts one end symbol a sentence, and so does the divisor of `word_ppl`. `nll` is in nats."""
+    """`tokens` counts one end symbol a sentence, and so does the divisor of `word_ppl`. `nll` is in nats.
+
+    `word_ppl` and `bits_per_byte` compare across tokenizers. They are None if anything was unknown, since a model
+    pays for one cheap token there, and not for the word.
+    """
 
     sentences: int = 0
     words: int = 0
@@ -43,19 +53,19 @@ class Perplexity:
         return exp(self.nll / self.tokens)
 
     @property
-    def word_ppl(self) -> float:
-        return exp(self.nll / (self.words + self.sentences))
+    def word_ppl(self) -> float | None:
+        return None if self.unknown else exp(self.nll / (self.words + self.sentences))
 
     @property
-    def bits_per_byte(self) -> float:
-        return self.nll / math.log(2) / self.bytes
+    def bits_per_byte(self) -> float | None:
+        return None if self.unknown else self.nll / math.log(2) / self.bytes
 
     def as_dict(self) -> dict[str, Any]:
         names = ("sentences", "words", "tokens", "unknown", "nll", "ppl", "word_ppl", "bits_per_byte")
         return {name: getattr(self, name) for name in names}
 
 
-def add_up(scored: Iterable[tuple[Encoded, Scores]], unk: int | None, comm: Communicator) -> Perplexity:
+def add_up(scored: Iterable[tuple[Encoded, Scores]], comm: Communicator) -> Perplexity:
     """From this rank's blocks, the total over all ranks."""
     mine = Perplexity()
     with comm.together():
@@ -63,8 +73,8 @@ def add_up(scored: Iterable[tuple[Encoded, Scores]], unk: int | None, comm: Comm
             mine.nll -= float(scores.sum(dtype=np.float64))
             mine.sentences += len(block.lengths)
             mine.words += block.words
-            mine.tokens += len(block.tokens)
-            mine.unknown += int(np.count_nonzero(block.tokens == unk))
+            mine.tokens += len(scores)
+            mine.unknown += block.unknown
             mine.bytes += block.bytes
     by_rank = comm.gather_records(mine, "perplexity")
     return Perplexity(**{name: sum(getattr(part, name) for part in by_rank) for name in vars(mine)})
@@ -74,8 +84,8 @@ def of_file(
     scorer: Scorer, path: str, form: TextFormat, comm: Communicator, documents: Documents | None = None
 ) -> Perplexity:
     """Of text, or of an HDF5 corpus."""
-    misfits = Misfits(scorer.tokenizer)
-    documents = documents or Documents()
+    coverage = Coverage(scorer.tokenizer)
+    documents, name = documents or Documents(), display_name(path)
 
     def scored() -> Iterator[tuple[Encoded, Scores]]:
         if is_hdf5(path):
@@ -83,20 +93,32 @@ def of_file(
             return
         for texts, contexts in _share_of_text(scorer, path, form, comm, documents):
             block, scores = scorer.scored(texts, contexts)
-            misfits.add_sample(texts)
-            yield misfits.add(block), scores
+            coverage.add_sample(texts)
+            if scorer.closed_vocabulary:
+                scores = scores[block.tokens != scorer.tokenizer.ids.unk]
+            yield coverage.add(block), scores
 
-    total = add_up(scored(), scorer.tokenizer.ids.unk, comm)
+    total = add_up(scored(), comm)
     if not total.sentences:
-        raise shared(no_sentences(display_name(path)))
-    misfits.words = total.words
-    misfits.unknown = total.unknown
-    by_rank = comm.gather_json([misfits.literal, misfits.lost], "misfits")
-    misfits.literal = sum(literal for literal, _ in by_rank)
-    misfits.lost = sum((Counter(lost) for _, lost in by_rank), Counter())
+        raise shared(no_sentences(name))
+    by_rank = comm.gather_json([coverage.literal, coverage.lost], "coverage")
     if comm.rank == 0:
-        misfits.warn(display_name(path))
+        literal = sum(literal for literal, _ in by_rank)
+        lost = sum((Counter[str](lost) for _, lost in by_rank), Counter[str]())
+        replace(coverage, words=total.words, unknown=total.unknown, literal=literal, lost=lost).report(name)
+        _explain_unknowns(total.unknown, scorer, name)
     return total
+
+
+def _explain_unknowns(count: int, scorer: Scorer, name: str) -> None:
+    if not count:
+        return
+    treatment = "are left out of tokens, nll and ppl" if scorer.closed_vocabulary else "lower ppl"
+    log.info(
+        "%s has %s unknown(s), which %s. So it gets no word_ppl or bits_per_byte, and its ppl compares only among "
+        "models with the same vocabulary",
+        *(name, f"{count:,}", treatment),
+    )
 
 
 def _of_corpus(scorer: Scorer, path: str, comm: Communicator, documents: Documents) -> Iterator[tuple[Encoded, Scores]]:
@@ -114,7 +136,7 @@ def _share_of_text(
         return
     records = read_with_ids(path, form) if form.has_ids else (("", text) for text in read_records(path, form))
     mine = islice(documents.with_contexts(records), comm.rank, None, readers)
-    sentences = (entry for entry in mine if form.keep_empty or scorer.tokenizer.normalizer.words(entry[1]))
-    while chunk := list(islice(sentences, 4096)):
+    sentences = (entry for entry in mine if form.keep_empty or scorer.tokenizer.words(entry[1]))
+    for chunk in chunks(sentences, _CHUNK, size_with_context):
         _, texts, contexts = zip(*chunk, strict=True)
         yield texts, contexts

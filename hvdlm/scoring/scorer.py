@@ -24,6 +24,8 @@ class Scorer:
     #: Whether it can read a context at all, and whether it has learnt to.
     reads_context: bool = True
     knows_context: bool = False
+    #: Whether it gives unknown words no probability at all, so that a perplexity must leave them out.
+    closed_vocabulary: bool = False
 
     def scored(self, texts: Sequence[str], contexts: Sequence[Context] = ()) -> tuple[Encoded, Scores]:
         """A blank text is a sentence too."""

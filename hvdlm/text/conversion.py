@@ -70,6 +70,7 @@ def _steps(hf: Any, normalizer: Normalizer) -> list[Any]:
         "nfkc": [hf.normalizers.NFKC()],
         "lower": [replace(hf.Regex(r"(?<=\p{L})Σ(?!\p{L})"), "ς"), hf.normalizers.Lowercase()],
         "upper": [replace(letter, letter.upper()) for letter in small_letters],  # tokenizers has no such step
+        "turkish": [],
         "no-punctuation": [
             replace(hf.Regex(f"[{APOSTROPHES}]"), "'"),
             replace(hf.Regex(r"(?!')\p{P}"), " "),

@@ -2,14 +2,14 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 from hvdlm.errors import UserError
 from hvdlm.text.reading import unwrapped
 
-#: In the order in which they are applied.
-STEPS = ("nfkc", "lower", "upper", "no-punctuation")
+#: In the order in which they are applied. `turkish` only changes how `lower` and `upper` treat the letter i.
+STEPS = ("nfkc", "lower", "upper", "no-punctuation", "turkish")
 APOSTROPHES = "'\u2019"
 #: Once other punctuation has become space: an apostrophe that lacks a letter on either side.
 QUOTE = re.compile(r"'(?:(?<![^\s']')|(?![^\s']))")
@@ -44,6 +44,8 @@ class Normalizer:
             raise UserError(f"--normalize has no step '{min(unknown)}'; choose among {', '.join(STEPS)}")
         if {"lower", "upper"} <= chosen:
             raise UserError("--normalize takes lower or upper, not both; drop one")
+        if "turkish" in chosen and not chosen & {"lower", "upper"}:
+            raise UserError("--normalize turkish says how to change the letter case; add lower or upper")
         return cls(tuple(step for step in STEPS if step in chosen))
 
     @classmethod
@@ -56,11 +58,28 @@ class Normalizer:
     def includes(self, other: "Normalizer") -> bool:
         return set(other.steps) <= set(self.steps)
 
-    def words(self, line: str) -> list[str]:
+    def apply(self, line: str) -> str:
         text = unwrapped(line)
+        functions = _APPLY_TURKISH if "turkish" in self.steps else _APPLY
         for step in self.steps:
-            text = _APPLY[step](text)
-        return text.split()
+            text = functions[step](text)
+        return text
+
+    def words(self, line: str) -> list[str]:
+        return self.apply(line).split()
+
+
+def lower(text: str) -> str:
+    """`str.lower` would make two characters of `İ`: an `i` and a combining dot."""
+    return text.replace("İ", "i").lower()
+
+
+def turkish_lower(text: str) -> str:
+    return lower(unicodedata.normalize("NFC", text).replace("I", "ı"))
+
+
+def turkish_upper(text: str) -> str:
+    return text.replace("i", "İ").upper()
 
 
 def _without_punctuation(text: str) -> str:
@@ -68,9 +87,10 @@ def _without_punctuation(text: str) -> str:
     return QUOTE.sub(" ", text) if "'" in text else text
 
 
-_APPLY = {
+_APPLY: dict[str, Callable[[str], str]] = {
     "nfkc": lambda text: unicodedata.normalize("NFKC", text),
-    "lower": str.lower,
+    "lower": lower,
     "upper": str.upper,
     "no-punctuation": _without_punctuation,
 }
+_APPLY_TURKISH = {**_APPLY, "lower": turkish_lower, "upper": turkish_upper, "turkish": str}

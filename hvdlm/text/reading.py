@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, TypeVar
 
 from xopen import xopen
 
@@ -16,6 +16,7 @@ from hvdlm.errors import UserError
 MAX_LINE = 10_000_000
 _CHUNK = 1 << 18
 
+T = TypeVar("T")
 Progress = Callable[[int], Any]
 
 
@@ -96,12 +97,12 @@ def _fault(line: str, encoding: str) -> str:
     return f"longer than {MAX_LINE:,} characters; put one sentence or document on each line"
 
 
-def chunks(records: Iterable[str], size: int = _CHUNK) -> Iterator[list[str]]:
+def chunks(records: Iterable[T], size: int = _CHUNK, length: Callable[[Any], int] = len) -> Iterator[list[T]]:
     """Lists of records of about `size` characters."""
     chunk, total = [], 0
     for record in records:
         chunk.append(record)
-        total += len(record) + 1
+        total += length(record) + 1
         if total >= size:
             yield chunk
             chunk, total = [], 0

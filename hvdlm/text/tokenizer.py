@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hvdlm.errors import UserError
+from hvdlm.text.form import TAG, Form
 from hvdlm.text.normalizing import Normalizer
 from hvdlm.text.reading import is_unicode
 
@@ -49,6 +50,8 @@ class Encoded:
     words: int
     #: Of the cleaned text in UTF-8, with one line end a sentence.
     bytes: int
+    #: Unknown tokens, and characters that got no token.
+    unknown: int = 0
     skipped: int = 0
     #: Unknown tokens that the text itself spelled `<unk>`.
     literal_unknown: int = 0
@@ -102,8 +105,16 @@ class Tokenizer(ABC):
     def _decode(self, ids: list[int]) -> str:
         """The text of ids that are no start or end symbols."""
 
-    def _split(self, record: str) -> list[str]:
-        return self.normalizer.words(record)
+    @cached_property
+    def form(self) -> Form:
+        """The form that all text is brought to. Until `in_form` gives a corpus's, it is what the vocabulary shows."""
+        special = {self.ids.bos, self.ids.eos, self.ids.unk}
+        ordinary = [i for piece, i in self.table.items() if i not in special and not TAG.fullmatch(piece)]
+        return Form.of_vocabulary([self._decode(ordinary)])
+
+    def words(self, record: str) -> list[str]:
+        """The words of a sentence as the model reads them."""
+        return self.form.apply(self.normalizer.apply(record)).split()
 
     def _lost(self, text: str) -> Counter[str]:
         return Counter()
@@ -126,6 +137,12 @@ class Tokenizer(ABC):
         result = copy.copy(self)
         result.normalizer = normalizer
         vars(result).pop("fingerprint", None)
+        return result
+
+    def in_form(self, form: Form) -> "Tokenizer":
+        """The same vocabulary, for a model whose training text had this form."""
+        result = copy.copy(self)
+        result.form = form
         return result
 
     def _settle(self, named: Specials, own: Specials) -> Ids:
@@ -186,7 +203,7 @@ class Tokenizer(ABC):
 
     def encode_all(self, records: Iterable[str], keep_empty: bool = False) -> Encoded:
         end = array("i", [self.ids.eos]).tobytes()
-        split, lookup, join = self._split, self._cache.__getitem__, self._between_words.join
+        split, lookup, join = self.words, self._cache.__getitem__, self._between_words.join
         packed, texts = [], []
         word_count = skipped = literal = 0
         for record in records:
@@ -206,9 +223,9 @@ class Tokenizer(ABC):
         tokens = np.frombuffer(b"".join(packed), np.int32)
         lengths = np.fromiter(map(len, packed), np.int64, len(packed)) // len(end)
         whole = "".join(texts)
-        return Encoded(
-            tokens, lengths, word_count, len(whole.encode()) + len(texts), skipped, literal, self._lost(whole)
-        )
+        lost = self._lost(whole)
+        unknown = int(np.count_nonzero(tokens == self.ids.unk)) + lost.total()
+        return Encoded(tokens, lengths, word_count, len(whole.encode()) + len(texts), unknown, skipped, literal, lost)
 
     def decode(self, ids: Iterable[int]) -> str:
         kept = (int(i) for i in ids if i != self.ids.bos and i != self.ids.eos)

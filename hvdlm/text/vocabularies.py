@@ -77,9 +77,9 @@ class Characters(Tokenizer):
         content = {"characters": True, "space": space, "after_every_word": closes_words, "vocabulary": vocabulary.table}
         return cls(json.dumps(content, ensure_ascii=False).encode(), specials)
 
-    def _split(self, record: str) -> list[str]:
+    def words(self, record: str) -> list[str]:
         """A line may be spelled already, as in fairseq's labels."""
-        words = super()._split(record)
+        words = super().words(record)
         if self.space in words and all(len(word) == 1 or is_symbol(word) for word in words):
             return "".join(" " if word == self.space else word for word in words).split()
         return words

@@ -2,6 +2,7 @@
 
 import logging
 from dataclasses import dataclass
+from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,7 @@ from hvdlm.config import Config, flatten
 from hvdlm.data import builtin
 from hvdlm.data.corpus import Corpus
 from hvdlm.errors import UserError
+from hvdlm.text.form import Form
 from hvdlm.text.tokenizer import Tokenizer
 from hvdlm.version import VERSION
 
@@ -30,9 +32,10 @@ class Corpora:
     weights: list[float]
     dev: list[Corpus]
 
-    @property
+    @cached_property
     def tokenizer(self) -> Tokenizer:
-        return self.train[0].tokenizer
+        """In the form of the training text, which the model records."""
+        return self.train[0].tokenizer.in_form(reduce(Form.joined, (corpus.form for corpus in self.train)))
 
     @property
     def vocab_size(self) -> int:

@@ -24,8 +24,10 @@ def evaluate(
         for corpus in corpora:
             ids, blocks = corpus.tokenizer.ids, corpus.blocks(comm.rank, comm.size)
             scored = ((b, token_log_probs(model, b.tokens, b.lengths, ids.bos, batch_tokens)) for b in blocks)
-            total = add_up(scored, ids.unk, comm)
-            results.append({"file": corpus.path, "ppl": total.ppl, "word_ppl": total.word_ppl})
+            total = add_up(scored, comm)
+            results.append(
+                {"file": corpus.path, "ppl": total.ppl, "word_ppl": total.word_ppl, "unknown": total.unknown}
+            )
     model.train()
     return results
 

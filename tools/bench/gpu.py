@@ -10,7 +10,7 @@ import numpy as np
 import torch
 
 from hvdlm.data.writer import write_corpus
-from hvdlm.files import Output
+from hvdlm.outputs import Output
 from hvdlm.reporting import metrics
 from hvdlm.text.tokenizer import Encoded, Specials
 from hvdlm.text.vocabularies import Words

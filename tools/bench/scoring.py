@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import hvdlm
 from hvdlm.checkpoint import store
 from hvdlm.interop.export import export_hf
+from hvdlm.outputs import Output
 from hvdlm.scoring.nbest import read_nbest
 from tools.bench.common import parser, ratio, report, scratch
 
@@ -47,7 +48,7 @@ def main() -> None:
     args = flags.parse_args()
     lm, lists = hvdlm.load(args.model), list(read_nbest(args.nbest, "utf-8").values())[:: args.every]
     with scratch() as folder:
-        export_hf(store.find(args.model), folder / "hf")
+        export_hf(store.find(args.model), Output(folder / "hf"))
         model, tokenizer = (
             AutoModelForCausalLM.from_pretrained(folder / "hf"),
             AutoTokenizer.from_pretrained(folder / "hf"),
