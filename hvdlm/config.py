@@ -187,7 +187,9 @@ class OptimConfig(Section):
     schedule: Literal["linear", "cosine", "constant", "newbob", "wsd"] = Field(
         default="linear", description="The decay after the warm-up. A wsd run can be lengthened."
     )
-    warmup: float = Field(default=0.03, ge=0, lt=1, description="Share of the run over which the rate rises.")
+    warmup: float = Field(
+        default=0.03, ge=0, lt=1, description="The share of the run, not the steps, over which the rate rises."
+    )
     cooldown: float = Field(default=0.2, gt=0, lt=1, description="For wsd: share of the run over which the rate falls.")
     average: float | None = Field(
         default=None,

@@ -1,5 +1,6 @@
 """The errors that commands report as one message, without a traceback."""
 
+import errno
 import importlib
 from types import ModuleType
 
@@ -27,8 +28,16 @@ def describe(error: OSError) -> str:
     return f"{error.filename}: {reason}" if error.filename else reason
 
 
+def remedy(error: OSError) -> str:
+    if error.errno in (errno.EMFILE, errno.ENFILE):
+        return "raise the limit of `ulimit -n`, which must allow two open files for each corpus"
+    if error.errno == errno.ENOMEM:
+        return "ask for more memory, or raise the limit of `ulimit -v`"
+    return "check the path, its permissions and the free space"
+
+
 def from_os_error(error: OSError) -> UserError:
-    return UserError(f"{describe(error)}; check the path, its permissions and the free space")
+    return UserError(f"{describe(error)}; {remedy(error)}")
 
 
 def no_address_space(path: object) -> UserError:

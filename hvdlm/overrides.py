@@ -7,14 +7,15 @@ import difflib
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin
 
 import yaml
 from pydantic import ValidationError
 
-from hvdlm.config import Config, keys
+from hvdlm.config import Config, flatten, keys
 from hvdlm.errors import UserError
 
 Settings = dict[str, Any]
@@ -22,20 +23,28 @@ Settings = dict[str, Any]
 FIELDS = dict(keys())
 _SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
 _MOST_VALUES = 100_000
-_RETURNN = {
-    "partition_epoch": "data.epoch_split",
-    "param_sync_step": "sync.sync_step",
-    "horovod_param_sync_step": "sync.sync_step",
-    "horovod_param_sync_time_diff": "sync.sync_step",
-    "horovod_reduce_type": "sync.reduce_type",
-    "use_horovod": "sync.backend",
-    "batch_size": "train.batch_tokens",
-    "accum_grad_multiple_step": "train.micro_batch_tokens",
-    "learning_rate": "optim.lr",
-    "learning_rate_control": "optim.schedule",
-    "num_epochs": "train.epochs",
-    "gradient_clip_global_norm": "optim.clip",
+#: Our keys, and what RETURNN, transformers and other trainers call them.
+_OTHER_NAMES = {
+    "data.dev": "valid validation val eval valid_data eval_dataset",
+    "data.epoch_split": "partition_epoch",
+    "model.dim": "hidden_size d_model n_embd",
+    "model.ffn_dim": "intermediate_size",
+    "model.heads": "num_attention_heads num_heads n_head",
+    "model.layers": "num_hidden_layers num_layers",
+    "optim.clip": "gradient_clip_global_norm max_grad_norm grad_clip",
+    "optim.lr": "learning_rate",
+    "optim.schedule": "learning_rate_control lr_scheduler_type",
+    "optim.warmup": "warmup_steps warmup_ratio",
+    "run_dir": "output_dir",
+    "sync.backend": "use_horovod",
+    "sync.reduce_type": "horovod_reduce_type",
+    "sync.sync_step": "param_sync_step horovod_param_sync_step horovod_param_sync_time_diff",
+    "train.batch_tokens": "batch_size per_device_train_batch_size max_tokens",
+    "train.epochs": "num_epochs num_train_epochs max_epochs max_steps",
+    "train.micro_batch_tokens": "accum_grad_multiple_step gradient_accumulation_steps accum_grad micro_batch_size",
 }
+_PATH_KEYS = ("run_dir", "init_from", "data.train", "data.dev")
+_VARIABLE = re.compile(r"\$\$|\$\{([^}]*)\}|\$([A-Za-z_]\w*)")
 
 
 class _Loader(yaml.SafeLoader):
@@ -92,7 +101,31 @@ def from_file(path: Path) -> Settings:
         raise UserError(f"the config {path} is empty; write settings into it, or leave it out for the defaults")
     if not isinstance(content, dict):
         raise UserError(f"{path} is not a config: it should hold `key: value` lines, as --print-config shows")
-    return from_mapping(content, f" in {path}")
+    return _with_paths(from_mapping(content, f" in {path}"), partial(_expanded, config=path))
+
+
+def _with_paths(settings: Settings, change: Callable[[str], str]) -> Settings:
+    def changed(value: Any) -> Any:
+        if isinstance(value, list):
+            return [changed(item) for item in value]
+        if isinstance(value, dict):
+            return {key: changed(item) for key, item in value.items()}
+        return change(value) if isinstance(value, str) else value
+
+    return {key: changed(value) if key in _PATH_KEYS else value for key, value in settings.items()}
+
+
+def _expanded(path: str, config: Path) -> str:
+    """With `$NAME` and `${NAME}` taken from the environment, as a shell would on a command line. `$$` is `$`."""
+
+    def value(match: re.Match[str]) -> str:
+        if match[0] == "$$":
+            return "$"
+        if found := os.environ.get(match[1] or match[2] or ""):
+            return found
+        raise UserError(f"{config} uses {match[0]}, which is not set in the environment; set it, or write $$ for a $")
+
+    return _VARIABLE.sub(value, path)
 
 
 def from_mapping(mapping: Mapping[str, Any], where: str = "") -> Settings:
@@ -136,26 +169,21 @@ def _parse(text: str | bytes, name: str) -> Any:
 
 def _suggest(key: str) -> str:
     leaf = key.rpartition(".")[2]
-    if leaf in _RETURNN:
-        return f"that is RETURNN's name, and ours is {_RETURNN[leaf]}"
+    for ours, names in _OTHER_NAMES.items():
+        if leaf in names.split():
+            return f"the nearest key here is {ours}: {FIELDS[ours].description}"
     if leaf.startswith("horovod_"):
         return "RETURNN's horovod_* options are sync.reduce_type and sync.sync_step here, and data is always sharded"
-
-    def likeness(field: str) -> float:
-        pairs = [(key, field), (leaf, field.rpartition(".")[2])]
-        return sum(difflib.SequenceMatcher(None, ours, theirs).ratio() for ours, theirs in pairs)
-
-    return f"did you mean {max(FIELDS, key=likeness)}? (--help lists every key)"
+    by_leaf = {field.rpartition(".")[2]: field for field in FIELDS}
+    for guess in difflib.get_close_matches(leaf, by_leaf, n=1, cutoff=0.8):  # a slip of the finger, and no more
+        return f"did you mean {by_leaf[guess]}? (--help lists every key)"
+    return "--help lists every key"
 
 
 def build(settings: Mapping[str, Any]) -> Config:
     """The defaults, with `settings` on top."""
-    tree: dict[str, Any] = {}
-    for key, value in settings.items():
-        section, _, name = key.rpartition(".")
-        (tree.setdefault(section, {}) if section else tree)[name] = value
     try:
-        return Config.model_validate(tree)
+        return Config.model_validate(_nested(settings))
     except ValidationError as error:
         first = error.errors()[0]
         key = ".".join(
@@ -164,11 +192,21 @@ def build(settings: Mapping[str, Any]) -> Config:
         problem = first["msg"].replace("Input should", "it should").partition(", unable to")[0]
         if key.startswith("data.") and first["type"] in ("extra_forbidden", "missing", "model_type"):
             problem = "an entry should be a path or {path: ..., weight: ...}"
-        raise UserError(f"bad value {first['input']!r} for {key}: {problem}") from error
+        meaning = f". {FIELDS[key].description}" if key in FIELDS else ""
+        raise UserError(f"bad value {first['input']!r} for {key}: {problem}{meaning}") from error
+
+
+def _nested(settings: Mapping[str, Any]) -> dict[str, Any]:
+    tree: dict[str, Any] = {}
+    for key, value in settings.items():
+        section, _, name = key.rpartition(".")
+        (tree.setdefault(section, {}) if section else tree)[name] = value
+    return tree
 
 
 def to_yaml(config: Config) -> str:
-    return yaml.safe_dump(config.model_dump(mode="json"), sort_keys=False, allow_unicode=True)
+    settings = _with_paths(flatten(config), lambda path: path.replace("$", "$$"))
+    return yaml.safe_dump(_nested(settings), sort_keys=False, allow_unicode=True)
 
 
 def reference() -> list[tuple[str, str, str]]:

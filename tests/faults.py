@@ -71,6 +71,10 @@ def file_size_limit(size):
     resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
 
+def open_file_limit(count):
+    resource.setrlimit(resource.RLIMIT_NOFILE, (count, count))
+
+
 def killed_while_saving(step):
     original = format._checksum
 

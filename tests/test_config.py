@@ -49,6 +49,14 @@ def test_a_path_stays_text(name):
     assert config.run_dir == name and overrides.build(overrides.from_file(Path("c.yaml"))) == config
 
 
+def test_paths_in_a_file_may_use_the_environment(cli, monkeypatch):
+    Path("c.yaml").write_text("run_dir: ${SCRATCH}/lm\ndata: {train: [{path: $SCRATCH/a$$.h5}]}\n")
+    monkeypatch.delenv("SCRATCH", raising=False)
+    cli("train", "c.yaml").refused("c.yaml", "${SCRATCH}", "not set")
+    monkeypatch.setenv("SCRATCH", "/fast")
+    assert overrides.from_file(Path("c.yaml")) == {"run_dir": "/fast/lm", "data.train": [{"path": "/fast/a$.h5"}]}
+
+
 @pytest.mark.parametrize(
     ("word", "hint"),
     [
@@ -57,6 +65,13 @@ def test_a_path_stays_text(name):
         ("data.partition_epoch=2", "data.epoch_split"),
         ("param_sync_step=2", "sync.sync_step"),
         ("horovod_dataset_distribution=shard", "sync.reduce_type"),
+        ("data.valid=dev.h5", "data.dev"),
+        ("model.hidden_size=64", "model.dim"),
+        ("train.max_steps=1000", "train.epochs"),
+        ("train.gradient_accumulation_steps=4", "train.micro_batch_tokens"),
+        ("optim.max_grad_norm=1", "optim.clip"),
+        ("train.max_hours=1", "'train.max_hours'; --help"),
+        ("optim.warmup=1000", "share of the run, not the steps"),
         ("model.layers=many", "model.layers"),
         ("model.heads=3", "model.dim"),
         ("optim.lr=nan", "optim.lr"),

@@ -35,9 +35,20 @@ transcripts() {
 [[ -n ${DEV:-} ]] || transcripts dev
 [[ -n ${TEST:-} ]] || transcripts test
 
-[[ -e $work/train.h5 ]] || hvdlm-dump "${TRAIN:-$work/librispeech-lm-norm.txt.gz}" "$work/train.h5" \
-    --vocab-size "${VOCAB_SIZE:-10025}" --model-type "${MODEL_TYPE:-bpe}"
-[[ -e $work/dev.h5 ]] || hvdlm-dump "${DEV:-$work/dev.txt}" "$work/dev.h5" --tokenizer "$work/train.h5"
+train=${TRAIN:-$work/librispeech-lm-norm.txt.gz} dev=${DEV:-$work/dev.txt}
+tokenizer=(--vocab-size "${VOCAB_SIZE:-10025}" --model-type "${MODEL_TYPE:-bpe}")
+
+# The corpora are dumped once, so they must be of the same text and tokenizer each time.
+sources=$(cksum <"$train" && cksum <"$dev" && echo "${tokenizer[*]}")
+if [[ -e $work/train.h5 && $sources != "$(cat "$work/sources" 2>/dev/null)" ]]; then
+    echo "error: $work/train.h5 is not known to come from this TRAIN, DEV, VOCAB_SIZE and MODEL_TYPE;" \
+        "choose a new WORK_DIR, or go on with the old run: hvdlm-train run_dir=$work/run" >&2
+    exit 2
+fi
+echo "$sources" >"$work/sources"
+
+[[ -e $work/train.h5 ]] || { rm -f "$work/dev.h5" && hvdlm-dump "$train" "$work/train.h5" "${tokenizer[@]}"; }
+[[ -e $work/dev.h5 ]] || hvdlm-dump "$dev" "$work/dev.h5" --tokenizer "$work/train.h5"
 
 read -ra launch <<<"${LAUNCH:-hvdlm-train --nproc auto}"
 "${launch[@]}" "$config" "run_dir=$work/run" "data.train=$work/train.h5" "data.dev=$work/dev.h5" "$@"

@@ -131,6 +131,11 @@ class Checkpoint:
     def config(self) -> Config:
         return overrides.build(self.settings)
 
+    @property
+    def is_finished(self) -> bool:
+        """Whether it is the last of its run."""
+        return self.run is not None and len(self.run["records"]) >= self.config.sub_epochs
+
     @cached_property
     def run(self) -> dict[str, Any] | None:
         if RECORDS not in self._manifest["files"]:

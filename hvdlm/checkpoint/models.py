@@ -1,7 +1,9 @@
 """From checkpoints to models, and to an average of several."""
 
-import logging
+import statistics
 from collections.abc import Sequence
+
+import torch.nn.functional as F
 
 from hvdlm.checkpoint import format, store
 from hvdlm.checkpoint.format import WEIGHTS, Checkpoint, Contents
@@ -9,7 +11,8 @@ from hvdlm.errors import UserError
 from hvdlm.model.transformer import Transformer, outline
 from hvdlm.outputs import Output
 
-log = logging.getLogger(__name__)
+#: Matrices from different random starts have a cosine near 0, and fine-tunings of one model a cosine near 1.
+_RELATED = 0.7
 
 
 def load_model(checkpoint: Checkpoint) -> Transformer:
@@ -19,10 +22,15 @@ def load_model(checkpoint: Checkpoint) -> Transformer:
     return model.eval()
 
 
-def _origin(checkpoint: Checkpoint) -> object:
-    """Its run's id. Older runs have none, and averages no run."""
-    run, settings = checkpoint.run_summary, checkpoint.settings
-    return run.get("id") or (settings["run_dir"], settings["seed"])
+def _are_related(first: Checkpoint, other: Checkpoint) -> bool:
+    """Whether they have a common ancestor. Imports and averages have no run to say so, but their weights show it."""
+    run_id = first.run_summary.get("id")
+    if run_id and run_id == other.run_summary.get("id"):
+        return True
+    ours, theirs = first.tensors(WEIGHTS), other.tensors(WEIGHTS)
+    matrices = [name for name, weight in ours.items() if weight.dim() == 2]
+    cosines = [float(F.cosine_similarity(ours[name].flatten(), theirs[name].flatten(), dim=0)) for name in matrices]
+    return statistics.median(cosines) > _RELATED
 
 
 def average(models: Sequence[str], output: Output) -> list[Checkpoint]:
@@ -33,8 +41,13 @@ def average(models: Sequence[str], output: Output) -> list[Checkpoint]:
             raise UserError(f"{other.path} differs from {first.path}: {difference}; average checkpoints of one run")
         if other.tokenizer().fingerprint != tokenizer.fingerprint:
             raise UserError(f"{other.path} and {first.path} have different tokenizers; average checkpoints of one run")
-        if _origin(other) != _origin(first):
-            log.warning("%s and %s are from different runs, whose average is rarely any good", other.path, first.path)
+        if not _are_related(first, other):
+            raise UserError(
+                f"{other.path} and {first.path} have no common ancestor that their weights still resemble, so their "
+                "average would be far worse than either; average checkpoints of one run, or fine-tunings of one "
+                "model. To combine other models, give them to hvdlm-rescore with --lm"
+            )
+        tokenizer = tokenizer.in_form(tokenizer.form.joined(other.tokenizer().form))
     total = {name: weight.clone() for name, weight in first.tensors(WEIGHTS).items()}
     for other in checkpoints[1:]:
         for name, weight in other.tensors(WEIGHTS).items():

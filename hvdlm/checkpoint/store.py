@@ -40,6 +40,15 @@ def _by_perplexity(paths: Iterable[Path]) -> list[Path]:
     return sorted(scores, key=scores.__getitem__)
 
 
+def _best_first(paths: list[Path]) -> list[Path]:
+    """The start of a fine-tuning competes only once there is an evaluation to compare it with."""
+    with suppress(Damaged):
+        position = Checkpoint(paths[0]).run_summary.get("position")
+        if position and not position["sub_epoch"]:
+            return paths
+    return _by_perplexity(paths) + paths
+
+
 def _first_whole(paths: Iterable[Path], *parts: str) -> Checkpoint | None:
     damage: list[Damaged] = []
     for path in paths:
@@ -62,7 +71,7 @@ def _candidates(run_dir: Path, best_first: bool) -> Iterator[Path]:
     """Each once. The listing is renewed after each, since a running job may have pruned one and added a better."""
     tried: set[Path] = set()
     while paths := [path for path in listed(run_dir) if path not in tried]:
-        choice, *_ = _by_perplexity(paths) + paths if best_first else paths
+        choice, *_ = _best_first(paths) if best_first else paths
         tried.add(choice)
         yield choice
 
@@ -140,10 +149,16 @@ def _holds(path: Path, contents: Contents) -> bool:
 def prune(run_dir: Path, keep_last: int, keep_best: int) -> None:
     paths = listed(run_dir)
     latest = glimpse(run_dir)
-    stable = path_for(run_dir, (latest and latest.run_summary.get("stable_step")) or 0)
-    for path in set(paths[keep_last:]) - {stable, *_by_perplexity(paths)[:keep_best]}:
-        # Renamed first, so that a kill midway leaves nothing that looks like a checkpoint.
-        files.remove(path.rename(files.partial_name(path)))
+    kept = {*paths[:1], *(path for path in paths[:keep_last] if step_of(path)), *_by_perplexity(paths)[:keep_best]}
+    if latest and (stable_step := latest.run_summary.get("stable_step")):
+        kept.add(path_for(run_dir, stable_step))
+    for path in set(paths) - kept:
+        delete(path)
+
+
+def delete(path: Path) -> None:
+    """It is renamed first, so that a kill midway leaves nothing that looks like a checkpoint."""
+    files.remove(path.rename(files.partial_name(path)))
 
 
 def own_files(model: str | Path) -> list[Path]:

@@ -4,15 +4,15 @@ import json
 import os
 import sys
 from collections.abc import Sequence
-from itertools import islice
 
 import numpy as np
 
 from hvdlm.cli.common import Parser, command, text_format
 from hvdlm.cli.models import documents, load_scorers, report_coverage
+from hvdlm.scoring.context import size_with_context
 from hvdlm.text.formats import read_with_ids
 from hvdlm.text.markup import HEAD, refuse_markup
-from hvdlm.text.reading import display_name
+from hvdlm.text.reading import chunks, display_name
 from hvdlm.text.streaming import arriving
 
 
@@ -33,7 +33,8 @@ def main(argv: Sequence[str] | None) -> None:
     records = documents(args).with_contexts(read_with_ids(args.text, form))
     (scorer,) = load_scorers(args, [args.model])
     piped = not os.path.isfile(0 if args.text == "-" else args.text)  # then its writer may be waiting for each answer
-    for index, chunk in enumerate(arriving(records) if piped else iter(lambda: list(islice(records, 4096)), [])):
+    batches = arriving(records, size_with_context) if piped else chunks(records, length=size_with_context)
+    for index, chunk in enumerate(batches):
         names, texts, contexts = zip(*chunk, strict=True)
         if not index:
             if not form.is_named:

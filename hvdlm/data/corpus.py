@@ -16,7 +16,7 @@ import h5py
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdlm.errors import UserError, no_address_space
+from hvdlm.errors import UserError, no_address_space, remedy
 from hvdlm.text import loading
 from hvdlm.text.form import Form
 from hvdlm.text.tokenizer import Encoded, Tokenizer
@@ -51,6 +51,8 @@ def open_hdf5(path: str | Path) -> Iterator[tuple[h5py.File, BinaryIO]]:
         except (OSError, KeyError, ValueError, TypeError, RuntimeError, OverflowError) as error:
             if isinstance(error, OSError) and error.errno == errno.ENOMEM:
                 raise no_address_space(path) from error
+            if isinstance(error, OSError) and error.errno not in (None, errno.EINVAL):  # the system's, not h5py's
+                raise UserError(f"cannot read {path}: {error.strerror}; {remedy(error)}") from error
             raise damaged(path) from error
 
 

@@ -19,7 +19,7 @@ from hvdlm.data.hdf5 import read_hdf5
 from hvdlm.data.sieve import Sieve
 from hvdlm.data.workers import Chunk, Workers
 from hvdlm.data.writer import Statistics, no_sentences, write_corpus
-from hvdlm.errors import UserError, describe
+from hvdlm.errors import UserError, describe, remedy
 from hvdlm.outputs import Output
 from hvdlm.text import sentencepieces
 from hvdlm.text.form import Form
@@ -58,7 +58,9 @@ def dump(
     """Write the corpus. Its bytes do not depend on `workers`. `owner` is where a given tokenizer came from."""
     _check_inputs(paths, exclude, trains=isinstance(tokenizer, Recipe), sifts=dedup or bool(exclude))
     source = ", ".join(map(display_name, paths))
-    sieve = Sieve(tokenizer.normalizer, dedup, exclude, form)
+    sieve = Sieve(
+        tokenizer.normalizer.words if isinstance(tokenizer, Recipe) else tokenizer.words, dedup, exclude, form
+    )
     with ExitStack() as stack:
         inputs = [(path, form) for path in paths]
         if isinstance(tokenizer, Recipe):
@@ -71,7 +73,7 @@ def dump(
         try:
             totals = write_corpus(output, _covered(blocks, coverage, source), tokenizer, source)
         except OSError as error:
-            raise UserError(f"cannot write {output.path}: {describe(error)}; free some space there") from error
+            raise UserError(f"cannot write {output.path}: {describe(error)}; {remedy(error)}") from error
     totals.duplicates = sieve.duplicates
     totals.excluded = sieve.excluded
     coverage.report(source)
@@ -86,7 +88,10 @@ def _covered(blocks: Iterable[Encoded], coverage: Coverage, source: str) -> Iter
 def _check_inputs(paths: Sequence[str], exclude: Sequence[str], trains: bool, sifts: bool) -> None:
     for path in [*paths, *exclude]:
         if path != "-" and (not os.path.exists(path) or os.path.isdir(path)):
-            raise UserError(f"{path} is not a file; check the path (for a directory, name its files: DIR/*.txt)")
+            raise UserError(
+                f"{path} is not a file; check the path. For a directory, name its files, as in DIR/*.txt; "
+                "write a saved Arrow dataset with its to_parquet first"
+            )
     hdf5 = next(filter(is_hdf5, paths), None)
     if hdf5 and trains:
         raise UserError(f"{hdf5} holds token ids, not text; name the tokenizer that made it with --tokenizer")

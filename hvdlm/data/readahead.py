@@ -9,7 +9,7 @@ from threading import Thread
 import psutil
 
 from hvdlm.data.corpus import Corpus
-from hvdlm.data.overlap import warn_of_leaks
+from hvdlm.data.overlap import check_for_leaks
 
 log = logging.getLogger(__name__)
 
@@ -30,8 +30,10 @@ def memory_limit() -> int:
     return min(limits)
 
 
-def read_ahead(train: Sequence[Corpus], dev: Sequence[Corpus], leads_host: bool, memory: int) -> Future[None]:
-    """Have one rank a host read the corpora once, verify them and look for leaks. The future fails for damage."""
+def read_ahead(
+    train: Sequence[Corpus], dev: Sequence[Corpus], leads_host: bool, memory: int, new_run: bool
+) -> Future[None]:
+    """Have one rank a host read the corpora once, verify them and look for leaks. The future fails for either."""
     corpora = [*train, *dev]
     result: Future[None] = Future()
     size = sum(corpus.file_size for corpus in corpora)
@@ -40,7 +42,7 @@ def read_ahead(train: Sequence[Corpus], dev: Sequence[Corpus], leads_host: bool,
         try:
             for corpus in corpora:
                 corpus.verify()
-            warn_of_leaks(dev, train)
+            check_for_leaks(dev, train, new_run)
             result.set_result(None)
         except Exception as error:
             result.set_exception(error)
@@ -58,8 +60,7 @@ def read_ahead(train: Sequence[Corpus], dev: Sequence[Corpus], leads_host: bool,
                 size / 1e9,
                 memory / 1e9,
             )
-        result.set_result(None)
-    elif not leads_host:
+    if not leads_host:
         result.set_result(None)
     elif size <= _AT_ONCE:
         verify()

@@ -1,8 +1,11 @@
-"""`--dedup` and `--exclude`. Sentences are compared by a 64-bit digest of their normalised words."""
+"""`--dedup` and `--exclude`. Sentences are compared by a 64-bit digest of their words.
+
+Duplicates are sentences that the model would read alike. A leak is one in any letter case and punctuation.
+"""
 
 import os
 import unicodedata
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from hashlib import blake2b
@@ -31,6 +34,8 @@ def _digests(items: Iterable[bytes]) -> Keys:
 
 
 _BLANK = _digests([b""])[0]
+#: It gets text in capitals, where the two kinds of `ß`, of sigma and of i have become one.
+_LOOSE = Normalizer.of(["nfkc", "lower", "no-punctuation"])
 
 
 class KeySet:
@@ -67,10 +72,12 @@ class _Verdict:
 
 
 class Sieve:
-    def __init__(self, normalizer: Normalizer, dedup: bool, exclude: Sequence[str], form: TextFormat) -> None:
-        self._normalizer = normalizer
+    def __init__(
+        self, words: Callable[[str], list[str]], dedup: bool, exclude: Sequence[str], form: TextFormat
+    ) -> None:
+        self._words = words
         self._dedup = dedup
-        self._active = dedup or bool(exclude)
+        self._excludes = bool(exclude)
         self._banned = KeySet()
         #: A corpus does not give all its text back, as where it has unknowns, so its ids are compared too.
         self._banned_ids: list[tuple[Tokenizer, KeySet]] = []
@@ -84,8 +91,8 @@ class Sieve:
         records = self._corpus_text(path) if is_hdf5(path) else _text_to_exclude(path, form)
         sentences = 0
         for chunk in chunks(records):
-            keys = self._keys(chunk)
-            self._banned.add(keys)
+            keys = _loose_keys(self._texts(chunk))
+            self._banned.add(keys[keys != _BLANK])
             sentences += int((keys != _BLANK).sum())
         if not sentences:
             raise no_sentences(path)
@@ -98,14 +105,14 @@ class Sieve:
             ids.add(_id_keys(block))
             yield from (corpus.tokenizer.decode(sentence) for sentence in block.sentences())
 
-    def _keys(self, chunk: Chunk) -> Keys:
-        texts = (" ".join(self._normalizer.words(record)) for record in chunk)
-        return _digests(unicodedata.normalize("NFC", text).encode() for text in texts)
+    def _texts(self, chunk: Chunk) -> list[str]:
+        return [unicodedata.normalize("NFC", " ".join(self._words(record))) for record in chunk]
 
     def judge(self, chunk: Chunk) -> _Verdict:
         """The part of the work that needs no other chunk."""
-        keys = self._keys(chunk)
-        excluded = self._banned.holds(keys)
+        texts = self._texts(chunk)
+        keys = _digests(text.encode() for text in texts)
+        excluded = self._banned.holds(_loose_keys(texts)) if self._excludes else np.zeros(len(chunk), bool)
         for tokenizer, ids in self._banned_ids:
             excluded |= ids.holds(_id_keys(tokenizer.encode_all(chunk, keep_empty=True)))
         return _Verdict(keys, excluded)
@@ -115,7 +122,7 @@ class Sieve:
 
         A second pass must be over the same text, and only repeats the first's decisions.
         """
-        if not self._active:
+        if not (self._dedup or self._excludes):
             return iter(text)
         return self._repeat(text) if self._decided else self._decide(text, workers)
 
@@ -144,6 +151,10 @@ class Sieve:
             raise UserError("--exclude leaves no sentence; name only the dev and test text with it")
 
 
+def _loose_keys(texts: Iterable[str]) -> Keys:
+    return _digests(" ".join(_LOOSE.words(text.upper())).encode() for text in texts)
+
+
 def _id_keys(block: Encoded) -> Keys:
     return _digests(sentence.tobytes() for sentence in block.sentences())
 
@@ -156,8 +167,8 @@ def _text_to_exclude(path: str, form: TextFormat) -> Iterator[str]:
     found = markup(head)
     if not found or form.plain:
         return chain(lines, _in_case_it_has_the_format(path, form, head))
-    fits = {"--kaldi": form.kaldi, "--trn": form.trn, "--text-field": form.field is not None}
-    if not any(given and flag in found for flag, given in fits.items()):
+    given = {"--kaldi": form.kaldi, "--trn": form.trn, "--text-field": form.field is not None}
+    if not (found.flag and given[found.flag]):
         raise UserError(
             f"--exclude {path} {found}. Such flags hold for TEXT too, so dump it by itself, and exclude that .h5"
         )

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from string import ascii_uppercase
 from typing import Any
@@ -10,8 +11,12 @@ from hvdlm import overrides
 from hvdlm.checkpoint import store
 from hvdlm.checkpoint.format import RECORDS, TOKENIZER
 from hvdlm.config import flatten
+from hvdlm.data.corpus import Corpus
+from hvdlm.errors import UserError
 from hvdlm.overrides import Settings
+from hvdlm.reporting import metrics
 from hvdlm.reporting.metrics import Record
+from hvdlm.text.tokenizer import Tokenizer
 
 _UNIMPORTANT = ("run_dir", "log.", "checkpoint.", "train.stop_after_steps", "train.max_minutes", "sync.timeout")
 
@@ -22,6 +27,7 @@ class Run:
 
     path: Path
     settings: Settings
+    #: Those of the sub-epochs, after that of the start if the run is a fine-tuning.
     sub_epochs: list[Record]
     #: What tells tokenizers apart, and first dev sets.
     tokenizer: str | None = None
@@ -33,7 +39,23 @@ class Run:
         if not newest or not newest.run:
             return cls(path, flatten(overrides.build(overrides.from_file(path / "config.yaml"))), [])
         dev = newest.run.get("dev_text") or newest.run["dev"]
-        return cls(path, flatten(newest.config), newest.run["records"], newest.tokenizer().fingerprint, dev)
+        tokenizer = newest.tokenizer()
+        start = [record for record in islice(metrics.read(path), 1) if record["event"] == "start"]
+        records = [{**record, "tokens": 0, "seconds": 0} for record in start] + newest.run["records"]
+        if not _had_no_unknowns(records, tokenizer):
+            records = [{**record, "dev_word_ppl": None} for record in records]
+        return cls(path, flatten(newest.config), records, tokenizer.fingerprint, dev)
+
+
+def _had_no_unknowns(records: list[Record], tokenizer: Tokenizer) -> bool:
+    """Records from before checkpoint format 3 give a perplexity per word even so, and do not count the unknowns."""
+    dev = next((record["dev"][0] for record in records if "dev" in record), None)
+    if not dev or "unknown" in dev:
+        return True
+    try:
+        return not Corpus(dev["file"]).unknown
+    except UserError:
+        return tokenizer.ids.unk is None or "<0x00>" in tokenizer.table
 
 
 class Comparison:
@@ -57,5 +79,5 @@ class Comparison:
         row = {key: run.settings[key] for key in keys}
         row.update({key: sum(record[key] for record in run.sub_epochs) for key in ("tokens", "seconds")})
         for key in ["dev_word_ppl"] if self.by_word else ["dev_ppl", "dev_word_ppl"]:
-            row[f"best_{key}"] = min((record[key] for record in run.sub_epochs if key in record), default=None)
+            row[f"best_{key}"] = min((record[key] for record in run.sub_epochs if record.get(key)), default=None)
         return {**row, "dev_set": self.dev_mark(run)} if len(self._dev_sets) > 1 else row

@@ -1,9 +1,10 @@
 """`metrics.jsonl`, and its copy for TensorBoard."""
 
+import heapq
 import json
 import logging
 import time
-from contextlib import suppress
+from collections.abc import Iterator
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -16,24 +17,25 @@ Record = dict[str, Any]
 FILE = "metrics.jsonl"
 
 
-def read(run_dir: Path) -> list[Record]:
+def read(run_dir: Path) -> Iterator[Record]:
     """All whole records; a killed job may have left half of one."""
-    records = []
-    for line in (run_dir / FILE).read_bytes().splitlines() if (run_dir / FILE).exists() else []:
-        with suppress(ValueError):
-            record = json.loads(line)
+    if not (run_dir / FILE).exists():
+        return
+    with open(run_dir / FILE, "rb") as file:
+        for line in file:
+            try:
+                record = json.loads(line)
+            except ValueError:
+                continue
             if isinstance(record, dict) and {"event", "step"} <= record.keys():
-                records.append(record)
-    return records
+                yield record
 
 
 def restore(run_dir: Path, step: int, sub_epochs: list[Record]) -> None:
     """Make the file say what the checkpoint at `step` says: later steps will be trained, and logged, again."""
-    found = read(run_dir)
-    kept = [record for record in found if record["event"] != "sub_epoch" and record["step"] <= step and step]
-    text = "".join(map(files.json_line, sorted(kept + sub_epochs, key=lambda record: record["step"])))
-    if not (run_dir / FILE).exists() or (run_dir / FILE).read_bytes() != text.encode():
-        files.write_text(run_dir / FILE, text)
+    kept = (record for record in read(run_dir) if record["event"] != "sub_epoch" and record["step"] <= step and step)
+    with files.atomic(run_dir / FILE) as temporary, open(temporary, "w", encoding="utf-8") as file:
+        file.writelines(map(files.json_line, heapq.merge(kept, sub_epochs, key=lambda record: record["step"])))
 
 
 class Metrics:

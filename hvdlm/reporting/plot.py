@@ -1,21 +1,26 @@
 """The curves of one run, or several runs' perplexities against tokens and against time."""
 
 import math
+from array import array
 from collections.abc import Sequence
 from itertools import accumulate
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from hvdlm.errors import UserError, require
 from hvdlm.outputs import Output
 from hvdlm.reporting import metrics
 from hvdlm.reporting.comparison import Comparison
 
+_MOST_POINTS = 5000
 _PANELS = [
-    ("step", "train_loss", "Training loss (nats a token)"),
-    ("sub_epoch", "dev_ppl", "Dev perplexity (a token)"),
+    ("step", "train_loss", "Training loss (nats per token)"),
+    ("sub_epoch", "dev_ppl", "Dev perplexity (per token)"),
     ("step", "lr", "Learning rate"),
-    ("step", "tokens_per_second", "Tokens a second"),
+    ("step", "tokens_per_second", "Tokens per second"),
 ]
 
 
@@ -24,7 +29,7 @@ def plot(runs: Sequence[Path], output: Output) -> None:
     if (kind := output.path.suffix[1:].lower()) not in ("png", "svg", "pdf"):
         raise UserError(f"--plot {output.path}: the name must end in .png, .svg or .pdf")
     for run in runs:
-        if not metrics.read(run):
+        if not any(metrics.read(run)):
             raise UserError(f"{run} is not a run with records to plot; give --plot only runs that have trained")
     named_lines = _curves(figure, runs[0]) if len(runs) == 1 else _compared(figure, Comparison(runs))
     names, lines = zip(*named_lines, strict=True)
@@ -40,13 +45,13 @@ def _compared(figure: Any, comparison: Comparison) -> list[tuple[str, Any]]:
     by_tokens, by_time = figure.subplots(1, 2, sharey=True)
     named_lines = []
     for run in comparison.runs:
-        ppls = [record.get(comparison.key, math.nan) for record in run.sub_epochs]
+        ppls = [record.get(comparison.key) or math.nan for record in run.sub_epochs]
         for axes, key, unit in [(by_tokens, "tokens", 1e6), (by_time, "seconds", 60)]:
             spent = list(accumulate(record[key] / unit for record in run.sub_epochs))
             (line,) = axes.plot(spent, ppls, linewidth=1.2, marker="o", markersize=4)
         mark = comparison.dev_mark(run)
         named_lines.append((f"{run.path} (dev set {mark})" if mark else str(run.path), line))
-    by_tokens.set(xlabel="Million tokens", ylabel=f"Dev perplexity (a {'word' if comparison.by_word else 'token'})")
+    by_tokens.set(xlabel="Million tokens", ylabel=f"Dev perplexity (per {'word' if comparison.by_word else 'token'})")
     by_time.set(xlabel="Minutes of training")
     for axes in (by_tokens, by_time):
         axes.set_xlim(left=0)
@@ -54,12 +59,26 @@ def _compared(figure: Any, comparison: Comparison) -> list[tuple[str, Any]]:
     return named_lines
 
 
+def _points(run: Path) -> list[NDArray[np.float64]]:
+    """For each panel, [points, 2] of steps and values. In a long run, a point is the mean of neighbouring records."""
+    columns = [array("d") for _ in _PANELS]
+    for record in metrics.read(run):
+        for column, (event, key, _) in zip(columns, _PANELS, strict=True):
+            if record["event"] in (event, "start") and record.get(key) is not None:
+                column.extend([record["step"], record[key]])
+    curves = [np.array(column).reshape(-1, 2) for column in columns]
+    return [curve if len(curve) <= _MOST_POINTS else _thinned(curve) for curve in curves]
+
+
+def _thinned(curve: NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.array([part.mean(0) for part in np.array_split(curve, _MOST_POINTS)])
+
+
 def _curves(figure: Any, run: Path) -> list[tuple[str, Any]]:
-    panels, records = figure.subplots(2, 2, sharex=True).flatten(), metrics.read(run)
-    for axes, (event, key, _) in zip(panels, _PANELS, strict=True):
-        points = [(r["step"], r[key]) for r in records if r["event"] in (event, "start") and r.get(key) is not None]
+    panels = figure.subplots(2, 2, sharex=True).flatten()
+    for axes, (event, _, _), points in zip(panels, _PANELS, _points(run), strict=True):
         style = {"marker": "o" if event == "sub_epoch" or len(points) < 3 else None, "markersize": 4}
-        (line,) = axes.plot([x for x, _ in points], [y for _, y in points], linewidth=1.2, **style)
+        (line,) = axes.plot(*points.T, linewidth=1.2, **style)
     for axes, (_, _, title) in zip(panels, _PANELS, strict=True):
         axes.set_title(title, loc="left", fontsize=10)
         axes.grid(alpha=0.3)

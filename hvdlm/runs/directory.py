@@ -11,7 +11,7 @@ from hvdlm.checkpoint.format import MANIFEST, Contents
 from hvdlm.config import Config
 from hvdlm.errors import UserError
 from hvdlm.reporting import metrics
-from hvdlm.runs.lengthening import shelve_cooldown
+from hvdlm.runs.lengthening import shelve_result
 from hvdlm.runs.lock import RunLock
 from hvdlm.runs.saver import Saver
 from hvdlm.runs.state import RunState
@@ -59,7 +59,7 @@ class RunDirectory:
         files.write_text(self.path / "config.yaml", header + overrides.to_yaml(config))
 
     def begin(self, config: Config, state: RunState, parameters: int) -> None:
-        shelve_cooldown(self.path, state.step, config)
+        shelve_result(self.path, state.step, config)
         store.tidy(self.path, state.step)
         self._write_settings(config)
         (self.path / "checkpoints").mkdir(exist_ok=True)

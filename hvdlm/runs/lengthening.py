@@ -1,4 +1,4 @@
-"""Raising `train.epochs`. A wsd run goes back to before its cool-down, and its earlier result is set aside."""
+"""Raising `train.epochs`. The earlier result is set aside, and a wsd run goes back to before its cool-down."""
 
 import logging
 import shutil
@@ -40,17 +40,22 @@ def starting_point(run_dir: Path, newest: Source) -> Source:
     return newest
 
 
-def shelve_cooldown(run_dir: Path, step: int, config: Config) -> None:
-    """Move the checkpoints of a shorter run's cool-down to a folder of their own, which serves as a MODEL."""
-    for path in reversed(store.listed(run_dir)):
-        with suppress(Damaged):
-            epochs = Checkpoint(path).config.train.epochs
-            if store.step_of(path) > step and epochs < config.train.epochs:
-                shelf = run_dir / f"epochs-{epochs}"
-                if not shelf.exists():
-                    log.info("The result of %s epoch(s) stays in %s", epochs, shelf)
-                (shelf / "checkpoints").mkdir(parents=True, exist_ok=True)
-                if (run_dir / metrics.FILE).exists():
-                    shutil.copyfile(run_dir / metrics.FILE, shelf / metrics.FILE)
-                files.remove(shelf / "checkpoints" / path.name)  # of the same cool-down, trained before
-                path.rename(shelf / "checkpoints" / path.name)
+def shelve_result(run_dir: Path, step: int, config: Config) -> None:
+    """Before going on from `step`: keep what a shorter run achieved in a folder of its own, which serves as a MODEL."""
+    newest = store.glimpse(run_dir)
+    if not newest or newest.config.train.epochs >= config.train.epochs:
+        return
+    later = [path for path in store.listed(run_dir) if store.step_of(path) > step]  # a cool-down
+    with suppress(Damaged):
+        if not later and not newest.is_finished:
+            return
+    shelf = run_dir / f"epochs-{newest.config.train.epochs}"
+    log.info("The result of %s epoch(s) stays in %s", newest.config.train.epochs, shelf)
+    (shelf / "checkpoints").mkdir(parents=True, exist_ok=True)
+    if (run_dir / metrics.FILE).exists():
+        shutil.copyfile(run_dir / metrics.FILE, shelf / metrics.FILE)
+    for path in {store.find(run_dir).path, newest.path}:
+        with files.atomic(shelf / "checkpoints" / path.name) as copy:
+            shutil.copytree(path, copy)
+    for path in reversed(later):
+        store.delete(path)

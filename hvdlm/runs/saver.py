@@ -13,7 +13,7 @@ from torch import Tensor
 from hvdlm.checkpoint import store
 from hvdlm.checkpoint.format import Contents
 from hvdlm.config import CheckpointConfig
-from hvdlm.errors import RunError
+from hvdlm.errors import RunError, remedy
 
 log = logging.getLogger(__name__)
 
@@ -74,7 +74,7 @@ class Saver:
                 if pause is None:
                     raise RunError(
                         f"cannot write {path}: {error.strerror or error}. Earlier checkpoints are whole; "
-                        "free some space there, then run the same command again"
+                        f"{remedy(error)}, then run the same command again"
                     ) from error
                 log.warning("cannot write %s (%s); trying again", path, error.strerror or error)
                 time.sleep(pause)

@@ -54,6 +54,8 @@ class RunState:
     @property
     def dev_ppl(self) -> float | None:
         """Of the weights as they are now, if they were evaluated."""
+        if not self.step:
+            return self.start_ppl
         latest = self.records[-1] if self.records else {}
         return latest.get("dev_ppl") if latest.get("step") == self.step else None
 

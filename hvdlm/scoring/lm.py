@@ -154,13 +154,24 @@ class LanguageModel:
             raise UserError("temperature must be 0 or more, and top_p from 0 to 1")
         random = torch.Generator()
         random.manual_seed(random.seed() if seed is None else seed)
-        encoded, texts = [self.encode(prompt) for prompt in _texts(prompts)], []
+        prompts = list(_texts(prompts))
+        encoded, texts = [self.encode(prompt) for prompt in prompts], []
         symbols = self._tokenizer.ids
         for first in range(0, len(encoded), 64):
             batch = encoded[first : first + 64]
             with self._computing():
                 texts += sampling.complete(self._model, symbols, batch, max_tokens, temperature, top_p, random)
-        return [self.decode(ids) for ids in texts]
+        return [self._as_typed(prompt, self.decode(ids)) for prompt, ids in zip(prompts, texts, strict=True)]
+
+    def _as_typed(self, prompt: str, sentence: str) -> str:
+        """The model has read the prompt in its own form, and the user gets theirs back."""
+        typed, read = " ".join(prompt.split()), self.decode(self.encode(prompt))
+        rest = sentence.removeprefix(read)
+        if self._tokenizer.form.case and typed.upper() == typed != read:
+            rest = rest.upper()
+        elif self._tokenizer.form.case and typed != read:
+            rest = rest.lower()
+        return typed + rest
 
     def _computing(self) -> AbstractContextManager[None]:
         return computing_in(self._precision, self.device)

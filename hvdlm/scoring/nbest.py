@@ -145,7 +145,7 @@ def read_references(path: str, encoding: str, utterances: Collection[str]) -> di
     """A Kaldi `text` file, or sclite's trn if lines end with the `utterances` in brackets."""
     head, lines = peek(read_lines(path, encoding))
     last_ids = (line.strip().rpartition("(")[2].removesuffix(")") for line in head if line.rstrip().endswith(")"))
-    is_trn = any(name in utterances for name in last_ids) or "--trn" in (markup(head) or "")
+    is_trn = any(name in utterances for name in last_ids) or getattr(markup(head), "flag", None) == "--trn"
     return _table(split_trn(lines, path) if is_trn else map(split_id, lines), path)
 
 

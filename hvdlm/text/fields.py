@@ -78,7 +78,7 @@ def _text_records(lines: Iterator[str], name: str) -> Iterator[tuple[str, Record
 
 def json_object(line: str) -> Record | None:
     try:
-        record = json.loads(line.lstrip("\ufeff").strip(), strict=False)
+        record = json.loads(line.strip(), strict=False)
     except (ValueError, RecursionError):
         return None
     return record if isinstance(record, dict) else None
@@ -87,7 +87,7 @@ def json_object(line: str) -> Record | None:
 def _json_records(lines: Iterable[str], name: str, first: int) -> Iterator[tuple[str, Record | None]]:
     for number, line in enumerate(lines, first):
         record = json_object(line)
-        if record is None and line.lstrip("\ufeff").strip():
+        if record is None and line.strip():
             raise UserError(f"{name}, line {number}: not a JSON object; --text-field needs one on each line")
         yield f"line {number}", record
 
@@ -116,7 +116,7 @@ def table_records(lines: Iterator[str], name: str, first: int) -> Iterator[tuple
                 raise csv.Error(f"{len(row)} columns, and the header has {len(columns)}")
             if rows.dialect.quoting == csv.QUOTE_NONE:
                 row = [cell[1:-1].replace('""', '"') if _ESCAPED.fullmatch(cell) else cell for cell in row]
-            if [cell.strip("\ufeff ") for cell in row[: len(columns)]] != columns:  # joined files repeat the header
+            if [cell.strip(" ") for cell in row[: len(columns)]] != columns:  # joined files repeat the header
                 yield f"line {number}", dict(zip(columns, row, strict=False)) if "".join(row).strip() else None
             number = first + rows.line_num
     except csv.Error as error:
@@ -142,5 +142,7 @@ def _parquet_records(path: str, field: str) -> Iterator[tuple[str, Record | None
             batches = table.iter_batches(1024, columns=[column])
             for row, record in enumerate(chain.from_iterable(batch.to_pylist() for batch in batches), 1):
                 yield f"row {row}", record
+    except MemoryError:
+        raise
     except (arrow.ArrowException, OSError, UnicodeError) as error:
         raise UserError(f"{path} is truncated or damaged ({error}); fetch or write it again") from error

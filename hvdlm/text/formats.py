@@ -40,7 +40,7 @@ class TextFormat:
 
 def split_id(line: str) -> tuple[str, str]:
     """A Kaldi line's utterance id and its text."""
-    parts = line.replace("\ufeff", "").split(maxsplit=1) + ["", ""]
+    parts = line.split(maxsplit=1) + ["", ""]
     return parts[0], parts[1]
 
 

@@ -1,22 +1,49 @@
-"""Noticing ids, tables and JSON, which would tokenize without complaint and spoil every score."""
+"""Noticing ids, tables, JSON and other markup, which would tokenize without complaint and spoil every score."""
 
 import csv
 import re
 from collections import defaultdict
 from collections.abc import Iterable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from hvdlm.errors import UserError
 from hvdlm.text.fields import Record, json_object, table_rows, text_fields
+from hvdlm.text.reading import WHAT_WE_READ
 
 #: The lines that are looked at.
 HEAD = 100
 
+_NO_HEADER = "and no header; cut the text out, or add a header for --text-field"
 _COLUMN_NAME = re.compile(r"([^\W\d][\w.:()/-]*( [\w.()-]+)?)?")
 _TEXT_NAME = re.compile(r"text|sentence|transcript", re.IGNORECASE)
 _TEXT_COLUMN = re.compile(r"(\w+_)?(text|sentence|transcript|transcription)(_?\d)?", re.IGNORECASE)
 _ID_LIKE = re.compile(r"\d|\w[-_/]\w")
 _TRN_ID = re.compile(r"\(([^()\s]+)( -?\d+)?\)$")
+#: Formats that we do not read: what they have, how its lines start, and the share of lines that gives them away.
+_FOREIGN = [
+    (
+        "XML or HTML tags",
+        r"""<(\?xml|!DOCTYPE|!doctype|html>|[\w:]+\s+[\w:-]+=["']|/(?!s>)\w+>$|(?!s>)(\w+)>.*</\2>$).*""",
+        0.1,
+    ),
+    ("the times of subtitles (srt or vtt)", r"\d+:[\d:.,]+ *--> *\d+:[\d:.,]+", 0.1),
+    ("columns of times (stm or ctm)", r"\S+\s+\S+\s+(\S+\s+)?\d+(\.\d+)?\s+\d+\.\d+(?=\s|$)", 0.8),
+    ("the fields of a Praat TextGrid", r'File type = "ooTextFile"', 0.1),
+    ("the columns of CoNLL", r"\d+(\t[^\t]+){9}$", 0.5),
+]
+
+
+@dataclass(frozen=True)
+class Markup:
+    """What a file seems to be, with the remedy."""
+
+    message: str
+    #: The flag that reads such a file, if there is one.
+    flag: str | None = None
+
+    def __str__(self) -> str:
+        return self.message
 
 
 def refuse_markup(lines: list[str], name: str) -> None:
@@ -24,24 +51,33 @@ def refuse_markup(lines: list[str], name: str) -> None:
         raise UserError(f"{name} {found} (or pass --plain, to take the lines as they are)")
 
 
-def markup(lines: list[str]) -> str | None:
-    """What the file seems to be, and how to read it."""
-    head = [text for line in lines if (text := line.replace("\ufeff", "").strip(" \n")).strip()]
+def markup(lines: list[str]) -> Markup | None:
+    head = [text for line in lines if (text := line.strip(" \n")).strip()]
     if not head:
         return None
-    return _json(head) or _table(head) or _trn(head) or _bare_table(head) or _kaldi(head)
+    return _json(head) or _foreign(head) or _table(head) or _trn(head) or _bare_table(head) or _kaldi(head)
 
 
-def _json(head: list[str]) -> str | None:
-    records = [record for line in head if line.lstrip().startswith("{") and (record := json_object(line))]
-    if len(records) > len(head) / 2:
-        return f"is JSONL; {_field_advice(records)}"
-    if re.match(r'(\[\s*)?\{\s*"[^"]*"\s*:|\[\s*"[^"]*"\s*,\s*"', "".join(head[:3]).lstrip()):
-        return "is one JSON document; write one object on each line, and name its --text-field"
+def _foreign(head: list[str]) -> Markup | None:
+    lines = [line for line in head if not line.startswith(";;")]  # NIST's comments
+    for what, pattern, share in _FOREIGN:
+        found = [match[0] for line in lines if (match := re.match(pattern, line.lstrip()))]
+        opens_with_it = share < 0.5 and found and lines[0].lstrip().startswith(found[0])
+        if opens_with_it or len(found) > share * len(lines):
+            return Markup(f"has {what}, as in {found[0][:60]!r}; cut the text out, since {WHAT_WE_READ}")
     return None
 
 
-def _table(head: list[str]) -> str | None:
+def _json(head: list[str]) -> Markup | None:
+    records = [record for line in head if line.lstrip().startswith("{") and (record := json_object(line))]
+    if len(records) > len(head) / 2:
+        return Markup(f"is JSONL; {_field_advice(records)}", "--text-field")
+    if re.match(r'(\[\s*)?\{\s*"[^"]*"\s*:|\[\s*"[^"]*"\s*,\s*"', "".join(head[:3]).lstrip()):
+        return Markup("is one JSON document; write one object on each line, and name its --text-field")
+    return None
+
+
+def _table(head: list[str]) -> Markup | None:
     rows = []
     with suppress(csv.Error):  # the head may end inside quotes
         for row in table_rows(head[0].rstrip(), head[1:]):
@@ -54,7 +90,8 @@ def _table(head: list[str]) -> str | None:
     fitting = [row for row in body if len(row) == len(columns) or (names_text and len(row) > 1)]
     if len(columns) < 2 or not is_header or len(fitting) < 0.8 * len(body):
         return None
-    return f"is a table; {_field_advice(dict(zip(columns, row, strict=False)) for row in fitting)}"
+    advice = _field_advice(dict(zip(columns, row, strict=False)) for row in fitting)
+    return Markup(f"is a table; {advice}", "--text-field")
 
 
 def _field_advice(records: Iterable[Record]) -> str:
@@ -70,26 +107,26 @@ def _field_advice(records: Iterable[Record]) -> str:
     return f"give --text-field one of {', '.join(dict.fromkeys([*named, *likely, *word_counts]))}"
 
 
-def _trn(head: list[str]) -> str | None:
+def _trn(head: list[str]) -> Markup | None:
     lines = [line.rstrip() for line in head if not line.startswith(";;")]
     ids = [match[0] for line in lines if (match := _TRN_ID.search(line))]
     if _mostly_distinct(ids, len(lines)):
-        return f"has lines that end with ids such as {ids[0]}; pass --trn"
+        return Markup(f"has lines that end with ids such as {ids[0]}; pass --trn", "--trn")
     return None
 
 
-def _kaldi(head: list[str]) -> str | None:
+def _kaldi(head: list[str]) -> Markup | None:
     firsts = [line.split()[0] for line in head]
     others = [word for line in head for word in line.split()[1:]]
     ids = [word for word in firsts if _ID_LIKE.search(word) and not word.endswith((".", ":", ","))]
     if not others or not _mostly_distinct(ids, len(head)):
         return None
     if all(re.search("[,;|]", word) for word in ids):
-        return f"has columns, as in {ids[0][:40]}, and no header; cut the text out, or add a header for --text-field"
+        return Markup(f"has columns, as in {ids[0][:40]}, {_NO_HEADER}")
     shapes = {_shape(word) for word in others}
     if sum(bool(_ID_LIKE.search(word)) for word in others) > len(others) / 2 and shapes >= set(map(_shape, ids)):
         return None  # all words look so, as in pinyin with tones
-    return f"has lines that start with ids such as {ids[0]}; pass --kaldi"
+    return Markup(f"has lines that start with ids such as {ids[0]}; pass --kaldi", "--kaldi")
 
 
 def _shape(word: str) -> str:
@@ -100,12 +137,12 @@ def _mostly_distinct(ids: list[str], lines: int) -> bool:
     return len(ids) >= 0.9 * lines and len(set(ids)) >= max(3, lines // 2 + 1)
 
 
-def _bare_table(head: list[str]) -> str | None:
+def _bare_table(head: list[str]) -> Markup | None:
     for mark, name in [("\t", "tabs"), ("|", "bars")]:
         counts = {line.strip().count(mark) for line in head}
         cells = [cell for line in head for cell in line.split(mark)]
         has_sentences = any(len(cell.split()) > 2 for cell in cells)
         is_kaldi = (mark, counts) == ("\t", {1}) and _kaldi(head)
         if len(head) >= 3 and len(counts) == 1 and 0 not in counts and has_sentences and not is_kaldi:
-            return f"has columns between {name}, and no header; cut the text out, or add a header for --text-field"
+            return Markup(f"has columns between {name}, {_NO_HEADER}")
     return None

@@ -1,6 +1,5 @@
 """From users' files to lines."""
 
-import codecs
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -15,6 +14,11 @@ from hvdlm.errors import UserError
 #: Characters in a line. A long novel has three million.
 MAX_LINE = 10_000_000
 _CHUNK = 1 << 18
+WHAT_WE_READ = "hvdlm reads one sentence per line, Kaldi's text, trn, JSONL, tables with a header, and Parquet"
+_IF_NOT_TEXT = (
+    "pass the file's encoding, such as --encoding latin-1 or --encoding utf-16. "
+    f"If it is not text, convert it: {WHAT_WE_READ}"
+)
 
 T = TypeVar("T")
 Progress = Callable[[int], Any]
@@ -29,7 +33,7 @@ def known_encoding(name: str) -> str:
 
 
 def unwrapped(line: str) -> str:
-    """Without byte-order marks and `<s> ... </s>` wrappers."""
+    """Without `<s> ... </s>` wrappers, and without the byte-order mark that text from a caller's own file may have."""
     line = line.replace("\ufeff", "")
     return line.strip().removeprefix("<s>").removesuffix("</s>") if "s>" in line else line
 
@@ -48,20 +52,20 @@ def read_lines(path: str, encoding: str = "utf-8", progress: Progress | None = N
     `progress` hears now and then how many bytes of the file have been read.
     """
     name, number = display_name(path), 0
-    codec = "utf-8-sig" if codecs.lookup(encoding).name == "utf-8" else encoding
     with open_bytes(path) as raw, ExitStack() as stack:
         try:
             # A file object without a name, so that the content and not the suffix selects the decompressor.
-            file = stack.enter_context(xopen(raw, "rt", encoding=codec, errors="surrogateescape", threads=0))
+            file = stack.enter_context(xopen(raw, "rt", encoding=encoding, errors="surrogateescape", threads=0))
             for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
                 if len(line) > MAX_LINE or "\0" in line or not (line.isascii() or is_unicode(line)):
                     raise UserError(f"{name}, line {number}: {_fault(line, encoding)}")
+                line = line.replace("\ufeff", "")  # files that were joined have a byte-order mark at each seam
                 if progress and not number % 4096 and raw.seekable():
                     progress(raw.tell())
                 yield line
         except UnicodeError as error:
-            raise UserError(f"{name} is not {encoding} at or after line {number + 1}; check --encoding") from error
-        except UserError:
+            raise UserError(f"{name} is not {encoding} at or after line {number + 1}; {_IF_NOT_TEXT}") from error
+        except (UserError, MemoryError):
             raise
         except Exception as error:  # each of xopen's decompressors has an error class of its own
             raise UserError(
@@ -90,10 +94,14 @@ def is_unicode(text: str) -> bool:
 def _fault(line: str, encoding: str) -> str:
     if line.startswith("PAR1"):
         return "this is Parquet; name its text column with --text-field"
+    if line[257:262] == "ustar" or line.startswith("PK\x03\x04"):
+        return "this is a tar or zip archive; unpack it, or pipe it in, as with `tar -xOf FILE | hvdlm-dump - OUT.h5`"
+    if line.startswith(("\udcff" * 4, "ARROW1")):
+        return "this is Arrow; write the dataset with its to_parquet, and name the text column with --text-field"
     if "\0" in line:
-        return "holds a NUL, so it is not text in this encoding; for UTF-16 pass --encoding utf-16"
+        return f"holds a NUL, so it is not {encoding} text; {_IF_NOT_TEXT}"
     if not is_unicode(line):
-        return f"not valid {encoding}; pass the file's encoding, such as --encoding latin-1 or --encoding utf-16"
+        return f"not valid {encoding}; {_IF_NOT_TEXT}"
     return f"longer than {MAX_LINE:,} characters; put one sentence or document on each line"
 
 

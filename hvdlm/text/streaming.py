@@ -3,20 +3,28 @@
 import queue
 import threading
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 Line = TypeVar("Line")
 
 
-def arriving(lines: Iterable[Line], limit: int = 2048) -> Iterator[list[Line]]:
-    """Whatever has arrived: single lines from a program that waits for each answer, full batches from a fast one."""
-    ready: queue.Queue[Line | Exception | None] = queue.Queue(limit)
+def arriving(lines: Iterable[Line], length: Callable[[Line], int], limit: int = 1 << 18) -> Iterator[list[Line]]:
+    """Whatever has arrived: single lines from a program that waits for each answer, full batches from a fast one.
+
+    A batch has about `limit` characters at most, and reading stays no further ahead than that.
+    """
+    ready: queue.Queue[Line | Exception | None] = queue.Queue()
 
     def read() -> None:
+        ahead = 0
         try:
             for line in lines:
                 ready.put(line)
+                ahead += length(line) + 1
+                if ahead >= limit:
+                    ready.join()
+                    ahead = 0
             ready.put(None)
         except Exception as error:
             ready.put(error)
@@ -27,8 +35,10 @@ def arriving(lines: Iterable[Line], limit: int = 2048) -> Iterator[list[Line]]:
         batch.append(item)
         if ready.empty():
             time.sleep(0.002)
-        if ready.empty() or len(batch) >= limit:
+        if ready.empty():
             yield batch
+            for _ in batch:
+                ready.task_done()
             batch = []
     if batch:
         yield batch

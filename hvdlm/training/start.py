@@ -168,8 +168,8 @@ def _say_farewell(plan: Plan, ending: Ending, how_to_resume: str) -> None:
         log.info("Finished at step %d. The model is in %s", state.step, config.run_dir)
         if state.start_ppl and (best := min(state.dev_ppls, default=0)) >= state.start_ppl:
             log.warning(
-                "the run never beat its start: its best dev perplexity is %.2f, and %s had %.2f. Keep that model, "
-                "or fine-tune again with optim.name=%s and an optim.lr below %.3g",
+                "the run never beat its start: its best dev perplexity is %.2f, and %s had %.2f. So its best "
+                "checkpoint is that of step 0; fine-tune again with optim.name=%s and an optim.lr below %.3g",
                 *(best, config.init_from, state.start_ppl, config.optim.name, config.optim.lr),
             )
     elif ending in (Ending.REGROUP, Ending.HAND_OVER):

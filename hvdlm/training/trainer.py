@@ -76,7 +76,9 @@ class Trainer:
         with comm.together():
             self._order = Order.of(config, corpora.train, corpora.weights)
             self._balance = Balance(config.sync, comm)
-            self._verified = read_ahead(corpora.train, corpora.dev, cluster.leads_host, memory_limit())
+            self._verified = read_ahead(
+                corpora.train, corpora.dev, cluster.leads_host, memory_limit(), not self.state.step
+            )
             require_room(config, corpora.vocab_size, device, comm.size)
             self.model = plan.make_model(corpora.vocab_size, device, comm.rank)
         self._flat = FlatParameters(self.model)
@@ -215,6 +217,7 @@ class Trainer:
         self.state.start_ppl = record["dev_ppl"]
         for report in self._reports:
             report.start(record)
+        self._save(wait=False)  # so that the start competes as the best
         self._meter.restart()
 
     def _end_sub_epoch(self) -> None:

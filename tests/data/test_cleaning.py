@@ -61,7 +61,7 @@ def test_a_key_set_is_a_set():
 
 
 def test_a_second_pass_repeats_the_first_and_notices_other_text():
-    sieve = Sieve(Normalizer(), True, [], TextFormat())
+    sieve = Sieve(str.split, True, [], TextFormat())
     workers = Workers(1, [sieve.judge])
     text = [["a", "b", "a"], ["b", "c"]]
     for _ in range(2):
@@ -92,7 +92,7 @@ def test_sifting_gives_the_file_of_the_text_that_is_left_on_any_workers(cli, dat
 
 def test_what_is_excluded_may_be_a_corpus_or_plain_text_beside_another_format(cli, data, corpus_of):
     Path("text").write_text("".join(f"utt{i} {line}\n" for i, line in enumerate(data.lines)))
-    corpus_of(data.lines[:3], "lossy", "--model-type", "word", "--vocab-size", 12)
+    corpus_of(data.lines[:3], "lossy", "--model-type", "word", "--vocab-size", 22)
     corpus_of(data.lines[3:5], "other")
     Path("plain").write_text("\n".join(data.lines[5:9]))
     Path("kaldi").write_text("".join(f"dev{i} {line}\n" for i, line in enumerate(data.lines[9:14])))
@@ -113,3 +113,21 @@ def test_leaks_are_counted_and_only_long_ones_raise_an_alarm(cli, data, corpus_o
     assert cli("info", "dev.h5", "--overlap", "train.h5", "--json").json["overlap"] == 3
     result = cli("train", *TINY, "data.train=train.h5", "data.dev=dev.h5", "run_dir=run").ok()
     assert ("3 of 14 sentences" in result.err and "--exclude" in result.err) == alarms
+
+
+def test_case_and_punctuation_do_not_hide_a_sentence_from_exclude(cli):
+    Path("train").write_text("Die Straße, ja.\nDIE STRASSE JA\n...\ndie straße nein\n")
+    Path("dev").write_text("die strasse ja\n\n")
+    row = cli("dump", "train", "out.h5", "--exclude", "dev", "--dedup", "--json").json
+    assert (row["excluded"], row["sentences"]) == (2, 2)
+
+
+@pytest.mark.parametrize("longest", [3, 99])
+def test_a_dev_set_that_is_mostly_training_text_is_refused(cli, data, corpus_of, longest):
+    lines = [" ".join(line.split()[:longest]) for line in data.lines]
+    corpus_of(lines[:30], "train")
+    corpus_of(lines[10:], "dev")
+    cli("train", *TINY, "data.train=train.h5", "data.dev=dev.h5").refused("of 30 sentences", "--exclude dev.h5")
+    assert not Path("runs").exists()
+    watched = cli("train", *TINY, "data.train=train.h5", f"data.dev=[{data.train}, train.h5]").ok()
+    assert "30 of 30 sentences" in watched.err

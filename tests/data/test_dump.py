@@ -115,7 +115,7 @@ def test_only_an_hdf5_file_is_replaced_and_never_in_place(cli, data):
     cli("dump", data.dev_text, "b.txt", "--force").refused("b.txt")
     cli("dump", "missing.txt", "new.h5").refused("missing.txt")
     cli("dump", data.dev_text, "old.h5").refused("--force")
-    cli("dump", data.dev_text, "old.h5", "--force", "--tokenizer", "old.h5").ok()
+    cli("dump", data.dev_text, "old.h5", "--force", "--tokenizer", data.train).ok()
     assert Path("b.txt").read_text() == "mine" and len(Corpus("old.h5")) == 40 and (mapped.tokens == tokens).all()
 
 
@@ -167,9 +167,9 @@ def test_foreign_damaged_and_newer_corpora_are_refused(cli, data):
 
 
 def test_a_corpus_beyond_the_memory_limit_brings_a_warning(data, caplog):
-    read_ahead([Corpus(data.train)], [], True, memory_limit()).result()
+    read_ahead([Corpus(data.train)], [], True, memory_limit(), True).result()
     assert not caplog.text
-    read_ahead([Corpus(data.train)], [], True, 1000).result()
+    read_ahead([Corpus(data.train)], [], True, 1000, True).result()
     assert "does not fit" in caplog.text
 
 

@@ -69,6 +69,13 @@ def test_what_is_read(dump, case, words, expected):
         ("nested-text", "cuts.jsonl", ["--text-field supervisions.text"]),
         ("nested-text", "cuts.jsonl --text-field supervisions", ["supervisions.text"]),
         ("trn-and-ids", "ref.trn", ["--trn"]),
+        ("corpus-markup", "wiki_00", ["tags", "<doc id=", "--plain", "hvdlm reads"]),
+        ("corpus-markup", "talk.srt", ["srt", "hvdlm reads"]),
+        ("corpus-markup", "talks.stm", ["stm", "hvdlm reads"]),
+        ("corpus-containers", "saved/data-00000-of-00001.arrow --text-field text", ["Arrow", "to_parquet"]),
+        ("corpus-containers", "saved", ["Arrow", "to_parquet"]),
+        ("corpus-containers", "texts.tar.gz", ["archive", "tar -xOf"]),
+        ("corpus-containers", "texts.zip", ["archive", "tar -xOf"]),
         ("trn-and-ids", "text", ["--kaldi", "--plain"]),
         ("trn-and-ids", "text-numbered", ["--kaldi", "--plain"]),
     ],
@@ -84,8 +91,8 @@ def test_the_tokenizer_is_not_blamed_for_a_literal_unknown(dump, words):
 
 
 def test_lost_characters_are_named(dump):
-    warning = dump("no-unk", "text.txt --tokenizer tokenizer.json").ok().err
-    assert "drops 4" in warning and all(repr(lost) in warning for lost in "é42ï") and "case" not in warning
+    result = dump("no-unk", "text.txt --tokenizer tokenizer.json")
+    assert result.json["unknown"] == 4 and all(repr(lost) in result.err for lost in "é42ï")
 
 
 def test_a_leaked_dev_set(cli, dump):

@@ -50,11 +50,35 @@ def test_another_init_from_is_warned_of(cli, run):
     assert f"warning: init_from={run} is ignored" in result.err
 
 
-def test_averaging_unrelated_runs_is_warned_of(cli, data):
-    for name in ("first", "second"):
-        cli("train", *data.words, f"run_dir={name}", "data.epoch_split=30", "train.stop_after_steps=3").ok()
-    assert "different runs" in cli("average", "first", "second", "mixed").ok().err
-    assert not cli("average", *store.listed(Path("first"))[:2], "related").ok().err
+def test_only_models_with_a_common_ancestor_are_averaged(cli, data):
+    for seed in (0, 1):
+        cli("train", *data.words, f"run_dir=from{seed}", f"seed={seed}", "data.epoch_split=2").ok()
+        cli("train", "init_from=from0", f"data.train={data.dev}", f"run_dir=tuned{seed}", f"seed={seed}").ok()
+    cli("average", "from0", "from1", "mixed").refused("common ancestor")
+    cli("average", *store.listed(Path("from0")), "related").ok()
+    cli("average", "tuned0", "tuned1", "soup").ok()
+    cli("average", "soup", "from1", "mixed").refused("common ancestor")
+    assert not Path("mixed").exists()
+
+
+def test_the_start_of_a_fine_tuning_competes_as_the_best(cli, data, run, corpus_of):
+    words = f"init_from={run}", f"data.train={corpus_of(['a, B'] * 90)}", f"data.dev={data.dev}", "run_dir=run"
+    cli(
+        "train", *words, "train.batch_tokens=32", "optim.lr=0.05", "data.epoch_split=3", "train.stop_after_steps=1"
+    ).ok()
+    assert store.find("run").step == 1  # nothing has been compared with the start yet
+    assert "never beat its start" in cli("train", "run_dir=run").ok().err
+    assert hvdlm.load("run").score(data.lines) == hvdlm.load(run).score(data.lines)
+    tuned, start = cli("info", "run", run, "--json").json
+    assert tuned["best_dev_ppl"] == pytest.approx(start["best_dev_ppl"]) and tuned["finished"]
+
+
+@pytest.mark.parametrize("schedule", ["linear", "constant"])
+def test_a_finished_result_outlives_a_longer_run(cli, data, schedule):
+    cli("train", *data.words, "data.dev=null", "data.epoch_split=2", f"optim.schedule={schedule}", "run_dir=run").ok()
+    finished = hvdlm.load("run").score(data.lines)
+    cli("train", "run_dir=run", "train.epochs=3").ok()
+    assert hvdlm.load("run/epochs-1").score(data.lines) == finished != hvdlm.load("run").score(data.lines)
 
 
 def test_the_stored_timeout_is_known_before_the_ranks_join(cli, data):

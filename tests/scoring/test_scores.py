@@ -125,7 +125,7 @@ def test_averaging(cli, data, run):
     a, b, mean = (store.find(path).tensors("model.safetensors") for path in [*paths, "mean"])
     torch.testing.assert_close(mean, {name: (a[name] + b[name]) / 2 for name in a})
     assert cli("ppl", "mean", data.dev, "--json").json["ppl"] < 300
-    assert "remove" not in cli("average", *paths).refused("the last argument names the output").err
+    assert "remove" not in cli("average", *paths).refused("is not an imported or averaged model").err
     os.mkfifo("pipe")
     for output in (".", "pipe"):
         cli("average", *paths, output).refused("cannot write")

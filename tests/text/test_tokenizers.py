@@ -216,12 +216,8 @@ def test_a_tokenizer_json_drops_no_merges_at_random_and_takes_its_configs_symbol
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("THE FOX SEES", "--normalize lower`"),
-        ("the fox, sees!", "--normalize no-punctuation`"),
-        ("The Fox, Sees!", "--normalize lower,no-punctuation`"),
         ("the <unk> sees", "literal <unk>"),
         ("the fox sees a dog", "lacks words such as 'dog'"),
-        ("der fuchs sieht", "read as whole words"),
     ],
 )
 def test_the_cause_of_unknowns_is_named(cli, line, cause):
@@ -229,3 +225,18 @@ def test_the_cause_of_unknowns_is_named(cli, line, cause):
     Path("text").write_text(line)
     (warning,) = cli("dump", "text", "out.h5", "--tokenizer", "vocab").ok().err.split("warning")[1:]
     assert cause in " ".join(warning.split())
+
+
+@pytest.mark.parametrize("line", ["THE FOX SEES", "the fox, sees!", "The Fox, Sees!"])
+def test_text_is_dumped_in_the_form_of_the_vocabulary(cli, line):
+    Path("vocab").write_text("the\nfox\nsees\na\n")
+    Path("text").write_text(line)
+    assert "lower case without punctuation" in cli("dump", "text", "out.h5", "--tokenizer", "vocab").ok().err
+    assert Corpus("out.h5").tokens[:-1].tolist() == [0, 1, 2]
+
+
+def test_a_corpus_of_unknowns_is_refused(cli):
+    Path("vocab").write_text("the\nfox\nsees\na\n")
+    Path("text").write_text("der fuchs sieht\n" * 10)
+    cli("dump", "text", "out.h5", "--tokenizer", "vocab").refused("'fuchs'", "phones or pieces")
+    assert not Path("out.h5").exists()

@@ -60,15 +60,28 @@ def test_auto_takes_smaller_passes_where_memory_is_short(cli, data, monkeypatch)
 
 
 def test_runs_with_other_tokenizers_compare_by_word_and_other_dev_sets_are_marked(cli, data, run, corpus_of):
-    corpus_of(data.lines, "letters", "--model-type", "char")
+    corpus_of(data.train_text.read_text().splitlines(), "letters", "--model-type", "char")
+    corpus_of(data.lines, "letters-dev", "--tokenizer", "letters.h5")
     corpus_of(data.lines[:9], "short")
-    cli("train", *data.words, "data.train=letters.h5", "data.dev=letters.h5", "run_dir=by-letter").ok()
+    cli("train", *data.words, "data.train=letters.h5", "data.dev=letters-dev.h5", "run_dir=by-letter").ok()
     cli("train", *data.words, "data.dev=short.h5", "run_dir=other-dev").ok()
     rows = cli("info", run, "by-letter", "other-dev", "--json", "--plot", "runs.svg").json
     assert [row["dev_set"] for row in rows] == ["A", "A", "B"] and [row["model.layers"] for row in rows] == [2, 1, 1]
     assert rows[0]["best_dev_word_ppl"] == min(record["dev_word_ppl"] for record in records(run))
     assert rows[0]["tokens"] == 4 * data.tokens and not {"best_dev_ppl", "model.heads"} & rows[0].keys()
-    assert "(a word)" in Path("runs.svg").read_text()
+    assert "(per word)" in Path("runs.svg").read_text()
     assert "best_dev_ppl" in cli("info", run, "other-dev").ok().out
     text = cli("info", "by-letter", "other-dev").ok().out
     assert "letters.h5" in text and "short.h5" in text and "[" not in text
+
+
+def test_unknowns_give_no_figure_that_claims_to_compare(cli, data, run, corpus_of):
+    corpus_of(data.train_text.read_text().splitlines(), "words", "--model-type", "word", "--vocab-size", 150)
+    corpus_of(data.lines, "dev", "--tokenizer", "words.h5")
+    assert (
+        "none per word" in cli("train", *data.words, "data.train=words.h5", "data.dev=dev.h5", "run_dir=few").ok().err
+    )
+    pieces, few = cli("info", run, "few", "--json", "--plot", "runs.svg").json
+    assert few["best_dev_word_ppl"] is None and pieces["best_dev_word_ppl"] > 1
+    for row in cli("ppl", "few", "dev.h5", data.dev_text, "--json").json:
+        assert row["unknown"] > 50 and row["word_ppl"] is None and row["bits_per_byte"] is None

@@ -52,7 +52,7 @@ class Bench:
         run_together([*TRAIN, *words, *common], threads=None)
         if fallbacks := [line for line in (run / "train.log").read_text().splitlines() if "does not work" in line]:
             sys.exit(fallbacks[0])
-        last = metrics.read(run)[-1]
+        last = list(metrics.read(run))[-1]
         figures: dict[str, float] = {key: steady(run, SKIP, key) for key in ("tokens_per_second", "mfu") if key in last}
         return {**figures, "peak_gb": last["peak_memory_bytes"] / 1e9}
 

@@ -62,7 +62,7 @@ def measure(run: Run, words: list[str]) -> dict[str, float]:
         command = [*TRAIN, *MODES[run.mode], *words, "train.precision=fp32", f"seed={run.seed}", f"run_dir={folder}"]
         starts = [[*(pinned(rank) if own_cores else []), *variables, f"RANK={rank}"] for rank in range(run.ranks)]
         seconds, _ = run_together(*(host.command(*start, *command) for host, start in zip(hosts, starts, strict=True)))
-        record = metrics.read(folder)[-1]
+        record = list(metrics.read(folder))[-1]
         model_bytes = sum(weight.nbytes for weight in store.find(folder).tensors(WEIGHTS).values())
         return {
             **{key: record[key] for key in ("dev_ppl", "wire_bytes", "seconds")},

@@ -32,7 +32,7 @@ def ours(train: Path, dev: Path, share: float) -> dict[str, float]:
     source = json.dumps({"path": str(train), "weight": share})
     with scratch() as run:
         run_together([*TRAIN, *our_shape(WIDTH), f"data.train={source}", f"data.dev={dev}", f"run_dir={run}"])
-        record = metrics.read(run)[-1]
+        record = list(metrics.read(run))[-1]
     figures = {key: record[key] for key in ("dev_ppl", "seconds")}
     report("hvdlm", share=share, **figures)
     return figures
