@@ -25,6 +25,10 @@ def test_the_librispeech_script_on_local_files(data):
     result = shell(ROOT / "tools/librispeech.sh", "my work", ROOT / "configs/small.yaml", *TINY, env=env).ok()
     printed = dict(line.split(maxsplit=1) for line in result.out.splitlines())
     assert float(printed["ppl"]) == pytest.approx(records("my work/run")[0]["dev_ppl"], 1e-4)
+    again = [ROOT / "tools/librispeech.sh", "my work", ROOT / "configs/small.yaml", *TINY]
+    assert result.out.endswith(shell(*again, env=env).ok().out)
+    for change in ({"VOCAB_SIZE": "700"}, {"TRAIN": str(data.dev_text)}):
+        shell(*again, env={**env, **change}).refused("new WORK_DIR")
 
 
 @pytest.mark.parametrize("name", ["bpe-24x512", "word-96x512"])

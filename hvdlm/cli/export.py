@@ -58,5 +58,5 @@ def main(argv: Sequence[str] | None) -> None:
 
 
 def _pieces(path: str) -> list[str]:
-    by_id = {i: piece for piece, i in parse_vocabulary(list(read_lines(path)), path).table.items()}
+    by_id = {i: piece for piece, i in parse_vocabulary(list(read_lines(path, verbatim=True)), path).table.items()}
     return [by_id.get(i, "<blank>") for i in range(max(by_id) + 1)]

@@ -15,7 +15,7 @@ from hvdlm.checkpoint.format import RECORDS, TOKENIZER, Checkpoint
 from hvdlm.cli.common import Parser, command, import_torch, number, print_rows
 from hvdlm.config import Config
 from hvdlm.data.corpus import Corpus, is_hdf5
-from hvdlm.data.overlap import shared_sentences
+from hvdlm.data.overlap import leaked
 from hvdlm.errors import UserError
 from hvdlm.outputs import Output
 from hvdlm.overrides import Settings
@@ -128,7 +128,7 @@ def _overlap(row: Row, path: Path) -> int:
         raise UserError("--overlap compares two .h5 corpora; dump the text first")
     dev, train = Corpus(row["path"]), Corpus(path)
     train.tokenizer.require_same(train.path, dev.tokenizer, dev.path)
-    return len(shared_sentences(dev, [train]))
+    return len(leaked(dev, [train]))
 
 
 def _corpus(corpus: Corpus) -> Row:

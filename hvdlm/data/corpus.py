@@ -119,7 +119,8 @@ class Corpus:
         except Exception as error:  # each tokenizer library has its own
             raise damaged(self.path) from error
 
-    def sample(self) -> list[str]:
+    @cached_property
+    def _sample(self) -> list[str]:
         """The text of sentences, and of parts of sentences, from all over the corpus."""
         self.check_unchanged()
         spacing = max(_STRETCH, len(self.tokens) // _STRETCHES)
@@ -135,16 +136,7 @@ class Corpus:
 
     @cached_property
     def form(self) -> Form:
-        return Form.of_text(self.sample())
-
-    def require_form(self, form: Form, owner: str) -> None:
-        """Token ids cannot be brought to a model's form as text is. A few stray marks do not count."""
-        words = " ".join(self.sample()).split()
-        if sum(form.apply(word) != word for word in words) > len(words) / 20:
-            raise UserError(
-                f"{self.path} is in {self.form}, and the text of {owner} is in {form}; "
-                f"dump it again with --tokenizer {owner}, which converts it"
-            )
+        return Form.of_text(self._sample)
 
     def count_longer(self, length: int) -> int:
         if self.longest <= length:
@@ -198,6 +190,12 @@ class Corpus:
             totals = (0, 0, 0) if first else (self.words, self.bytes, self.unknown)
             yield Encoded(self.tokens[offsets[0] : offsets[-1]].astype(np.int32), np.diff(offsets), *totals)
             first = end
+
+    def blocks_for(self, tokenizer: Tokenizer, part: int = 0, parts: int = 1) -> Iterator[Encoded]:
+        """The blocks as a model with this `tokenizer` reads them. Text in another form is spelled out and read anew."""
+        if all(tokenizer.form.apply(text) == text for text in self._sample):
+            return self.blocks(part, parts)
+        return (tokenizer.encode_all(map(tokenizer.decode, block.sentences())) for block in self.blocks(part, parts))
 
 
 def is_returnn(file: h5py.File) -> bool:

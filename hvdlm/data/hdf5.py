@@ -18,5 +18,4 @@ def read_hdf5(path: str, tokenizer: Tokenizer, owner: str, part: int = 0, parts:
     corpus = Corpus(path)
     tokenizer.require_same(owner, corpus.tokenizer, path)
     corpus.verify()
-    corpus.require_form(tokenizer.form, owner)
-    yield from corpus.blocks(part, parts)
+    yield from corpus.blocks_for(tokenizer, part, parts)

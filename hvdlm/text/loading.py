@@ -104,7 +104,7 @@ def _refuse_pieces(table: dict[str, int], path: Path, *more: tuple[str, str, str
 
 def _text_lines(path: Path) -> list[str]:
     try:
-        return list(read_lines(str(path)))
+        return list(read_lines(str(path), verbatim=True))
     except UserError as error:
         cause = str(error).partition(";")[0]
         raise UserError(f"{cause}; a tokenizer is a sentencepiece model or a vocabulary saved as UTF-8") from error

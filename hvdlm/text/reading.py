@@ -46,10 +46,13 @@ def display_name(path: str) -> str:
     return "standard input" if path == "-" else path
 
 
-def read_lines(path: str, encoding: str = "utf-8", progress: Progress | None = None) -> Iterator[str]:
+def read_lines(
+    path: str, encoding: str = "utf-8", progress: Progress | None = None, verbatim: bool = False
+) -> Iterator[str]:
     """Every line of a file, perhaps compressed, or of standard input (`-`), with its line end.
 
     `progress` hears now and then how many bytes of the file have been read.
+    `verbatim` is for vocabularies, in which even a byte-order mark can be a piece.
     """
     name, number = display_name(path), 0
     with open_bytes(path) as raw, ExitStack() as stack:
@@ -59,7 +62,8 @@ def read_lines(path: str, encoding: str = "utf-8", progress: Progress | None = N
             for number, line in enumerate(iter(partial(file.readline, MAX_LINE + 1), ""), 1):
                 if len(line) > MAX_LINE or "\0" in line or not (line.isascii() or is_unicode(line)):
                     raise UserError(f"{name}, line {number}: {_fault(line, encoding)}")
-                line = line.replace("\ufeff", "")  # files that were joined have a byte-order mark at each seam
+                if number == 1 or not verbatim:  # files that were joined have a byte-order mark at each seam
+                    line = line.removeprefix("\ufeff")
                 if progress and not number % 4096 and raw.seekable():
                     progress(raw.tell())
                 yield line

@@ -47,9 +47,9 @@ class Coverage:
     def require_mostly_known(self, name: str) -> None:
         """A corpus of unknowns teaches a model nothing. A few words prove nothing, though."""
         unspelled = self.unknown - self.literal
-        if self.words >= 20 and unspelled > (self.tokens + self.lost.total()) / 2:
+        if self.words >= 20 and unspelled > 0.9 * (self.tokens + self.lost.total()):
             raise UserError(
-                f"most of {name} is unknown to the tokenizer, so nothing was written: {self._cause()}. Give a "
+                f"nearly all of {name} is unknown to the tokenizer, so nothing was written: {self._cause()}. Give a "
                 "--tokenizer that suits the text, or raise --vocab-size; for a list of phones or pieces, split the "
                 "text into them first"
             )

@@ -1,28 +1,26 @@
 """The end of a sub-epoch: the dev sets' perplexities, and its record."""
 
-from collections.abc import Sequence
-
 import torch
 
 from hvdlm.cluster.communicator import Communicator
-from hvdlm.data.corpus import Corpus
 from hvdlm.model.transformer import Transformer
 from hvdlm.reporting.metrics import Record
 from hvdlm.reporting.progress import rates
 from hvdlm.runs.state import RunState
 from hvdlm.scoring.packed import token_log_probs
 from hvdlm.scoring.perplexity import add_up
+from hvdlm.training.corpora import Corpora
 
 
 def evaluate(
-    model: Transformer, corpora: Sequence[Corpus], comm: Communicator, dtype: torch.dtype, batch_tokens: int | None
+    model: Transformer, corpora: Corpora, comm: Communicator, dtype: torch.dtype, batch_tokens: int | None
 ) -> list[Record]:
     """Each rank scores its part of each corpus, and all get the totals."""
     results = []
     model.eval()
     with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
-        for corpus in corpora:
-            ids, blocks = corpus.tokenizer.ids, corpus.blocks(comm.rank, comm.size)
+        for corpus in corpora.dev:
+            ids, blocks = corpora.tokenizer.ids, corpus.blocks_for(corpora.tokenizer, comm.rank, comm.size)
             scored = ((b, token_log_probs(model, b.tokens, b.lengths, ids.bos, batch_tokens)) for b in blocks)
             total = add_up(scored, comm)
             results.append(

@@ -102,9 +102,6 @@ def make_plan(
             source = store.find(config.init_from)
             resume.check_init(config, source)
             corpora.require_tokenizer(config.init_from, source.tokenizer())
-        if not stored.run:
-            for dev in corpora.dev:
-                dev.require_form(corpora.tokenizer.form, corpora.train[0].path)
     if not stored.run:
         has_bf16 = all(comm.gather_json(cpu_has_bf16(), "bf16"))
         tokens = round(config.train.epochs * corpora.epoch_tokens)

@@ -210,7 +210,7 @@ class Trainer:
 
     def _evaluate(self) -> list[Record]:
         with self._average.in_the_model():
-            return evaluate(self.model, self._corpora.dev, self._comm, self._arithmetic.dtype, self._passes.pass_cap)
+            return evaluate(self.model, self._corpora, self._comm, self._arithmetic.dtype, self._passes.pass_cap)
 
     def _evaluate_start(self) -> None:
         record = start_record(self._evaluate())

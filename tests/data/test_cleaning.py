@@ -92,7 +92,7 @@ def test_sifting_gives_the_file_of_the_text_that_is_left_on_any_workers(cli, dat
 
 def test_what_is_excluded_may_be_a_corpus_or_plain_text_beside_another_format(cli, data, corpus_of):
     Path("text").write_text("".join(f"utt{i} {line}\n" for i, line in enumerate(data.lines)))
-    corpus_of(data.lines[:3], "lossy", "--model-type", "word", "--vocab-size", 22)
+    corpus_of(data.lines[:3], "lossy", "--model-type", "word", "--vocab-size", 12)
     corpus_of(data.lines[3:5], "other")
     Path("plain").write_text("\n".join(data.lines[5:9]))
     Path("kaldi").write_text("".join(f"dev{i} {line}\n" for i, line in enumerate(data.lines[9:14])))

@@ -8,7 +8,7 @@ import hvdlm
 from hvdlm.data.corpus import Corpus
 from hvdlm.text.form import Form
 from hvdlm.text.normalizing import Normalizer
-from tests.support import TINY
+from tests.support import TINY, records
 
 WRITTEN = "Don’t go, Mr. Well-Known <unk> [noise]!"
 
@@ -68,9 +68,12 @@ def test_a_sample_keeps_the_users_form(spoken):
     assert written == "The value," + quiet.removeprefix("the value")
 
 
-def test_token_ids_in_another_form_are_refused(cli, data, spoken):
-    cli("ppl", "run", data.dev).refused("mixed case", "--tokenizer run")
-    cli("train", *TINY, "data.train=train.h5", f"data.dev={data.train}").refused("mixed case", "--tokenizer train.h5")
+def test_a_corpus_in_another_form_is_read_like_its_text(cli, data, spoken):
+    of_ids, of_text = cli("ppl", "run", data.train, data.train_text, "--json").json
+    assert of_ids == pytest.approx({**of_text, "file": str(data.train)})
+    cli("train", *TINY, "data.train=train.h5", f"data.dev={data.train}", "run_dir=again").ok()
+    assert records("again")[0]["dev_ppl"] == pytest.approx(of_text["ppl"], 1e-4)
+    cli("train", *TINY, "data.train=train.h5", f"data.dev={data.dev}").refused("of 40 sentences")
 
 
 def test_a_mixture_has_the_form_of_all_its_corpora(cli, data, spoken):

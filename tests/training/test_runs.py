@@ -48,7 +48,7 @@ def test_the_run_directory(cli, run):
 def test_resuming_with_dropout_is_bit_identical(data, corpus_of, size):
     words = [
         *data.words,
-        f"data.train={corpus_of(data.lines)}",
+        f"data.train={corpus_of(data.train_text.read_text().splitlines()[:40])}",
         "model.dropout=0.2",
         "train.epochs=2",
         "train.batch_tokens=120",
@@ -124,10 +124,11 @@ def test_the_best_checkpoint_outlives_later_ones(cli, data, corpus_of):
     assert cli("ppl", "run", data.train, "--json").json["ppl"] == pytest.approx(best["dev_ppl"], 1e-5)
 
 
-def test_mixtures_and_several_dev_sets(cli, data):
+def test_mixtures_and_several_dev_sets(cli, data, corpus_of):
     mixture = f"data.train=[{{path: {data.train}, weight: 0.5}}, {{path: {data.dev}, weight: 3}}]"
+    held_out = corpus_of([f"{line} too" for line in data.lines])
     result = cli(
-        "train", *data.words, mixture, f"data.dev=[{data.dev}, {data.train}]", "train.epochs=2", "run_dir=run"
+        "train", *data.words, mixture, f"data.dev=[{held_out}, {data.train}]", "train.epochs=2", "run_dir=run"
     ).ok()
     assert total("run", "sentences") == 300 + 6 * 40 and total("run", "tokens") == data.tokens + 6 * len(
         Corpus(data.dev).tokens
