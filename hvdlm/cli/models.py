@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from hvdlm.cli.common import import_torch
 from hvdlm.data.corpus import Corpus, is_hdf5
+from hvdlm.errors import UserError
 from hvdlm.scoring.arpa import is_arpa, load_arpa
-from hvdlm.scoring.context import DOCUMENT, Documents
+from hvdlm.scoring.context import Documents
 from hvdlm.scoring.scorer import Scorer
 from hvdlm.text import loading
 from hvdlm.text.tokenizer import Specials, Tokenizer
@@ -50,16 +51,24 @@ def load_scorers(args: argparse.Namespace, names: Sequence[str], device: "torch.
     beside = next((scorer.tokenizer for scorer in scorers.values()), None)
     tokenizer = open_tokenizer(args.tokenizer) if args.tokenizer else beside
     scorers.update({name: load_arpa(name, tokenizer, bool(args.tokenizer)) for name in names if name not in scorers})
-    for scorer in scorers.values():
-        if args.context and not scorer.reads_context:
-            log.warning("%s is an n-gram model, so it scores without --context", scorer.name)
-        elif args.context and not scorer.knows_context:
-            log.warning("%s was trained on single sentences, so --context will likely make it worse", scorer.name)
+    if args.context:
+        _require_context(list(scorers.values()))
     return [scorers[name] for name in names]
 
 
+def _require_context(scorers: Sequence[Scorer]) -> None:
+    without = ", ".join(scorer.name for scorer in scorers if not scorer.knows_context)
+    if not any(scorer.knows_context for scorer in scorers):
+        raise UserError(
+            f"--context needs a model that has learnt running text, and {without} learnt single sentences only; "
+            "drop the flag, or use a pretrained model from hvdlm-import"
+        )
+    if without:
+        log.info("Scoring without --context for %s, which learnt single sentences only", without)
+
+
 def documents(args: argparse.Namespace) -> Documents:
-    return Documents(args.context, args.document or DOCUMENT)
+    return Documents(args.context, args.document)
 
 
 def holds_tokenizer(path: Path) -> bool:

@@ -1,34 +1,36 @@
 """Choose each utterance's best hypothesis by score + lm_weight * lm + word_bonus * words.
 
-NBEST is tab-separated (id, rank, score, words), RETURNN's search output, or an ESPnet decoding directory. The choice is
-printed. With --ref, error rates are printed instead, and the choice goes to --output only.
+NBEST is tab-separated (id, rank, score, words), RETURNN's search output, JSON, or an ESPnet decoding directory. Give
+each model's weight, or tune them. The choice is printed. With --ref, error rates are printed instead, and the choice
+goes to --output only.
 """
 
 import argparse
 import json
 import logging
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
 
 from hvdlm.checkpoint import store
 from hvdlm.cli.common import Parser, command, number, print_rows
 from hvdlm.cli.models import documents, load_scorers, report_coverage
 from hvdlm.errors import UserError
 from hvdlm.outputs import Output
-from hvdlm.scoring.error_rates import Units
-from hvdlm.scoring.nbest import NBest, check_ids, read_nbest, read_references
+from hvdlm.scoring.error_rates import Errors, Units
+from hvdlm.scoring.nbest import NBest, read_nbest
+from hvdlm.scoring.references import read_references
 from hvdlm.scoring.rescoring import Lists, Weights
 from hvdlm.scoring.tuning import tune
 from hvdlm.text.normalizing import Normalizer
 
 log = logging.getLogger(__name__)
 
-_WEIGHT = 0.3
+#: With --context, tuning needs some weights first, to choose the hypotheses that make the contexts.
+_FIRST_GUESS = 0.3
+_LOOSELY = Normalizer(("lower", "no-punctuation"))
 
 
 def parser() -> Parser:
@@ -37,15 +39,17 @@ def parser() -> Parser:
     result.add_scored_model()
     add = result.add_argument
     add("nbest", metavar="NBEST")
-    add("--lm-weight", type=number(float), help=f"MODEL's (default: {_WEIGHT})")
+    add("--lm-weight", type=number(float), help="MODEL's weight, unless it is tuned")
     add("--lm", type=_weighted, action="append", default=[], metavar="MODEL[=WEIGHT]", help="add a model")
     add("--word-bonus", type=number(float), help="(default: 0)")
+    add("--scores", choices=["log", "cost"], help="whether higher or lower is better in NBEST (default: log)")
     add("--ref", metavar="TEXT", help="the references, as a Kaldi `text` or a trn file")
     tuning = result.add_mutually_exclusive_group().add_argument
     tuning("--tune", action="store_true", help="search the weights and the bonus, where not given")
     tuning("--tune-on", nargs=2, metavar=("NBEST", "REF"), help="the same, on other lists")
     add("--unit", choices=["word", "char"], default="word", help="char leaves out spaces (default: word)")
     result.add_normalize("for both sides, before errors are counted")
+    add("--verbatim", action="store_true", help="count tags, brackets and all differences in form as errors")
     add("--output", type=Path, metavar="FILE", help="write the chosen hypotheses there")
     add("--trn", action="store_true", help="write them for sclite, as for a FILE.trn, and not for Kaldi")
     result.add_force("--output")
@@ -64,52 +68,69 @@ def _weighted(text: str) -> tuple[str, float | None]:
         raise argparse.ArgumentTypeError(f"{weight!r} is not a weight such as 0.3 or -0.1") from None
 
 
+@dataclass(frozen=True)
+class _Set:
+    """Lists, and with references their errors."""
+
+    nbest: NBest
+    references: list[str]
+    errors: Errors | None
+
+
 @command
 def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
     if args.tune and not args.ref:
         raise UserError("--tune needs the references; add --ref")
-    units, contexts = Units(args.unit == "char", args.normalize or Normalizer()), documents(args)
-    nbest, references = _read(args.nbest, args.ref, args.encoding, units)
-    dev_nbest, dev_references = nbest, references
-    if args.tune_on:
-        dev_nbest, dev_references = _read(args.tune_on[0], args.tune_on[1], args.encoding, units)
+    contexts = documents(args)
+    test = _read(args, args.nbest, args.ref)
+    dev = _read(args, *args.tune_on) if args.tune_on else test if args.tune else None
     output = _output(args) if args.output else None
+    names, given = zip(*[(args.model, args.lm_weight), *args.lm], strict=True)
+    if not dev:
+        _require_weights(args)
 
-    models = [(args.model, args.lm_weight), *args.lm]
-    scorers = load_scorers(args, [name for name, _ in models])
-    for scorer in scorers:
-        report_coverage(scorer.tokenizer, args.nbest, [hypotheses[0].text for hypotheses in nbest.values()])
-    lists = Lists(nbest, scorers, contexts, units.characters)
-    weights: Weights = [*(_WEIGHT if weight is None else weight for _, weight in models), args.word_bonus or 0.0]
-    if args.tune or args.tune_on:
-        dev = lists if dev_nbest == nbest else Lists(dev_nbest, scorers, contexts, units.characters)
-        dev.score(weights)
-        errors = _errors(dev, dev_references, units)
-        given = [*(weight for _, weight in models), args.word_bonus]
-        weights = tune(lambda trial: int(errors[dev.choose(trial)].sum()), given)
-        log.info("Tuned: weights %s, word bonus %g", ", ".join(f"{weight:g}" for weight in weights[:-1]), weights[-1])
+    scorers = load_scorers(args, names)
+    lists = Lists(test.nbest, scorers, contexts, args.unit == "char")
+    for scorer in lists.scorers:
+        report_coverage(scorer.tokenizer, args.nbest, [hypotheses[0].text for hypotheses in test.nbest.values()])
+    weights: Weights = [*given, args.word_bonus or 0.0]
+    if dev and dev.errors:
+        dev_lists = lists if dev.nbest == test.nbest else Lists(dev.nbest, scorers, contexts, args.unit == "char")
+        weights = _tuned(dev_lists, dev.errors, [*given, args.word_bonus])
     lists.score(weights)
 
-    _write_choice(args, output, {name: lists.texts[i] for name, i in zip(nbest, lists.choose(weights), strict=True)})
-    if args.ref:
-        on_own_lists = bool(args.tune or args.tune_on) and dev_nbest == nbest
-        if on_own_lists:
-            log.info("These rates flatter: the weights were tuned on the same lists. For a paper, use --tune-on")
-        print_rows([{**_figures(lists, references, units, weights), "tuned_on_same_lists": on_own_lists}], args.json)
+    chosen = zip(lists.utterances, lists.choose(weights), strict=True)
+    _write_choice(args, output, {name: lists.texts[index] for name, index in chosen})
+    if test.errors:
+        shared = _shared_utterances(test, dev) if dev else 0
+        if shared:
+            log.info(
+                "These rates flatter: the weights were tuned on %s of these utterances. For a paper, use --tune-on "
+                "with other lists",
+                f"{shared:,}",
+            )
+        print_rows([{**_figures(lists, test.errors, weights), "tuned_on_same_lists": shared > 0}], args.json)
 
 
-def _read(path: str, reference_path: str | None, encoding: str, units: Units) -> tuple[NBest, list[str]]:
-    """The references are in the order of the lists."""
-    nbest = read_nbest(path, encoding)
+def _require_weights(args: argparse.Namespace) -> None:
+    """No default would do, since a weight that helps one recogniser harms a better one."""
+    flags = ["--lm-weight WEIGHT"] if args.lm_weight is None else []
+    flags += [f"--lm {name}=WEIGHT" for name, weight in args.lm if weight is None]
+    if flags:
+        raise UserError(
+            "each model needs a weight, and a wrong one adds errors; search for it on other lists with --tune-on "
+            f"NBEST REF, or on these with --ref and --tune, or give {' '.join(flags)}"
+        )
+
+
+def _read(args: argparse.Namespace, path: str, reference_path: str | None) -> _Set:
+    nbest = read_nbest(path, args.encoding, args.scores)
     if not reference_path:
-        return nbest, []
-    by_id = read_references(reference_path, encoding, nbest)
-    check_ids(nbest, path, by_id, reference_path)
-    references = [by_id[name] for name in nbest]
-    units.count(references)
-    units.warn_of_mismatch(references, [hypotheses[0].text for hypotheses in nbest.values()])
-    return nbest, references
+        return _Set(nbest, [], None)
+    references = read_references(reference_path, args.encoding, nbest, path)
+    units = Units(args.unit == "char", args.normalize or Normalizer())
+    return _Set(nbest, references, Errors(nbest, references, reference_path, units, args.verbatim))
 
 
 def _output(args: argparse.Namespace) -> Output:
@@ -118,23 +139,38 @@ def _output(args: argparse.Namespace) -> Output:
     return Output(args.output, args.force, inputs + [path for model in models for path in store.own_files(model)])
 
 
-def _errors(lists: Lists, references: Sequence[str], units: Units) -> NDArray[Any]:
-    """Of each hypothesis."""
-    repeated = [text for text, count in zip(references, lists.counts, strict=True) for _ in range(count)]
-    return np.array(units.errors(repeated, lists.texts))
+def _tuned(lists: Lists, errors: Errors, given: Sequence[float | None]) -> Weights:
+    *model_weights, bonus = given
+    lists.score([*(_FIRST_GUESS if weight is None else weight for weight in model_weights), bonus or 0.0])
+    weights = tune(lambda trial: int(errors.counts[lists.choose(trial)].sum()), given)
+    log.info("Tuned: weights %s, word bonus %g", ", ".join(f"{weight:g}" for weight in weights[:-1]), weights[-1])
+    return weights
 
 
-def _figures(lists: Lists, references: Sequence[str], units: Units, weights: Weights) -> dict[str, Any]:
-    errors, total = _errors(lists, references, units), units.count(references)
-    choices = {"wer_first_pass": lists.first_pass(), "wer": lists.choose(weights), "wer_oracle": lists.best(-errors)}
-    before, after = ([lists.texts[i] for i in choices[name]] for name in ("wer_first_pass", "wer"))
+def _shared_utterances(test: _Set, dev: _Set) -> int:
+    """Those with the same reference, and the same id or the same hypotheses. Ids alone may be mere numbers."""
+
+    def identities(data: _Set) -> Iterator[set[object]]:
+        for (name, hypotheses), reference in zip(data.nbest.items(), data.references, strict=True):
+            words = tuple(_LOOSELY.words(reference))
+            if words:
+                yield {(words, name), (words, tuple(hypotheses))}
+
+    tuned_on = set().union(*identities(dev))
+    return sum(not tuned_on.isdisjoint(identity) for identity in identities(test))
+
+
+def _figures(lists: Lists, errors: Errors, weights: Weights) -> dict[str, Any]:
+    before, after = lists.first_pass(), lists.choose(weights)
     return {
-        "utterances": len(references),
-        **{name: 100 * int(errors[choice].sum()) / total for name, choice in choices.items()},
+        "utterances": len(lists.utterances),
+        "wer_first_pass": errors.rate(before),
+        "wer": errors.rate(after),
+        "wer_oracle": errors.rate(lists.best(-errors.counts)),
         "lm_weight": weights[0],
         "word_bonus": weights[-1],
         "weights": list(weights[:-1]),
-        **units.details(references, before, after),
+        **errors.details(before, after),
     }
 
 

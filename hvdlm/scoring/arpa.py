@@ -3,29 +3,34 @@
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterable
-from itertools import islice
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 
 import numpy as np
 from numpy.typing import NDArray
 
 from hvdlm.errors import UserError, require
+from hvdlm.scoring.arpa_text import has_header, write_for_kenlm
 from hvdlm.scoring.scorer import Scorer, Scores
-from hvdlm.text.reading import read_lines
+from hvdlm.text.form import Form
 from hvdlm.text.tokenizer import UNKNOWN_WORDS, Specials, Tokenizer
 from hvdlm.text.vocabularies import Words
 
 _SYMBOLS = ("<unk>", "<s>", "</s>")
+#: A lower log probability of `<unk>` only stands for zero. Toolkits write -99, -98.9999 and the like.
+_CLOSED = -20
 
 
 def is_arpa(path: str) -> bool:
     if not os.path.isfile(path) or path.endswith((".json", ".safetensors")):  # those stand for their checkpoint
         return False
     try:
-        return any(line.strip() == "\\data\\" for line in islice(read_lines(path), 100))
+        return has_header(path)
     except UserError as error:
         raise UserError(
-            f"{path} is not an hvdlm run or checkpoint, nor an ARPA file in UTF-8; give one of those"
+            f"{path} is not an hvdlm run or checkpoint, nor an ARPA file in UTF-8; give one of those. For a binary "
+            "n-gram model, give the ARPA file that it was made from"
         ) from error
 
 
@@ -33,12 +38,13 @@ def load_arpa(path: str, tokenizer: Tokenizer | None, named: bool) -> Scorer:
     """`tokenizer` is used if it has all the model's words, and the user has `named` it or they look like pieces."""
     kenlm = require("flashlight.lib.text.decoder.kenlm", "arpa", package="flashlight-text")
     dictionary = require("flashlight.lib.text.dictionary", "arpa", package="flashlight-text").Dictionary
-    with tempfile.NamedTemporaryFile("w", encoding="utf-8", prefix="hvdlm-", suffix=".arpa") as plain:
-        words = _copy(read_lines(path), plain.write)  # that KenLM reads neither archives nor a header
+    with tempfile.NamedTemporaryFile(prefix="hvdlm-", suffix=".arpa") as plain:
+        unigrams = write_for_kenlm(path, plain.write)
         plain.flush()
-        tokenizer = _tokenizer(path, words, tokenizer, named)
+        tokenizer = _tokenizer(path, list(unigrams), tokenizer, named)
         try:
-            model = kenlm.KenLM(plain.name, dictionary(tokenizer.pieces))
+            with _without_standard_error():
+                model = kenlm.KenLM(plain.name, dictionary(tokenizer.pieces))
         except RuntimeError as error:
             cause = " ".join(str(error).partition("\n")[2].split())[:200].replace(plain.name, path)
             raise UserError(f"KenLM cannot read {path} ({cause}); give a whole ARPA model of order 2 to 6") from error
@@ -53,20 +59,24 @@ def load_arpa(path: str, tokenizer: Tokenizer | None, named: bool) -> Scorer:
             scores.append(model.finish(state)[1])
         return np.array(scores, np.float32) * np.float32(math.log(10))
 
-    return Scorer(path, tokenizer, log_probs, tokenizer.fingerprint, reads_context=False)
+    closed = all(unigrams.get(word, -math.inf) < _CLOSED for word in UNKNOWN_WORDS)
+    special = {tokenizer.ids.bos, tokenizer.ids.eos, tokenizer.ids.unk}
+    absent = tuple(i for i, piece in enumerate(tokenizer.pieces) if piece not in unigrams and i not in special)
+    digest = tokenizer.fingerprint
+    return Scorer(path, tokenizer, log_probs, digest, reads_context=False, closed_vocabulary=closed, absent=absent)
 
 
-def _copy(lines: Iterable[str], write: Callable[[str], object]) -> list[str]:
-    """From `\\data\\` on. Returns the unigrams' words."""
-    words, section = [], ""
-    for line in lines:
-        if line.startswith("\\"):
-            section = line.strip()
-        elif section == "\\1-grams:":
-            words += line.rstrip("\n").split("\t")[1:2]
-        if section:
-            write(line.rstrip(" \t\n") + "\n")
-    return words
+@contextmanager
+def _without_standard_error() -> Iterator[None]:
+    """KenLM prints a progress bar there, and advises a binary format that we do not read."""
+    saved = os.dup(2)
+    try:
+        with open(os.devnull, "wb") as nowhere:
+            os.dup2(nowhere.fileno(), 2)
+        yield
+    finally:
+        os.dup2(saved, 2)
+        os.close(saved)
 
 
 def _tokenizer(path: str, words: list[str], given: Tokenizer | None, named: bool) -> Tokenizer:
@@ -79,4 +89,6 @@ def _tokenizer(path: str, words: list[str], given: Tokenizer | None, named: bool
         raise UserError(
             f"{path} is a model of pieces, not of words; name the tokenizer that made them with --tokenizer"
         )
-    return Words.from_table({word: i for i, word in enumerate(dict.fromkeys([*_SYMBOLS, *ordinary]))}, Specials())
+    own = Words.from_table({word: i for i, word in enumerate(dict.fromkeys([*_SYMBOLS, *ordinary]))}, Specials())
+    by_majority = Form.of_text(ordinary)  # a stray `sil` among capitals does not make a model of both cases
+    return own.in_form(replace(by_majority, marks=own.form.marks))

@@ -1,23 +1,26 @@
 """Counting a recogniser's errors, as a paper reports them."""
 
-import logging
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
-import kaldialign
+import numpy as np
+from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
 
 from hvdlm.errors import UserError
+from hvdlm.scoring.alternatives import closest
+from hvdlm.scoring.nbest import NBest
+from hvdlm.scoring.references import Notation, Span, punctuated_share
+from hvdlm.scoring.significance import bootstrap
+from hvdlm.text.form import Form
 from hvdlm.text.normalizing import Normalizer
 
-log = logging.getLogger(__name__)
-
-#: Thai, Japanese and Chinese, in a run that is longer than a word.
-_UNSPACED = re.compile(r"[\u0e00-\u0e7f]{15,}|[\u3040-\u30ff\u3400-\u9fff]{5,}")
-_RESAMPLES = 10_000
+#: Thai, Lao, Burmese, Khmer, Japanese and Chinese, in a run that is longer than a word.
+_UNSPACED = re.compile(r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]{15,}|[\u3040-\u30ff\u3400-\u9fff]{5,}")
 
 
 @dataclass(frozen=True)
@@ -27,52 +30,119 @@ class Units:
     characters: bool
     normalizer: Normalizer
 
+    @property
+    def folds_case(self) -> bool:
+        return not {"lower", "upper"}.isdisjoint(self.normalizer.steps)
+
     def of(self, text: str) -> list[str]:
         words = self.normalizer.words(unicodedata.normalize("NFC", text))
         return list("".join(words)) if self.characters else words
 
-    def errors(self, references: Sequence[str], hypotheses: Sequence[str]) -> list[int]:
-        return [Levenshtein.distance(self.of(r), self.of(h)) for r, h in zip(references, hypotheses, strict=True)]
+    def adding(self, *steps: str) -> "Units":
+        return Units(self.characters, Normalizer.of([*self.normalizer.steps, *steps]))
 
-    def count(self, references: Sequence[str]) -> int:
-        if not (total := sum(len(self.of(text)) for text in references)):
-            raise UserError("the references hold no words; give lines of an id and its words")
-        return total
 
-    def warn_of_mismatch(self, references: Sequence[str], hypotheses: Sequence[str]) -> None:
-        def errors_with(*steps: str) -> int:
-            normalizer = Normalizer.of({*self.normalizer.steps, *steps} - {"upper" if "lower" in steps else ""})
-            return sum(replace(self, normalizer=normalizer).errors(references, hypotheses))
+class _Pair(NamedTuple):
+    reference: list[str]
+    hypothesis: list[str]
+    #: Of the reference, with the optional units that it has left out.
+    length: int
 
-        fewest = errors_with("lower", "no-punctuation")
-        causes = {"lower": "letter case", "no-punctuation": "punctuation"}
-        needed = [step for step in causes if fewest < 0.8 * errors_with(*causes.keys() - {step})]
-        if needed:
-            log.warning(
-                "the references and the hypotheses differ in %s, which counts as errors; add --normalize %s",
-                *(" and ".join(causes[step] for step in needed), ",".join(needed)),
-            )
-        unspaced = max(sum(bool(_UNSPACED.search(text)) for text in side) for side in (references, hypotheses))
-        if not self.characters and unspaced > len(references) / 4:
-            log.warning("this script has no spaces between its words, so their errors mean little; add --unit char")
 
-    def details(self, references: Sequence[str], before: Sequence[str], after: Sequence[str]) -> dict[str, float]:
-        """Of the hypotheses `after`, with Bisani and Ney's bootstrap over utterances. Rates are in percent."""
-        right, first, second = ([self.of(text) for text in side] for side in (references, before, after))
-        kinds: Counter[str] = Counter()
-        for reference, hypothesis in zip(right, second, strict=True):
-            if reference:  # kaldialign would divide by their number
-                kinds.update(kaldialign.edit_distance(reference, hypothesis))
-            else:
-                kinds["ins"] += len(hypothesis)
-        bootstrap = kaldialign.bootstrap_wer_ci(right, first, second, replications=_RESAMPLES, seed=0)
-        rescored = bootstrap["system2"]
+class Errors:
+    """The errors of n-best lists. Making one refuses references that are written in another way than the lists."""
+
+    def __init__(self, nbest: NBest, references: Sequence[str], name: str, units: Units, verbatim: bool) -> None:
+        """`references` are in the order of the lists. If `verbatim`, brackets are text and nothing is refused."""
+        self._lists = [[hypothesis.text for hypothesis in hypotheses] for hypotheses in nbest.values()]
+        self._references = [[Span((text,))] for text in references]
+        if not verbatim:
+            notation = Notation(references, [text for texts in self._lists for text in texts], name)
+            self._lists = [list(map(notation.without_tags, texts)) for texts in self._lists]
+            self._references = list(map(notation.parse, references))
+        self._first_ranks = [texts[:1] for texts in self._lists]
+
+        self._units = units
+        if units.folds_case:
+            self._units = min(units, units.adding("turkish"), key=self._first_rank_errors)
+        if not any(pair.length for pair in self._pairs(self._first_ranks, self._units)):
+            raise UserError(f"the references in {name} hold no words; give lines of an id and its words")
+        if not verbatim and (mismatch := self._mismatch()):
+            raise UserError(f"{name} and its lists {mismatch}, or pass --verbatim to count the errors as they are")
+
+        counts = [(_distance(pair), pair.length) for pair in self._pairs(self._lists, self._units)]
+        #: For each hypothesis of all lists in a row: its errors, and the length of the reference that it was held to.
+        self.counts, self._lengths = np.array(counts).T
+
+    def rate(self, choice: NDArray[np.intp]) -> float:
+        """In percent, of one hypothesis for each utterance."""
+        return 100 * int(self.counts[choice].sum()) / max(1, int(self._lengths[choice].sum()))
+
+    def details(self, before: NDArray[np.intp], after: NDArray[np.intp]) -> dict[str, float | None]:
+        """Of the choice `after`."""
+        texts = [text for texts in self._lists for text in texts]
+        pairs = self._pairs([[texts[index]] for index in after], self._units)
+        kinds = Counter(edit.tag for pair in pairs for edit in Levenshtein.editops(pair.reference, pair.hypothesis))
         return {
-            "substitutions": kinds["sub"],
-            "deletions": kinds["del"],
-            "insertions": kinds["ins"],
-            "reference_units": sum(map(len, right)),
-            "wer_low": max(0.0, 100 * rescored["ci95min"]),
-            "wer_high": 100 * rescored["ci95max"],
-            "p_value": max(1 - bootstrap["p_s2_improv_over_s1"], 1 / _RESAMPLES),
+            "substitutions": kinds["replace"],
+            "deletions": kinds["delete"],
+            "insertions": kinds["insert"],
+            "reference_units": int(self._lengths[after].sum()),
+            **bootstrap(self.counts[before], self.counts[after], self._lengths[after]),
         }
+
+    def _pairs(self, lists: Sequence[Sequence[str]], units: Units) -> Iterator[_Pair]:
+        for reference, texts in zip(self._references, lists, strict=True):
+            spans = [[*map(units.of, span.texts), *[[]] * span.optional] for span in reference]
+            for hypothesis in map(units.of, texts):
+                chosen = closest(spans, hypothesis) if len(spans) > 1 else spans[0]
+                closest_units = [unit for part in chosen for unit in part]
+                left_out = sum(len(spans[i][0]) for i, span in enumerate(reference) if span.optional and not chosen[i])
+                yield _Pair(closest_units, hypothesis, len(closest_units) + left_out)
+
+    def _first_rank_errors(self, units: Units) -> int:
+        return sum(map(_distance, self._pairs(self._first_ranks, units)))
+
+    def _mismatch(self) -> str | None:
+        """How the two sides differ, other than by the recogniser's errors, and the remedy."""
+        as_words = Units(False, self._units.normalizer)
+        pairs = list(self._pairs(self._first_ranks, as_words))
+        sides = [" ".join(pair.reference) for pair in pairs], [" ".join(pair.hypothesis) for pair in pairs]
+        if not self._units.characters and any(map(_is_unspaced, sides)):
+            return "are in a script without spaces between its words; add --unit char"
+        if differences := self._differences_in_form(*sides):
+            steps = self._units.adding(*differences).normalizer
+            return f"differ in {' and '.join(differences.values())}; add --normalize {steps}"
+        pairs = list(self._pairs(self._first_ranks, self._units))
+        length, heard = sum(pair.length for pair in pairs), sum(len(pair.hypothesis) for pair in pairs)
+        if heard and length >= 20 and sum(map(_distance, pairs)) >= 0.95 * length:
+            reference, hypothesis = next(both for both in zip(*sides, strict=True) if both[0] != both[1])
+            return (
+                f"have an error rate of 95% or more, as {reference[:40]!r} and {hypothesis[:40]!r} have; write both "
+                "as words, under the same ids"
+            )
+        return None
+
+    def _differences_in_form(self, references: list[str], hypotheses: list[str]) -> dict[str, str]:
+        """By the step of `--normalize` that removes each. Cased, punctuated text on both sides is no difference."""
+        differences = {}
+        if not self._units.folds_case and Form.of_text(references).case != Form.of_text(hypotheses).case:
+            differences["lower"] = "letter case"
+        rare, frequent = sorted(map(punctuated_share, (references, hypotheses)))
+        if frequent > 0.2 and rare < frequent / 5:
+            differences["no-punctuation"] = "punctuation"
+
+        def matters(step: str) -> bool:
+            others = self._units.adding(*differences.keys() - {step})
+            return self._first_rank_errors(others.adding(step)) < 0.98 * self._first_rank_errors(others)
+
+        return {step: what for step, what in differences.items() if matters(step)}
+
+
+def _distance(pair: _Pair) -> int:
+    return Levenshtein.distance(pair.reference, pair.hypothesis)
+
+
+def _is_unspaced(texts: list[str]) -> bool:
+    in_long_runs = sum(len(run) for text in texts for run in _UNSPACED.findall(text))
+    return in_long_runs > sum(map(len, texts)) / 3

@@ -1,21 +1,24 @@
-"""Reading n-best lists and references."""
+"""Reading n-best lists."""
 
-import ast
 import csv
 import math
 import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hvdlm.errors import UserError
-from hvdlm.text.formats import peek, split_id, split_trn
-from hvdlm.text.markup import markup
+from hvdlm.scoring.literals import dict_items
+from hvdlm.scoring.pieces import joiner
+from hvdlm.text.formats import peek, split_id
 from hvdlm.text.reading import clean, display_name, read_lines
 
 _SCORE = re.compile(r"[-+]?\d+(\.\d*)?(e[-+]?\d+)?|-inf|tensor\(.*\)")
+_WHAT_WE_READ = (
+    "hvdlm reads n-best lists as lines of id, rank, score and words between tabs, as RETURNN's search output, "
+    "as a JSON object from ids to hypotheses with a score and a text, or as an ESPnet decoding directory"
+)
 
 
 class _Row(NamedTuple):
@@ -26,8 +29,7 @@ class _Row(NamedTuple):
     text: str
 
 
-@dataclass(frozen=True)
-class Hypothesis:
+class Hypothesis(NamedTuple):
     score: float
     text: str
 
@@ -36,48 +38,82 @@ class Hypothesis:
 NBest = dict[str, list[Hypothesis]]
 
 
-def read_nbest(path: str, encoding: str) -> NBest:
-    """From tab-separated lines (id, rank, score, words), RETURNN's search output, or an ESPnet decoding directory."""
-    rows = list(_rows(path, encoding))
-    if not rows:
-        raise UserError(f"{display_name(path)} holds no hypothesis; give a TSV file or an ESPnet decoding directory")
-    join = _joiner([row.text for row in rows])
+def read_nbest(path: str, encoding: str, scores: str | None = None) -> NBest:
+    """`scores` is `log` or `cost`. If the user has not said which, scores that look like costs are refused."""
+    sign = -1 if scores == "cost" else 1
     ranked: dict[str, dict[int, Hypothesis]] = {}
-    for where, utterance, rank, score, text in rows:
+    for where, utterance, rank, score, text in _rows(path, encoding):
         if rank in ranked.setdefault(utterance, {}):
             raise UserError(f"{where}: {utterance} has rank {rank} twice; remove one")
-        ranked[utterance][rank] = Hypothesis(_number(score, where), " ".join(join(" ".join(clean(text))).split()))
-    return {utterance: [found[rank] for rank in sorted(found)] for utterance, found in ranked.items()}
+        ranked[utterance][rank] = Hypothesis(_log_score(score, sign, where), text)
+    if not ranked:
+        raise UserError(f"{display_name(path)} holds no hypothesis; {_WHAT_WE_READ}")
+
+    join = joiner([hypothesis.text for found in ranked.values() for hypothesis in found.values()])
+    nbest = {}
+    for utterance in list(ranked):
+        in_order = sorted(ranked.pop(utterance).items())
+        nbest[utterance] = [Hypothesis(score, join(text)) for _, (score, text) in in_order]
+    if scores is None and _look_like_costs(nbest):
+        raise UserError(
+            f"the scores of {display_name(path)} rise with the rank, so they look like costs; pass --scores cost "
+            "if the lowest is the best, or --scores log if the highest is"
+        )
+    return nbest
+
+
+def _look_like_costs(nbest: NBest) -> bool:
+    """Whether more lists rise than unsorted ranks would explain, or all rise and start with a positive score."""
+    ends = [(first.score, rest[-1].score) for first, *rest in nbest.values() if rest and first.score != rest[-1].score]
+    rising = sum(first < last for first, last in ends)
+    falling = len(ends) - rising
+    beyond_chance = rising - falling > 3 * math.sqrt(len(ends))
+    return beyond_chance or (bool(ends) and all(0 <= first < last for first, last in ends))
 
 
 def _rows(path: str, encoding: str) -> Iterator[_Row]:
     if Path(path).is_dir():
         return _espnet_rows(Path(path), encoding)
     head, lines = peek(read_lines(path, encoding))
-    parse = _returnn_rows if "".join(head).lstrip().startswith("{") else _tsv_rows
-    return parse(lines, display_name(path))
+    if "".join(head).lstrip().startswith("{"):
+        return _dict_rows("".join(lines), display_name(path))
+    _refuse_more_columns(head, display_name(path))
+    return _tsv_rows(lines, display_name(path))
 
 
-def _joiner(texts: Sequence[str]) -> Callable[[str], str]:
-    """What makes words of a recogniser's pieces."""
-    for mark in ("▁", "<space>"):
-        if any(mark in text for text in texts):
-            return lambda text: text.replace(" ", "").replace(mark, " ")
-    return lambda text: re.sub(r"@@( |$)| ##(?=\w)", "", text)
-
-
-def _returnn_rows(lines: Iterable[str], name: str) -> Iterator[_Row]:
-    problem = f"{name} is not a literal dict from ids to lists of (score, text), and is never executed"
+def _dict_rows(text: str, name: str) -> Iterator[_Row]:
     try:
-        found = ast.literal_eval("".join(lines).strip())
-        for utterance, hypotheses in found.items():
-            for rank, (score, text) in enumerate(hypotheses):
-                if len(clean(utterance)) != 1:
-                    raise ValueError(f"the id {utterance!r} is not one word")
-                words = text.decode() if isinstance(text, bytes) else text.strip()
+        for utterance, hypotheses in dict_items(text):
+            if len(clean(utterance)) != 1:
+                raise ValueError(f"the id {utterance!r} is not one word")
+            for rank, (score, words) in enumerate(_scores_and_texts(hypotheses)):
+                words = words.decode() if isinstance(words, bytes) else words.strip()
                 yield _Row(f"{name}, {utterance}", utterance, rank, str(score), words)
-    except (ValueError, SyntaxError, TypeError, AttributeError, RecursionError, MemoryError) as error:
-        raise UserError(f"{problem} ({str(error)[:80]}); give RETURNN's whole n-best output") from error
+    except (ValueError, TypeError, AttributeError, KeyError, RecursionError) as error:
+        raise UserError(
+            f"{name} is not a whole dict from ids to hypotheses ({str(error)[:80]}), and is never executed; "
+            + _WHAT_WE_READ
+        ) from error
+
+
+def _scores_and_texts(hypotheses: Any) -> list[Any]:
+    """RETURNN has a list of pairs. mlm-scoring has dicts under `hyp_1`, `hyp_2` and so on, beside a `ref`."""
+    if isinstance(hypotheses, dict):
+        by_rank = {int(key.removeprefix("hyp_")): value for key, value in hypotheses.items() if key != "ref"}
+        hypotheses = [by_rank[rank] for rank in sorted(by_rank)]
+    if not hypotheses:
+        raise ValueError("an id has no hypothesis")
+    return [(entry["score"], entry["text"]) if isinstance(entry, dict) else entry for entry in hypotheses]
+
+
+def _refuse_more_columns(head: list[str], name: str) -> None:
+    """A tab among the words is a space, unless every line has as many."""
+    counts = [len(_cells(line.rstrip())) for line in head if line.strip()]
+    if len(counts) > 1 and min(counts) == max(counts) > 4:
+        raise UserError(
+            f"{name} has {counts[0]} columns, as in {head[0].strip()[:60]!r}; keep only id, rank, score and words. "
+            "If there are several scores, add them up"
+        )
 
 
 def _tsv_rows(lines: Iterable[str], name: str) -> Iterator[_Row]:
@@ -87,9 +123,9 @@ def _tsv_rows(lines: Iterable[str], name: str) -> Iterator[_Row]:
         if not any(fields) or [field.lower() for field in fields[1:3]] == ["rank", "score"]:
             continue
         if len(fields) < 3 or len(fields[0].split()) != 1 or '"' in fields[0]:
-            raise UserError(f"{where}: {line.strip()[:40]!r} is not id, rank, score and words between tabs; mend it")
+            raise UserError(f"{where}: {line.strip()[:40]!r} is not a hypothesis; {_WHAT_WE_READ}")
         if not fields[1].isdecimal():
-            raise UserError(f"{where}: the rank {fields[1]!r} is not a whole number; write one such as 1")
+            raise UserError(f"{where}: the rank {fields[1][:40]!r} is not a whole number; {_WHAT_WE_READ}")
         words = [field for field in fields[3:] if field]
         if len(words) > 1 and (extra := next(filter(_SCORE.fullmatch, words), None)):
             raise UserError(f"{where}: {extra} looks like a second score; add the scores up, into the third column")
@@ -107,7 +143,8 @@ def _cells(line: str) -> list[str]:
 def _espnet_rows(root: Path, encoding: str) -> Iterator[_Row]:
     for folder in _folders(root, set()):
         if match := re.fullmatch(r"(\d+)best_recog", folder.name):
-            texts, scores = (read_table(str(folder / name), encoding) for name in ("text", "score"))
+            paths = (str(folder / name) for name in ("text", "score"))
+            texts, scores = (by_id(map(split_id, read_lines(path, encoding)), path) for path in paths)
             check_ids(texts, str(folder / "text"), scores, str(folder / "score"))
             for utterance, text in texts.items():
                 yield _Row(f"{folder / 'score'}, {utterance}", utterance, int(match[1]), scores[utterance], text)
@@ -126,30 +163,17 @@ def _folders(folder: Path, seen: set[Path]) -> Iterator[Path]:
             raise UserError(f"{inner} is a link to nothing; mend or remove it")
 
 
-def _number(text: str, where: str) -> float:
+def _log_score(text: str, sign: int, where: str) -> float:
     tensor = re.fullmatch(r"tensor\(([^,)]+).*\)", text)  # ESPnet prints `tensor(-5.5865, device='cuda:0')`
     try:
-        if (value := float(tensor[1] if tensor else text)) < math.inf:
+        if (value := sign * float(tensor[1] if tensor else text)) < math.inf:
             return value
     except ValueError:
         pass
     raise UserError(f"{where}: the score {text!r} is not a number; write a natural log such as -5.58")
 
 
-def read_table(path: str, encoding: str) -> dict[str, str]:
-    """A Kaldi `text` file: the words by utterance id."""
-    return _table(map(split_id, read_lines(path, encoding)), path)
-
-
-def read_references(path: str, encoding: str, utterances: Collection[str]) -> dict[str, str]:
-    """A Kaldi `text` file, or sclite's trn if lines end with the `utterances` in brackets."""
-    head, lines = peek(read_lines(path, encoding))
-    last_ids = (line.strip().rpartition("(")[2].removesuffix(")") for line in head if line.rstrip().endswith(")"))
-    is_trn = any(name in utterances for name in last_ids) or getattr(markup(head), "flag", None) == "--trn"
-    return _table(split_trn(lines, path) if is_trn else map(split_id, lines), path)
-
-
-def _table(records: Iterable[tuple[str, str]], path: str) -> dict[str, str]:
+def by_id(records: Iterable[tuple[str, str]], path: str) -> dict[str, str]:
     table: dict[str, str] = {}
     for number, (utterance, text) in enumerate(records, 1):
         if utterance in table:

@@ -1,6 +1,5 @@
 """Choosing among hypotheses by `score + each model's weight * its score + word_bonus * words`."""
 
-import logging
 from collections.abc import Iterable, Sequence
 from itertools import zip_longest
 from typing import TypeVar
@@ -12,8 +11,7 @@ from tqdm import tqdm
 from hvdlm.scoring.context import Documents
 from hvdlm.scoring.nbest import NBest
 from hvdlm.scoring.scorer import Context, Scorer
-
-log = logging.getLogger(__name__)
+from hvdlm.text.normalizing import Normalizer
 
 #: Each model's weight, then the word bonus.
 Weights = Sequence[float]
@@ -23,6 +21,8 @@ Choice = NDArray[np.intp]
 T = TypeVar("T")
 
 _BATCH = 256  # utterances
+#: The bonus is for what was said, however it is punctuated.
+_SPOKEN = Normalizer(("no-punctuation",))
 
 
 def _with_bar(work: Sequence[T]) -> Iterable[T]:
@@ -39,40 +39,37 @@ class Lists:
         self.counts = np.array([len(hypotheses) for hypotheses in nbest.values()])
         self._starts = self.counts.cumsum() - self.counts
         self._rows = {name: slice(a, a + n) for name, a, n in zip(nbest, self._starts, self.counts, strict=True)}
-        self._scorers = scorers
-        self._documents = documents
+        self.scorers = [scorer.suited_to(self.texts) for scorer in scorers]
+        self._depth = documents.depth
+        self._documents = documents.in_order(self.utterances) if documents.depth else []
         self._first_pass = np.array([hypothesis.score for hypotheses in nbest.values() for hypothesis in hypotheses])
         #: What the weights multiply.
         self._features = np.zeros((len(scorers) + 1, len(self.texts)))
-        self._features[-1] = [len(text.replace(" ", "") if characters else text.split()) for text in self.texts]
+        self._features[-1] = [len("".join(words) if characters else words) for words in map(_SPOKEN.words, self.texts)]
         self._scored_after: dict[str, Context] = {}
-        if np.count_nonzero(self.first_pass() != self._starts) > len(nbest) / 2:
-            log.warning("the first rank rarely has the highest score; if the scores are costs, negate them")
 
     def score(self, weights: Weights) -> None:
         """A context is made of chosen hypotheses, so it follows the weights. Only what has changed is scored again."""
-        depth = self._documents.depth
-        if not depth:
+        if not self._depth:
             for first in _with_bar(range(0, len(self.utterances), _BATCH)):
                 self._score_after(dict.fromkeys(self.utterances[first : first + _BATCH], ()))
             return
-        documents = self._documents.in_order(self.utterances)
-        contexts: list[Context] = [()] * len(documents)
-        for turn in _with_bar(list(zip_longest(*documents))):  # one utterance of each document, to fill a batch
+        contexts: list[Context] = [()] * len(self._documents)
+        for turn in _with_bar(list(zip_longest(*self._documents))):  # one utterance of each document, to fill a batch
             present = [(index, name) for index, name in enumerate(turn) if name is not None]
             self._score_after({name: contexts[index] for index, name in present})
             for index, name in present:
                 rows = self._rows[name]
                 totals = self._first_pass[rows] + np.dot(weights, self._features[:, rows])
                 if chosen := self.texts[rows][totals.argmax()]:
-                    contexts[index] = (*contexts[index], chosen)[-depth:]
+                    contexts[index] = (*contexts[index], chosen)[-self._depth :]
 
     def _score_after(self, contexts: dict[str, Context]) -> None:
         names = [name for name, context in contexts.items() if self._scored_after.get(name) != context]
         for batch in (names[first : first + _BATCH] for first in range(0, len(names), _BATCH)):
             rows = np.r_[tuple(self._rows[name] for name in batch)]
             before = [contexts[name] for name in batch for _ in self.texts[self._rows[name]]]
-            for features, scorer in zip(self._features, self._scorers, strict=False):
+            for features, scorer in zip(self._features, self.scorers, strict=False):
                 features[rows] = scorer.totals([self.texts[row] for row in rows], before)
         self._scored_after.update(contexts)
 

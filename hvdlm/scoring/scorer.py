@@ -6,11 +6,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 from numpy.typing import NDArray
 
+from hvdlm.text.form import Form
 from hvdlm.text.tokenizer import Encoded, Tokenizer
 
 Scores = NDArray[np.float32]
 #: The sentences before one, the nearest last.
 Context = tuple[str, ...]
+
+_SAMPLE = 1000
 
 
 @dataclass(frozen=True)
@@ -21,16 +24,36 @@ class Scorer:
     log_probs: Callable[[NDArray[np.int32], NDArray[np.int64]], Scores]
     #: Tells models apart.
     digest: str = ""
-    #: Whether it can read a context at all, and whether it has learnt to.
+    #: Whether it could read a context, as no n-gram can, and whether it has learnt to. Only then does it get one.
     reads_context: bool = True
     knows_context: bool = False
     #: Whether it gives unknown words no probability at all, so that a perplexity must leave them out.
     closed_vocabulary: bool = False
+    #: The tokenizer's ids that the model lacks. They are unknowns too.
+    absent: tuple[int, ...] = ()
+
+    def suited_to(self, texts: Sequence[str]) -> "Scorer":
+        """A model of both cases reads texts that are all in one case in the other, if its tokenizer clearly prefers it.
+
+        Written text, which pretrained models have learnt, is rarely in capitals.
+        """
+        form = self.tokenizer.form
+        sample = texts[:: len(texts) // _SAMPLE + 1]
+        case = Form.of_text(sample).case
+        if form.case or not case:
+            return self
+        other = self.tokenizer.in_form(replace(form, case="lower" if case == "upper" else "upper"))
+        as_given, recased = self.tokenizer.encode_all(sample), other.encode_all(sample)
+        knows_more = as_given.unknown - recased.unknown > as_given.words / 2
+        is_shorter = len(recased.tokens) < 0.8 * len(as_given.tokens) and recased.unknown <= as_given.unknown
+        return replace(self, tokenizer=other) if knows_more or is_shorter else self
 
     def scored(self, texts: Sequence[str], contexts: Sequence[Context] = ()) -> tuple[Encoded, Scores]:
         """A blank text is a sentence too."""
         block = self.tokenizer.encode_all(texts, keep_empty=True)
-        if not (self.reads_context and any(contexts)):
+        if self.absent:
+            block = self._with_absent_as_unknown(block)
+        if not (self.knows_context and any(contexts)):
             return block, self.log_probs(block.tokens, block.lengths)
         following = self.tokenizer.continuing().encode_all(texts, keep_empty=True).sentences()
         own = [after if c else alone for c, alone, after in zip(contexts, block.sentences(), following, strict=True)]
@@ -41,6 +64,11 @@ class Scorer:
         scores = self.log_probs(tokens, sizes.reshape(-1, 2).sum(1))  # which computes a shared context once
         is_own = np.repeat(np.arange(len(pieces)) % 2 == 1, sizes)
         return replace(block, tokens=tokens[is_own], lengths=sizes[1::2]), scores[is_own]
+
+    def _with_absent_as_unknown(self, block: Encoded) -> Encoded:
+        is_absent, unk = np.isin(block.tokens, self.absent), self.tokenizer.ids.unk
+        tokens = block.tokens if unk is None else np.where(is_absent, np.int32(unk), block.tokens)
+        return replace(block, tokens=tokens, unknown=block.unknown + int(is_absent.sum()))
 
     def _encode(self, context: Context) -> NDArray[np.int32]:
         first = self.tokenizer.encode_all(context[:1], keep_empty=True)

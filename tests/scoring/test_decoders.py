@@ -1,3 +1,6 @@
+import string
+from pathlib import Path
+
 import numpy as np
 import pytest
 import torch
@@ -10,9 +13,11 @@ import hvdlm
 from hvdlm.scoring.adapters.espnet import EspnetScorer
 from hvdlm.scoring.adapters.flashlight import FlashlightLM
 from hvdlm.scoring.adapters.icefall import IcefallLM
+from hvdlm.scoring.adapters.mapping import model_ids
 from hvdlm.scoring.adapters.prefixes import PrefixCache
 from hvdlm.scoring.packed import token_log_probs
 from hvdlm.scoring.pool import TokenPool
+from hvdlm.text.form import Form
 
 GOOD, BAD = "the value of the name", "the value of the of"
 
@@ -116,12 +121,8 @@ def test_a_bar_as_the_word_boundary(cli, data, corpus_of):
     corpus_of(data.lines, "letters", "--model-type", "char")
     cli("train", *data.words, "data.train=letters.h5", "data.dev=null", "run_dir=run").ok()
     lm, pieces = hvdlm.load("run"), ["-", "|", "a", "t"]
-    adapter = FlashlightLM(lm, pieces)
-    state, total = adapter.start(False), 0
-    for piece in "|at||a|":
-        state, score = adapter.score(state, pieces.index(piece))
-        total += score
-    assert total + adapter.finish(state)[1] == pytest.approx(lm.score(["at a"])[0], abs=1e-3)
+    total = total_of(FlashlightLM(lm, pieces), map(pieces.index, "|at||a|"))
+    assert total == pytest.approx(lm.score(["at a"])[0], abs=1e-3)
 
 
 @pytest.mark.parametrize("max_len", [512, 6])
@@ -147,3 +148,39 @@ def test_flashlight_works_ahead_for_the_words_in_its_beam(lm, monkeypatch):
     for _ in range(3):
         states = [adapter.score(state, index)[0] for state in states for index in range(len(words))]
     assert len(passes) == 3  # for 21 histories
+
+
+def total_of(adapter, indices):
+    state, total = adapter.start(False), 0
+    for index in indices:
+        state, score = adapter.score(state, index)
+        total += score
+    return total + adapter.finish(state)[1]
+
+
+@pytest.mark.parametrize("adapter", [FlashlightLM, EspnetScorer, lambda lm, pieces: IcefallLM(lm, pieces, 0.3)])
+def test_smaller_units_than_the_models_are_refused(lm, adapter):
+    letters = [piece for piece in lm.pieces if len(piece) == 1]
+    for units in (letters, lm.pieces[: len(lm.pieces) * 3 // 4] + letters):
+        with pytest.raises(hvdlm.UserError, match="spells words with pieces"):
+            adapter(lm, units)
+    with pytest.raises(hvdlm.UserError, match="words=True"):
+        FlashlightLM(lm, ["<blank>", "|", *"etaoin"])
+
+
+def test_pieces_in_another_case_are_read_in_the_models(lm, pieces):
+    capitals = [piece.upper() for piece in pieces if piece == piece.lower() and not piece.startswith("<")]
+    indices = [capitals.index(piece.upper()) for piece in spelled(lm, GOOD)]
+    assert total_of(FlashlightLM(lm, capitals), indices) == pytest.approx(lm.score([GOOD])[0], abs=1e-3)
+    with pytest.raises(hvdlm.UserError, match="letter case"):
+        model_ids(lm._tokenizer.in_form(Form("lower")), pieces + capitals)
+
+
+def test_letters_and_words_for_a_model_that_spells_the_space(cli, data, corpus_of):
+    Path("letters.txt").write_text("\n".join(["<unk>", "</s>", "<space>", *string.ascii_lowercase]))
+    corpus_of(data.lines, "corpus", "--tokenizer", "letters.txt")
+    cli("train", *data.words, "data.train=corpus.h5", "data.dev=null", "run_dir=run").ok()
+    lm = hvdlm.load("run")
+    expected = pytest.approx(lm.score(["at a"])[0], abs=1e-3)
+    assert total_of(FlashlightLM(lm, ["-", "|", "A", "T"]), [2, 3, 1, 2, 1]) == expected
+    assert total_of(FlashlightLM(lm, ["A", "AT"], words=True), [1, 0]) == expected

@@ -1,38 +1,22 @@
-import gzip
 import io
-import math
 import sys
 import tarfile
-from itertools import pairwise
 from pathlib import Path
 
 import pytest
 
-import hvdlm
 from hvdlm.cli import rescore
 from hvdlm.scoring.tuning import tune
+from tests.scoring.ngrams import write_arpa
 from tests.support import SHARED, needs_shared
 
 GOOD, BAD = "the value of the name", "the value of the of"
-ARPA = """made by a toolkit
+WEIGHT = "--lm-weight", 0.3
 
-\\data\\
-ngram 1=5
-ngram 2=2
 
-\\1-grams:
--2\t<unk>
--99\t<s>\t-0.5
--1\t</s>
--0.5\t{a}\t-0.25
--0.75\t{b}
-
-\\2-grams:
--0.1\t<s> {a}
--0.2\t{a} {b}
-
-\\end\\
-"""
+@pytest.fixture
+def arpa():
+    return write_arpa()
 
 
 @pytest.fixture
@@ -60,9 +44,6 @@ def test_rescoring_names_what_is_wrong(cli, run, nbest):
     cli("rescore", run, "nbest.tsv", "--tune").refused("--ref")
     cli("rescore", run, "nbest.tsv", "--encoding", "bogus").refused("--encoding bogus")
     cli("rescore", run, "nbest.tsv", "--output", "nbest.tsv").refused("input")
-    Path("upper.tsv").write_text(f"u1\t1\t-1\t{GOOD.upper()}\nu2\t1\t0\t\n")
-    warnings = cli("rescore", run, "upper.tsv", "--ref", "ref").ok().err
-    assert "lower case" in warnings and "references" in warnings
     for text in ("u1\t1\t-1\ta\nu1 2 -1 b\n", "u1\t1\t-1\ta\nu1\t2\tnan\tb\n", "u1\t1\t-1\ta\nu1\t1\t-2\tb\n"):
         Path("bad.tsv").write_text(text)
         cli("rescore", run, "bad.tsv").refused("bad.tsv, line 2")
@@ -81,13 +62,13 @@ def test_rescoring_names_what_is_wrong(cli, run, nbest):
 )
 def test_a_list_as_r_pandas_or_a_spreadsheet_quotes_it(cli, run, line):
     Path("quoted.tsv").write_text(f"{line}\n", encoding="utf-8")
-    assert cli("rescore", run, "quoted.tsv").ok().out == 'u1 "no" he said\n'
+    assert cli("rescore", run, "quoted.tsv", *WEIGHT).ok().out == 'u1 "no" he said\n'
 
 
 def test_results_are_utf_8_in_any_locale(run, monkeypatch):
     Path("nbest.tsv").write_text("u1\t1\t-1\tgrüß 你好\n", encoding="utf-8")
     monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(printed := io.BytesIO(), "ascii"))
-    assert rescore.main([str(run), "nbest.tsv"]) == 0
+    assert rescore.main([str(run), "nbest.tsv", "--lm-weight=0"]) == 0
     assert printed.getvalue().decode() == "u1 grüß 你好\n"
 
 
@@ -109,33 +90,8 @@ def test_real_lists_in_both_forms(cli, arpa):
     assert tsv["wer_low"] < tsv["wer"] < tsv["wer_high"] and tsv["p_value"] == 1
 
 
-@pytest.fixture
-def arpa():
-    Path("lm.arpa.gz").write_bytes(gzip.compress(ARPA.format(a="the", b="name").replace("\n", "\r\n").encode()))
-    return "lm.arpa.gz"
-
-
-def test_an_arpa_model_is_scored_in_nats_with_our_counting(cli, arpa):
-    Path("text").write_text("the name\nname the zebra\n")
-    by_hand = [-0.1 - 0.2 - 1, (-0.5 - 0.75) - 0.5 + (-0.25 - 2) - 1]
-    scores = [row["log_prob"] for row in cli("score", arpa, "text", "--json").json]
-    assert scores == pytest.approx([math.log(10) * score for score in by_hand])
-    row = cli("ppl", arpa, "text", "--json").json
-    assert (row["tokens"], row["unknown"]) == (7, 1) and row["word_ppl"] == pytest.approx(10 ** (-sum(by_hand) / 7))
-    Path("cut.arpa").write_text(ARPA.format(a="the", b="name")[:-30])
-    cli("ppl", "cut.arpa", "text").refused("cut.arpa")
-
-
-def test_an_arpa_model_of_pieces_needs_their_tokenizer(cli, run, nbest):
-    Path("lm.arpa").write_text(ARPA.format(a="▁the", b="▁name"))
-    Path("text").write_text("the name\n")
-    cli("score", "lm.arpa", "text").refused("--tokenizer")
-    assert float(cli("score", "lm.arpa", "text", "--tokenizer", run).out) == pytest.approx(-1.3 * math.log(10))
-    assert GOOD in cli("rescore", run, "nbest.tsv", "--lm-weight", 0, "--lm", "lm.arpa").ok().out
-
-
 def test_several_models_and_tuning_on_other_lists(cli, run, nbest, arpa):
-    assert BAD in cli("rescore", run, "nbest.tsv", "--lm", f"{arpa}=-20").ok().out
+    assert BAD in cli("rescore", run, "nbest.tsv", *WEIGHT, "--lm", f"{arpa}=-20").ok().out
     Path("dev.tsv").write_text(Path("nbest.tsv").read_text().replace("u", "u0").replace("valu0e", "value"))
     Path("dev").write_text(f"u01 {BAD}\nu02\n")
     words = run, "nbest.tsv", "--ref", "ref", "--lm-weight", 0.3, "--lm", arpa, "--json"
@@ -155,58 +111,71 @@ def test_a_second_score_is_no_word(cli, arpa):
     Path("nbest.py").write_text("{'u1': [(-1, open('ran', 'w').write('x'))]}")
     cli("rescore", arpa, "nbest.py").refused("never executed")
     Path("nbest.tsv").write_text("u1\t1\t-1\t▁the ▁na me ▁ 7\n")
-    assert cli("rescore", arpa, "nbest.tsv").out == "u1 the name 7\n" and not Path("ran").exists()
+    assert cli("rescore", arpa, "nbest.tsv", *WEIGHT).out == "u1 the name 7\n" and not Path("ran").exists()
 
 
-def after(lm, context, sentence):
-    """By single steps."""
-    ids = [*lm.encode(sentence), lm.eos_id]
-    inputs = [lm.bos_id, *(i for text in context for i in [*lm.encode(text), lm.eos_id]), *ids]
-    states, scores = [lm.start()], []
-    for token, target in pairwise(inputs):
-        log_probs, states = lm.step(states, [token])
-        scores.append(float(log_probs[0, target]))
-    return sum(scores[-len(ids) :])
+def test_a_weight_or_tuning_is_asked_for(cli, arpa, nbest):
+    cli("rescore", arpa, "nbest.tsv", "--ref", "ref").refused("--lm-weight", "--tune-on")
+    cli("rescore", arpa, "nbest.tsv", *WEIGHT, "--lm", arpa).refused(f"--lm {arpa}=WEIGHT")
 
 
-def test_a_context_is_the_sentences_before_in_the_same_document(cli, run, data):
-    lm, (a, b, c, d, e) = hvdlm.load(run), data.lines[:5]
-    Path("text").write_text(f"x-1 {a}\nx-2 {b}\ny-1 {c}\nx-3 {d}\nx-4 {e}\n")
-    expected = [after(lm, *pair) for pair in [([], a), ([a], b), ([], c), ([a, b], d), ([b, d], e)]]
-    result = cli("score", run, "text", "--kaldi", "--context", 2, "--json")
-    assert [row["log_prob"] for row in result.json] == pytest.approx(expected, abs=1e-3)
-    assert "single sentences" in result.err
-    assert cli("ppl", run, "text", "--kaldi", "--context", 2, "--json").json["nll"] == pytest.approx(-sum(expected))
-    cli("ppl", run, "text", "--kaldi", "--context", 2, "--document", "(x)-").refused("y-1")
+def test_the_output_replaces_no_input_and_other_files_only_by_force(cli, arpa, nbest):
+    Path("notes").write_text("mine")
+    words = "rescore", arpa, "nbest.tsv", "--ref", "ref", "--lm-weight", 0, "--output"
+    for name in ("ref", "nbest.tsv", arpa):
+        cli(*words, name, "--force").refused("input")
+    cli(*words, "notes").refused("--force")
+    assert Path("notes").read_text() == "mine" and Path("ref").read_text() == f"u1 {GOOD}\nu2\n"
+    cli(*words, "notes", "--force").ok()
+    assert Path("notes").read_text() == f"u1 {BAD}\nu2\n"
 
 
-@pytest.mark.parametrize("margin", [-0.01, 0.01])
-def test_in_rescoring_the_context_is_what_was_chosen(cli, run, data, margin):
-    lm, (first, second) = hvdlm.load(run), data.lines[:2]
-    tie = after(lm, [GOOD], first) - after(lm, [GOOD], second)
-    assert all(abs(after(lm, c, first) - after(lm, c, second) - tie) > 0.02 for c in ([], [BAD]))
-    rows = [f"a-10\t1\t0\t{first}", f"a-10\t2\t{tie + margin}\t{second}", f"a-9\t1\t0\t{BAD}", f"a-9\t2\t0\t{GOOD}"]
-    Path("nbest.tsv").write_text("\n".join(rows))
-    chosen = cli("rescore", run, "nbest.tsv", "--context", 1, "--lm-weight", 1).ok().out
-    assert chosen == f"a-10 {second if margin > 0 else first}\na-9 {GOOD}\n"
+@pytest.mark.parametrize("style", [str.upper, lambda text: f"{text.capitalize().replace(' of', ', of', 1)}."])
+def test_the_model_reads_its_own_form_and_the_output_keeps_the_users(cli, run, arpa, style):
+    Path("nbest.tsv").write_text(f"u1\t1\t-1\t{style(BAD)}\nu1\t2\t-1.01\t{style(GOOD)}\n")
+    for model in (run, arpa):
+        assert cli("rescore", model, "nbest.tsv", *WEIGHT).ok().out == f"u1 {style(GOOD)}\n"
 
 
-@needs_shared
+def test_a_model_of_both_cases_reads_capitals_as_its_tokenizer_prefers(cli):
+    Path("nbest.tsv").write_text("u1\t1\t-1\tTHE ZEBRA THE THE\nu1\t2\t-1.01\tTHE THE THE THE\n")
+    result = cli("rescore", write_arpa("the", "Name"), "nbest.tsv", *WEIGHT).ok()
+    assert result.out == "u1 THE THE THE THE\n"
+
+
+@pytest.mark.parametrize("unit", ["word", "char"])
+def test_punctuation_earns_no_bonus(cli, arpa, unit):
+    Path("nbest.tsv").write_text("u1\t1\t-1\ta b\nu1\t2\t-1.1\ta , b !\nu2\t1\t-1\ta\nu2\t2\t-1.1\ta-b\n")
+    result = cli("rescore", arpa, "nbest.tsv", "--lm-weight", 0, "--word-bonus", 1, "--unit", unit)
+    assert result.ok().out == "u1 a b\nu2 a-b\n"
+
+
+def write_set(name, numbers, prefix="u"):
+    """A weight mends every other utterance."""
+    rows = (
+        f"{prefix}{n}\t1\t-1\tthe zebra {n}\n{prefix}{n}\t2\t{-1.01 - 9999 * (n % 2)}\tthe name {n}\n" for n in numbers
+    )
+    Path(f"{name}.tsv").write_text("".join(rows))
+    Path(name).write_text("".join(f"{prefix}{n} the name {n}\n" for n in numbers))
+    return f"{name}.tsv", name
+
+
 @pytest.mark.parametrize(
-    ("case", "nbest", "ref", "flags", "rates"),
-    [
-        ("trn-and-ids", "nbest.tsv", "ref.trn", "", (11.86, 3.39)),
-        ("returnn-nbest", "search_results.py", "ref.txt", "", (11.86, 3.39)),
-        ("no-spaces", "nbest.tsv", "ref.txt", "--unit char", (9.84, 3.28)),
-        ("no-spaces", "nbest-spaced.tsv", "ref.txt", "--unit char", (9.84, 3.28)),
-        ("no-spaces", "nbest.tsv", "ref-spaced.txt", "--unit char", (9.84, 3.28)),
-        ("cased-nbest", "nbest.tsv", "ref.txt", "--normalize lower,no-punctuation", (11.86, 3.39)),
-        ("cased-nbest", "nbest-upper.tsv", "ref.txt", "--normalize no-punctuation", (11.86, 3.39)),
-    ],
+    ("numbers", "prefix", "shared"),
+    [(range(1, 101), "u", True), (range(99, 150), "v", True), (range(100, 150), "u", False)],
 )
-def test_lists_as_they_come(cli, arpa, case, nbest, ref, flags, rates):
-    words = arpa, SHARED / "cases" / case / nbest, "--ref", SHARED / "cases" / case / ref, "--json"
-    assert not flags or f"add {flags}" in cli("rescore", *words).ok().err
-    result = cli("rescore", *words, *flags.split())
-    assert (round(result.json["wer_first_pass"], 2), round(result.json["wer_oracle"], 2)) == rates
-    assert "add --" not in result.err
+def test_tuning_lists_that_share_utterances_are_the_same_lists(cli, arpa, numbers, prefix, shared):
+    lists, references = write_set("test", range(100))
+    row = cli(
+        "rescore", arpa, lists, "--ref", references, "--tune-on", *write_set("dev", numbers, prefix), "--json"
+    ).json
+    assert row["tuned_on_same_lists"] is shared and row["p_value"] == 0.0001
+    margin = 1.96 * 100 * (0.5 / 3) / 100**0.5  # each utterance has a rate of 0 or a third
+    assert [row["wer_low"], row["wer_high"]] == pytest.approx([100 / 6 - margin, 100 / 6 + margin], abs=0.1)
+
+
+@pytest.mark.parametrize(("numbers", "p_value"), [([0], None), (range(29), None), (range(0, 60, 2), 0.0001)])
+def test_no_interval_from_few_utterances_or_from_equal_ones(cli, arpa, numbers, p_value):
+    lists, references = write_set("test", numbers)
+    row = cli("rescore", arpa, lists, "--ref", references, *WEIGHT, "--json").json
+    assert (row["wer_low"], row["wer_high"], row["p_value"]) == (None, None, p_value)

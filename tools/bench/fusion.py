@@ -2,12 +2,10 @@
 
 The emissions spell TEXT's first sentences in letters, with noise. Times are CPU seconds on one thread.
 
-example: python -m tools.bench.fusion runs/small train.txt dev.txt --older ../old-checkout
+example: python -m tools.bench.fusion runs/small train.txt dev.txt
 """
 
-import json
 import resource
-import sys
 import time
 from collections import Counter
 from itertools import islice, product
@@ -21,7 +19,7 @@ from numpy.typing import NDArray
 import hvdlm
 from hvdlm.scoring.adapters.flashlight import FlashlightLM
 from hvdlm.text.reading import read_lines
-from tools.bench.common import parser, report, run_together
+from tools.bench.common import parser, report
 
 LETTERS = "-|'ABCDEFGHIJKLMNOPQRSTUVWXYZ"
 BLANK, BOUNDARY = 0, 1
@@ -53,12 +51,11 @@ def measure(model: str, words: list[str], sentences: list[str]) -> dict[str, obj
         50, len(LETTERS), 25, 0.5, 0, -np.inf, 0, False, flashlight.CriterionType.CTC
     )
     decoder = flashlight.LexiconDecoder(options, trie, adapter, BOUNDARY, BLANK, len(words) - 1, [], False)
-    ready, random, found = time.process_time(), np.random.default_rng(0), []
+    ready, random = time.process_time(), np.random.default_rng(0)
     for frames in (emissions(sentence, random) for sentence in sentences):
-        best = decoder.decode(frames.ctypes.data, *frames.shape)[0]
-        found.append([words[i] for i in best.words if i >= 0])
+        decoder.decode(frames.ctypes.data, *frames.shape)
     peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e3
-    return {"ready": ready - start, "decoding": time.process_time() - ready, "peak_mb": peak, "words": found}
+    return {"ready": ready - start, "decoding": time.process_time() - ready, "peak_mb": peak}
 
 
 def main() -> None:
@@ -67,23 +64,10 @@ def main() -> None:
         flags.add_argument(name, type=lambda path: str(Path(path).absolute()))
     flags.add_argument("--words", type=int, default=24_000)
     flags.add_argument("--sentences", type=int, default=5)
-    flags.add_argument("--older", type=Path, metavar="CHECKOUT", help="also time that hvdlm, which trained MODEL")
-    flags.add_argument("--raw", action="store_true", help="print one measurement as it is")
     args = flags.parse_args()
     torch.set_num_threads(1)
     sentences = list(islice(read_lines(args.text), args.sentences))
-    ours = measure(args.model, lexicon(args.lexicon_text, args.words), sentences)
-    if args.raw:
-        print(json.dumps(ours))
-        return
-    words = ours.pop("words")
-    report("this version", **ours)
-    if args.older:
-        path = f"PYTHONPATH={args.older.absolute()}:{Path(__file__).parents[2]}"
-        inputs = [args.model, args.lexicon_text, args.text, f"--words={args.words}", f"--sentences={args.sentences}"]
-        _, (output,) = run_together(["env", path, sys.executable, __file__, *inputs, "--raw"])
-        theirs = json.loads(output.splitlines()[-1])
-        report("the older one", same_words=theirs.pop("words") == words, **theirs)
+    report("flashlight's lexicon decoder", **measure(args.model, lexicon(args.lexicon_text, args.words), sentences))
 
 
 if __name__ == "__main__":

@@ -51,12 +51,18 @@ class FlashlightLM(LM):
         self._between: Prefix = ()
         self._before_first: Prefix = ()
         if words:
-            self._spelling = remembering(lambda index: tuple(lm.encode(self._names[index])))
+            self._names = list(map(lm._scorer.suited_to(self._names).tokenizer.form.apply, self._names))
+            self._spelling = remembering(self._spell_later_word)
         else:
             self._spelling = self._spell_pieces().__getitem__
         self._first_words: list[float] = []
         self._by_words = words
         self.start(False)
+
+    def _spell_later_word(self, index: int) -> Prefix:
+        """With the space before it, which many tokenizers leave out at the start of a sentence."""
+        word = self._names[index]
+        return tuple(self._lm.encode(f"{word} {word}")[len(self._lm.encode(word)) :])
 
     def _spell_pieces(self) -> list[Prefix]:
         pieces, ours = list(self._names), self._lm.pieces
@@ -106,6 +112,8 @@ class FlashlightLM(LM):
         """A boundary costs nothing until a word follows it, since decoders put it after the last word too."""
         if index == _END:
             return (self._lm.eos_id,)
+        if self._by_words and not history.prefix:
+            return tuple(self._lm.encode(self._names[index]))
         ids = self._spelling(index)
         if ids and not history.prefix:
             return self._before_first + ids

@@ -1,0 +1,77 @@
+import math
+from pathlib import Path
+
+import pytest
+
+from hvdlm.cli import score
+from tests.scoring.ngrams import ARPA, write_arpa
+from tests.support import SHARED, needs_shared
+
+
+def test_an_arpa_model_is_scored_in_nats_with_our_counting(cli):
+    arpa = write_arpa()
+    Path("text").write_text("the name\nname the zebra\n")
+    by_hand = [-0.1 - 0.2 - 1, (-0.5 - 0.75) - 0.5 + (-0.25 - 2) - 1]
+    scores = [row["log_prob"] for row in cli("score", arpa, "text", "--json").json]
+    assert scores == pytest.approx([math.log(10) * score for score in by_hand])
+    row = cli("ppl", arpa, "text", "--json").json
+    assert (row["tokens"], row["unknown"]) == (7, 1) and row["ppl"] == pytest.approx(10 ** (-sum(by_hand) / 7))
+    assert row["word_ppl"] is None
+    Path("cut.arpa").write_text(ARPA.format(a="the", b="name")[:-30])
+    cli("ppl", "cut.arpa", "text").refused("cut.arpa")
+
+
+def test_an_arpa_model_of_pieces_needs_their_tokenizer(cli, run):
+    Path("lm.arpa").write_text(ARPA.format(a="▁the", b="▁name"))
+    Path("text").write_text("the name\n")
+    cli("score", "lm.arpa", "text").refused("--tokenizer")
+    assert float(cli("score", "lm.arpa", "text", "--tokenizer", run).out) == pytest.approx(-1.3 * math.log(10))
+    Path("nbest.tsv").write_text("u1\t1\t-1\tname the\nu1\t2\t-1.01\tthe name\n")
+    assert cli("rescore", run, "nbest.tsv", "--lm-weight", 0, "--lm", "lm.arpa=1").ok().out == "u1 the name\n"
+    Path("text").write_text("the value\n")
+    row = cli("ppl", "lm.arpa", "text", "--tokenizer", run, "--json").json
+    assert (row["unknown"], row["word_ppl"]) == (1, None)
+
+
+def test_kenlm_prints_nothing(capfd):
+    Path("lm.arpa").write_text(ARPA.format(a="the", b="name").replace("<unk>", "other"))
+    Path("text").write_text("the name\n")
+    assert score.main(["lm.arpa", "text"]) == 0
+    assert capfd.readouterr().err == ""
+
+
+@pytest.mark.parametrize(
+    ("old", "new"), [("\t", "  "), ("ngram 1=5", "ngram  1=   5"), ("\n", " \n "), ("-99", "-inf")]
+)
+def test_other_layouts(cli, old, new):
+    Path("lm.arpa").write_text(ARPA.format(a="the", b="name").replace(old, new))
+    Path("text").write_text("The name.\n")
+    assert float(cli("score", "lm.arpa", "text").ok().out) == pytest.approx(-1.3 * math.log(10))
+
+
+def test_a_probability_above_one_is_no_rounding(cli):
+    Path("lm.arpa").write_text(ARPA.format(a="the", b="name").replace("-0.75", "0.75"))
+    cli("score", "lm.arpa", "lm.arpa").refused("line 12", "0.75")
+
+
+@needs_shared
+@pytest.mark.parametrize(
+    ("model", "tokens", "nll"),
+    [
+        *((f"arpa-layouts/{name}", 21, 33.414) for name in ("tabs", "spaces", "legend", "legend-mixed")),
+        ("arpa-layouts/positive", 21, 33.127),
+        ("arpa-closed-vocabulary/closed", 52, 63.668),
+        ("arpa-closed-vocabulary/unk-99", 52, 63.668),
+    ],
+)
+def test_models_as_toolkits_write_them(cli, model, tokens, nll):
+    path = SHARED / f"cases/{model}.arpa"
+    row = cli("ppl", path, path.with_name("text.txt"), "--json").json
+    assert (row["tokens"], round(row["nll"], 3)) == (tokens, nll)
+    assert (row["word_ppl"] is None) == ("closed" in model)
+
+
+@needs_shared
+def test_a_model_in_another_encoding(cli):
+    folder = SHARED / "cases/arpa-layouts"
+    cli("ppl", folder / "latin1.arpa", folder / "latin1.txt", "--encoding", "latin-1").refused("iconv")
