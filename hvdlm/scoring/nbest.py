@@ -59,7 +59,18 @@ def read_nbest(path: str, encoding: str, scores: str | None = None) -> NBest:
             f"the scores of {display_name(path)} rise with the rank, so they look like costs; pass --scores cost "
             "if the lowest is the best, or --scores log if the highest is"
         )
+    if scores is None and _look_like_probabilities(nbest):
+        raise UserError(
+            f"the scores of each list in {display_name(path)} add up to 1 or less, so they look like probabilities; "
+            "write their natural logs, or pass --scores log if they are logs already"
+        )
     return nbest
+
+
+def _look_like_probabilities(nbest: NBest) -> bool:
+    lists = ([hypothesis.score for hypothesis in hypotheses] for hypotheses in nbest.values())
+    is_distribution = [min(scores) >= 0 and 0 < sum(scores) < 1.01 for scores in lists if len(scores) > 1]
+    return len(is_distribution) >= 5 and all(is_distribution)
 
 
 def _look_like_costs(nbest: NBest) -> bool:

@@ -45,7 +45,8 @@ class Scorer:
         other = self.tokenizer.in_form(replace(form, case="lower" if case == "upper" else "upper"))
         as_given, recased = self.tokenizer.encode_all(sample), other.encode_all(sample)
         knows_more = as_given.unknown - recased.unknown > as_given.words / 2
-        is_shorter = len(recased.tokens) < 0.8 * len(as_given.tokens) and recased.unknown <= as_given.unknown
+        before, after = (len(block.tokens) - len(block.lengths) for block in (as_given, recased))
+        is_shorter = after < 0.8 * before and recased.unknown <= as_given.unknown
         return replace(self, tokenizer=other) if knows_more or is_shorter else self
 
     def scored(self, texts: Sequence[str], contexts: Sequence[Context] = ()) -> tuple[Encoded, Scores]:

@@ -173,6 +173,11 @@ def test_positive_or_unsorted_scores_are_no_costs(scores):
     assert [tuple(hypothesis.score for hypothesis in found) for found in nbest.values()] == scores
 
 
+def test_probabilities_are_no_logs():
+    with pytest.raises(UserError, match="probabilities"):
+        read_nbest(lists_with([(0.7, 0.3), (0.5, 0.1)] * 3), "utf-8")
+
+
 def test_a_further_column_is_no_part_of_the_words():
     Path("nbest.tsv").write_text("u1\t1\t-1\ta cat\tanna\nu2\t1\t-1\ta dog\tben\n")
     with pytest.raises(UserError, match="5 columns"):
