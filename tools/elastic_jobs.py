@@ -17,7 +17,7 @@ import psutil
 
 from hvdlm.reporting import metrics
 from tools.bench.common import ROOT
-from tools.netns import INTERFACE, Host, some_hosts
+from tools.netns import Host, some_hosts
 from tools.soak import alive, send, workers
 
 NAMES = ["n1", "n2", "n3"]
@@ -143,7 +143,7 @@ class HorovodJob(ElasticJob):
         self._script("ssh", f'shift $(($# - 2))\ncase "$1" in\n{cases}esac')
         self._list_members()
         flags = ["-np", 3, "--min-np", 2, "--max-np", 3, "--host-discovery-script", self.folder / "discover"]
-        flags += ["--blacklist-cooldown-range", 1, 1, "--network-interface", INTERFACE]
+        flags += ["--blacklist-cooldown-range", 1, 1]
         command = [sys.executable, "-m", "horovod.runner.launch", *flags, sys.executable, *self.words]
         self.launch("n4", self.hosts["n4"].command(*command), PATH=f"{self.folder}:{os.environ['PATH']}")
 
@@ -186,11 +186,10 @@ class TorchrunJob(ElasticJob):
 
     def join(self, name: str) -> None:
         self.members.add(name)
-        flags = ["--nnodes=2:3", "--max-restarts=1000", "--rdzv-backend=c10d", "--rdzv-id=job"]
-        flags += [f"--rdzv-endpoint={self.hosts['n3'].address}:29400", f"--local-addr={self.hosts[name].address}"]
-        flags += [f"--rdzv-conf=is_host={name == 'n3'},last_call_timeout=1,keep_alive_interval=1"]
-        command = self.on(name, sys.executable, "-m", "torch.distributed.run", *flags, *self.words)
-        self.launch(name, command, TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1")
+        flags = ["--nnodes=2:3", "--max-restarts=1000", "--rdzv-id=job"]
+        flags += [f"--rdzv-endpoint={self.hosts['n3'].address}:29400"]
+        flags += ["--rdzv-conf=last_call_timeout=1,keep_alive_interval=1"]
+        self.launch(name, self.on(name, sys.executable, "-m", "hvdlm.cluster.torchrun", *flags, *self.words))
 
 
 @contextmanager

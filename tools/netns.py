@@ -6,6 +6,7 @@ example: python -m tools.netns --rate 100mbit
 """
 
 import argparse
+import re
 import shlex
 import subprocess
 import tempfile
@@ -30,6 +31,11 @@ class Host:
         setup = 'hostname "$1" && mount --bind "$2" /etc/hosts && shift 2 && exec "$@"'
         enter = ["ip", "netns", "exec", self.namespace, "unshare", "--uts", "sh", "-c", setup, "sh"]
         return [*enter, self.name, str(self.hosts_file), *map(str, words)]
+
+    def listeners(self) -> set[tuple[str, str]]:
+        """The address and the program of each TCP socket that listens on this host."""
+        table = subprocess.check_output(["ss", "--net", self.namespace, "-ltnpH"], text=True)
+        return set(re.findall(r'^LISTEN +\d+ +\d+ +(\S+):\d+ +\S+ *(?:users:\(\("([^"]*))?', table, re.MULTILINE))
 
     def bytes_sent(self, interface: str = INTERFACE) -> int:
         """The kernel's count, headers included."""

@@ -10,11 +10,12 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 
 import psutil
 
-from tools.netns import two_hosts
+from tools.netns import Host, two_hosts
 
 _CONFIG = """
 ClusterName=hvdlm
@@ -47,9 +48,18 @@ def _end(process: "subprocess.Popen[bytes]") -> None:
     process.wait()
 
 
+@dataclass(frozen=True)
+class Login:
+    host: Host
+    config: Path
+
+    def __call__(self, *words: object) -> list[str]:
+        """`words`, as a command on the cluster's login node."""
+        return self.host.command("env", f"SLURM_CONF={self.config}", *words)
+
+
 @contextmanager
-def slurm() -> Iterator[Callable[..., list[str]]]:
-    """Yields a function that turns words into a command on the cluster's login node."""
+def slurm() -> Iterator[Login]:
     with ExitStack() as stack:
         host, _ = stack.enter_context(two_hosts())
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="slurm-", ignore_cleanup_errors=True)))
@@ -60,9 +70,7 @@ def slurm() -> Iterator[Callable[..., list[str]]]:
         (folder / "munge.key").write_bytes(os.urandom(128))
         (folder / "munge.key").chmod(0o600)
         log = stack.enter_context(open(folder / "log", "wb"))
-
-        def command(*words: object) -> list[str]:
-            return host.command("env", f"SLURM_CONF={folder}/slurm.conf", *words)
+        command = Login(host, folder / "slurm.conf")
 
         def start(*words: object) -> None:
             stack.callback(_end, subprocess.Popen(command(*words), stdout=log, stderr=log))

@@ -9,12 +9,10 @@ import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
-from datetime import timedelta
 
 import torch
-from torch.distributed import TCPStore
 
-from hvdlm.cluster import engines, gpus, hosts, network
+from hvdlm.cluster import engines, gpus, horovod_privacy, hosts, network, routes
 from hvdlm.cluster.communicator import Communicator, RankLost, shared
 from hvdlm.cluster.hosts import Member
 from hvdlm.cluster.launch import Launch, detect
@@ -75,6 +73,12 @@ class Cluster:
             log.info("%d ranks (%s, %s engine):\n%s", self.comm.size, self.launch.launcher, self.comm.backend, table)
         for warning in [*self.launch.notes, *hosts.gpu_warnings(self.members)]:
             log.warning("%s", warning)
+        if self.launcher in ("torchrun", "mpirun") and network.listens_everywhere(os.getppid()):
+            log.warning(
+                "%s itself listens on every interface; start with `hvdlm-train --nproc`, "
+                "or as docs/clusters.md shows for this launcher",
+                self.launcher,
+            )
 
 
 @contextmanager
@@ -87,6 +91,11 @@ def connect(
     if device.type == "cuda":
         torch.cuda.set_device(device)  # before anything else makes a context on GPU 0
     try:
+        if launch.launcher == "horovodrun" and horovod_privacy.SECRET not in env:
+            raise UserError(
+                "this horovodrun lacks hvdlm's edits, and is open to the network; "
+                "run `hvdlm-install-horovod`, and start the job with that environment's horovodrun"
+            )
         engine = engines.start(launch, backend, timeout) if launch.size > 1 or launch.regroups else None
     except UserError as error:
         error.shared = launch.launcher in ("horovodrun", "mpirun")  # these ranks share their software and settings
@@ -150,14 +159,14 @@ def _hand_over_to_torch(comm: Communicator, launch: Launch) -> None:
     """horovodrun sets no MASTER_ADDR, so rank 0 opens a store on a free port and tells the others through Horovod."""
     store = place = None
     if comm.rank == 0:
-        store = TCPStore(
-            "127.0.0.1", 0, is_master=True, timeout=timedelta(seconds=comm.timeout), wait_for_workers=False
-        )
-        addresses = [address for address, name in network.interfaces().items() if name == comm.interface]
-        place = launch.master or next(iter(addresses), socket.gethostname()), store.port
+        address = routes.address_of(comm.interface)
+        if not address:  # MPI has chosen the interface
+            address = network.master_address(replace(launch, master=launch.master or socket.gethostname()))
+        store = network.serve(address, 0, comm.timeout)
+        place = store.host, store.port
     master, port = comm.broadcast_json(place, "master")
     meeting = network.meet(replace(launch, master=master, port=port, store_is_served=True), comm.timeout)
-    comm.change_engine(lambda: engines.TorchEngine(launch, comm.timeout, *meeting, server=store))
+    comm.change_engine(lambda: engines.TorchEngine(launch, comm.timeout, meeting, server=store))
 
 
 def _abandon(error: RunError) -> None:

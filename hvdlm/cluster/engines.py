@@ -17,7 +17,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from hvdlm.cluster import network
+from hvdlm.cluster import horovod_edits, network, routes
 from hvdlm.cluster.launch import Launch
 from hvdlm.errors import UserError
 
@@ -74,18 +74,21 @@ class TorchEngine:
     name = "torch"
 
     def __init__(
-        self, launch: Launch, timeout: float, store: dist.Store, interface: str, server: dist.Store | None = None
+        self, launch: Launch, timeout: float, meeting: network.Meeting, server: dist.Store | None = None
     ) -> None:
         self._server = server  # a store that this process serves, kept alive with the engine
-        for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            os.environ.setdefault(variable, interface)
+        routes.use_interface(meeting.interface)
         self.rank = launch.rank
         self.size = launch.size
         self.interface = os.environ["GLOO_SOCKET_IFNAME"]
         self._limit = timedelta(seconds=stall_limit(timeout))
         try:
             dist.init_process_group(
-                "gloo", store=store, rank=launch.rank, world_size=launch.size, timeout=timedelta(seconds=timeout)
+                "gloo",
+                store=meeting.store,
+                rank=launch.rank,
+                world_size=launch.size,
+                timeout=timedelta(seconds=timeout),
             )
             self._cpu = self._gpu = dist.new_group(backend="gloo", timeout=self._limit)
         except RuntimeError as error:
@@ -198,6 +201,9 @@ class HorovodEngine:
         }
         for variable, value in defaults.items():
             os.environ.setdefault(variable, str(value))
+        if launch.one_host:  # under mpirun, whose TCP transport would listen on every interface
+            os.environ.update(OMPI_MCA_btl="self,vader")
+            routes.use_interface(routes.loopback_interface())
         self._hvd = hvd = import_horovod()
         self.interface = os.environ.get("HOROVOD_GLOO_IFACE", "chosen by MPI")
         self._listener = _host_listener() if launch.regroups else _HostListener()
@@ -262,6 +268,9 @@ def import_horovod() -> Any:
         built_for = json.loads(Path(spec.origin).with_name("metadata.json").read_text()).get("pytorch")
         if built_for != torch.__version__:
             raise UserError(f"Horovod was built for torch {built_for}, and this is torch {torch.__version__}; {remedy}")
+        mark = Path(spec.origin).with_name("hvdlm_edits.py")
+        if not mark.exists() or horovod_edits.fingerprint() not in mark.read_text():
+            raise UserError(f"this Horovod lacks the edits that this version of hvdlm makes to it; {remedy}")
         with warnings.catch_warnings(), redirect_stdout(StringIO()):
             warnings.simplefilter("ignore")
             import horovod.torch as hvd
@@ -281,7 +290,7 @@ def start(launch: Launch, backend: str, timeout: float) -> Engine:
         raise UserError("sync.backend=horovod needs horovodrun or mpirun; start with one, or leave it at auto")
     if not launch.master:
         raise UserError("torch.distributed needs rank 0's address; add `-x MASTER_ADDR=HOST` to mpirun")
-    return TorchEngine(launch, timeout, *network.meet(launch, timeout))
+    return TorchEngine(launch, timeout, network.meet(launch, timeout))
 
 
 def _horovod_over_mpi(launch: Launch, backend: str) -> bool:

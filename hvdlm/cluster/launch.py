@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 
 import hostlist
 
+from hvdlm.cluster.routes import LOOPBACK
 from hvdlm.errors import UserError
 
 Env = Mapping[str, str]
@@ -24,6 +25,10 @@ class Launch:
     #: Rank 0's host, for torch.distributed.
     master: str | None = None
     port: int = DEFAULT_PORT
+    #: Whether all ranks are on this host. None if the variables do not tell.
+    one_host: bool | None = None
+    #: A host of the job other than rank 0's, if the variables name one.
+    second_host: str | None = None
     #: The index of this rank's GPU among the visible ones.
     gpu: int | None = None
     #: Whether another process than rank 0, such as torchrun's agent, runs the store.
@@ -51,6 +56,7 @@ def detect(env: Env, gpus: int = 0) -> Launch:
     if "TORCHELASTIC_RUN_ID" in env:
         launch = _ranked("torchrun", env, "RANK", "WORLD_SIZE", "LOCAL_RANK")
         served = env.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        launch = replace(launch, one_host=_all_local(launch, env, "LOCAL_WORLD_SIZE"))
         launch = replace(launch, store_is_served=served, elastic=env.get("TORCHELASTIC_MAX_RESTARTS", "0") != "0")
     elif "HOROVOD_RANK" in env or "HOROVOD_SIZE" in env:
         launch = _ranked("horovodrun", env, "HOROVOD_RANK", "HOROVOD_SIZE", "HOROVOD_LOCAL_RANK")
@@ -86,7 +92,12 @@ def _integer(env: Env, name: str, default: int | None = None, because: str = "")
 def addressed(launch: Launch, env: Env) -> Launch:
     if not 0 < (port := _integer(env, "MASTER_PORT", launch.port)) < 65536:
         raise UserError(f"MASTER_PORT={port} is not a port from 1 to 65535; correct it")
-    return replace(launch, master=env.get("MASTER_ADDR", launch.master), port=port)
+    master = LOOPBACK if launch.one_host else env.get("MASTER_ADDR", launch.master)
+    return replace(launch, master=master, port=port)
+
+
+def _all_local(launch: Launch, env: Env, local_size_name: str) -> bool | None:
+    return _integer(env, local_size_name) == launch.size if local_size_name in env else None
 
 
 def _ranked(launcher: str, env: Env, rank_name: str, size_name: str, local_name: str) -> Launch:
@@ -98,9 +109,8 @@ def _ranked(launcher: str, env: Env, rank_name: str, size_name: str, local_name:
 
 def _mpirun(env: Env) -> Launch:
     launch = _ranked("mpirun", env, "OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK")
-    one_host = _integer(env, "OMPI_COMM_WORLD_LOCAL_SIZE", 0) == launch.size
     port = 20000 + zlib.crc32(env.get("PMIX_NAMESPACE", "").encode()) % 9000
-    return replace(launch, master="127.0.0.1" if one_host else None, port=port)
+    return replace(launch, one_host=_all_local(launch, env, "OMPI_COMM_WORLD_LOCAL_SIZE"), port=port)
 
 
 def _by_hand(env: Env) -> Launch:
@@ -114,8 +124,11 @@ def _by_hand(env: Env) -> Launch:
             raise UserError(f"RANK={launch.rank} contradicts SLURM_PROCID={env['SLURM_PROCID']}; unset RANK under srun")
         task = _srun({name: value for name, value in env.items() if name != "WORLD_SIZE"})
         local_rank = _integer(env, "LOCAL_RANK", task.local_rank)
-        return replace(launch, local_rank=local_rank, master=task.master, port=task.port)
-    return launch
+        one_host = task.one_host if launch.size == task.size else None
+        return replace(
+            task, launcher="env", rank=launch.rank, size=launch.size, local_rank=local_rank, one_host=one_host
+        )
+    return launch if "RANK" in env else replace(launch, one_host=False)
 
 
 def _step_tasks(env: Env) -> int:
@@ -133,12 +146,13 @@ def _srun(env: Env) -> Launch:
         raise UserError(f"WORLD_SIZE={env['WORLD_SIZE']} contradicts {size_name}={launch.size}; unset WORLD_SIZE")
     name = next((name for name in ("SLURM_STEP_NODELIST", "SLURM_JOB_NODELIST", "SLURM_NODELIST") if name in env), "")
     try:
-        master = hostlist.expand_hostlist(env[name])[0] if name else None
-    except (hostlist.BadHostlist, IndexError) as error:
+        master, *others = hostlist.expand_hostlist(env[name]) if name else [None]
+    except (hostlist.BadHostlist, ValueError) as error:
         raise UserError(f"{name}={env[name]} is not a node list; set MASTER_ADDR to rank 0's host") from error
     # Jobs and steps that share a node get different ports, below the range that Linux hands to clients.
     port = 20000 + (_integer(env, "SLURM_JOB_ID", 0) * 7 + _integer(env, "SLURM_STEP_ID", 0)) % 9000
-    return replace(launch, master=master, port=port)
+    one_host = not others if name else None
+    return replace(launch, master=master, port=port, one_host=one_host, second_host=next(iter(others), None))
 
 
 def _alone(env: Env) -> Launch:

@@ -1,74 +1,133 @@
 """Finding rank 0, and the interface that reaches the other hosts."""
 
-import ipaddress
 import json
 import logging
+import os
 import socket
 import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
 
 import psutil
 from torch.distributed import PrefixStore, Store, TCPStore
 
+from hvdlm.cluster import routes
 from hvdlm.cluster.launch import Launch
 from hvdlm.errors import RunError, UserError
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-
-def is_loopback(address: str) -> bool:
-    parsed = ipaddress.ip_address(address)
-    return (getattr(parsed, "ipv4_mapped", None) or parsed).is_loopback
-
-
-def source_address(peer: str) -> str:
-    """Our address on the route to `peer`. Connecting a UDP socket sends nothing."""
-    family, _, _, _, address = min(socket.getaddrinfo(peer, 9, type=socket.SOCK_DGRAM))  # IPv4 first
-    with socket.socket(family, socket.SOCK_DGRAM) as probe:
-        probe.connect(address)
-        return probe.getsockname()[0]
+_EVERY_INTERFACE = {"0.0.0.0", "::"}
+#: Interfaces that lead only to this host's containers and virtual machines.
+_BRIDGES = ("docker", "br-", "virbr", "lxcbr", "lxdbr")
 
 
-def interfaces() -> dict[str, str]:
-    """This host's interface names by address."""
-    return {
-        entry.address.partition("%")[0]: name
-        for name, entries in psutil.net_if_addrs().items()
-        for entry in entries
-        if entry.family in (socket.AF_INET, socket.AF_INET6)
-    }
+def master_address(launch: Launch) -> str:
+    """Where rank 0 listens, as far as this host can tell. Raises OSError if the name does not resolve.
 
-
-def meet(launch: Launch, timeout: float, noun: str = "rank", again: bool = False) -> tuple[Store, str]:
-    """Wait until all have reached the store on rank 0's host. Return it, and the interface to talk over.
-
-    `again` says that the store may have seen earlier meetings.
-    The host's own name is no guide: on Debian it resolves to 127.0.1.1, and the first interface may be Docker's.
+    On Debian a host's own name resolves to 127.0.1.1, where no other host could reach it.
     """
     assert launch.master
-    place, waiting = f"{launch.master}:{launch.port}", _Waiting(timeout)
-    serves = launch.rank == 0 and not launch.store_is_served
-    advice = f"check that it runs, and that MASTER_ADDR (or --master) is {noun} 0's address as this host sees it"
-    address = "127.0.0.1" if serves else waiting.until(lambda: _knock(launch, noun), advice)
+    address = routes.resolve(launch.master)
+    if address in _EVERY_INTERFACE:
+        address = routes.LOOPBACK
+    loopback_is_meant = launch.master in (address, "localhost") or launch.one_host is not False
+    if loopback_is_meant or launch.store_is_served or not routes.is_loopback(address):
+        return address
+    with suppress(OSError):
+        if launch.second_host:
+            return routes.source_address(launch.second_host)
+    candidates = _outward_addresses()
+    if len(candidates) != 1:
+        raise UserError(
+            f"{launch.master} does not tell on which interface this host should listen for the others; "
+            f"give the address that they use ({' or '.join(candidates) or 'it has none'}) in MASTER_ADDR or --master"
+        )
+    return candidates[0]
+
+
+def _outward_addresses() -> list[str]:
+    names = [name for name, state in psutil.net_if_stats().items() if state.isup and not name.startswith(_BRIDGES)]
+    addresses = filter(None, map(routes.address_of, names))
+    return [address for address in addresses if not routes.is_loopback(address)]
+
+
+def serve(address: str, port: int, timeout: float) -> TCPStore:
+    """A store that listens on `address` alone. Left to itself, torch would listen on every interface.
+
+    Other stores of this process on that port, such as torchrun's, share the server. Port 0 takes a free one.
+    """
+    if not routes.is_local(address):  # as behind a forwarded port
+        address = routes.source_address(address)
     try:
-        limit = timedelta(seconds=timeout)
-        server = TCPStore(address, launch.port, None, serves, limit, wait_for_workers=False, multi_tenant=True)
+        listener = socket.create_server((address, port), family=routes.family(address), backlog=socket.SOMAXCONN)
+    except OSError as error:
+        raise UserError(
+            f"cannot listen on {address}:{port} ({os.strerror(error.errno or 0)}); "
+            "choose another port in MASTER_PORT, --master HOST:PORT or --rdzv-endpoint"
+        ) from error
+    port = listener.getsockname()[1]
+    return TCPStore(
+        address,
+        port,
+        is_master=True,
+        timeout=timedelta(seconds=timeout),
+        wait_for_workers=False,
+        multi_tenant=True,
+        master_listen_fd=listener.detach(),
+    )
+
+
+def listens_everywhere(pid: int) -> bool:
+    """Whether a process has a port that is open on every interface, of which loopback is not the only one."""
+    if all(map(routes.is_loopback, routes.interfaces())):
+        return False
+    with suppress(psutil.Error):
+        addresses = [each.laddr[0] for each in psutil.net_connections("tcp") if each.pid == pid and each.laddr]
+        return not _EVERY_INTERFACE.isdisjoint(addresses)
+    return False
+
+
+@dataclass(frozen=True)
+class Meeting:
+    store: Store
+    #: Where this host has reached the store.
+    address: str
+    #: The interface that reaches the other hosts.
+    interface: str
+
+
+def meet(launch: Launch, timeout: float, noun: str = "rank", again: bool = False) -> Meeting:
+    """Wait until all have reached the store on rank 0's host. `again` says that it may see later meetings too."""
+    place = f"{launch.master}:{launch.port}"
+    waiting = _Waiting(timeout)
+    serves = launch.rank == 0 and not launch.store_is_served
+    advice = f"check that it runs, and that MASTER_ADDR (or --master) is {noun} 0's address on every host"
+    address = waiting.until(lambda: _find_master(launch, noun, knock=not serves), advice)
+    try:
+        if serves:
+            server = serve(address, launch.port, timeout)
+        else:
+            server = TCPStore(address, launch.port, timeout=timedelta(seconds=timeout), wait_for_workers=False)
     except RuntimeError as error:
         raise UserError(
-            f"cannot {'listen on' if serves else 'use'} {place}: another program or job seems to have that port; "
+            f"cannot use {place}: another program or job seems to have that port; "
             "choose another with MASTER_PORT or --master HOST:PORT"
         ) from error
+    hidden = serves and routes.is_loopback(address) and not launch.one_host
+    hint = " (loopback, which no other host can reach)" if hidden else ""
     try:
         this_round = _Round(server, launch) if again or launch.store_is_served else None
         name = waiting.until(this_round.name, advice) if this_round else "only"
         store = PrefixStore(f"hvdlm/{noun}/{name}", server)
         if store.add(f"claim/{launch.rank}", 1) > 1:
             raise UserError(f"{noun} {launch.rank} has joined {place} twice; give each its own RANK or --node-rank")
-        store.set(f"member/{launch.rank}", json.dumps([source_address(address), launch.size]))
+        store.set(f"member/{launch.rank}", json.dumps([routes.source_address(server.host), launch.size]))
         if (size := json.loads(store.get("member/0"))[1]) != launch.size:
             store.set("refusal", f"{noun} 0 expects {size} {noun}s, and {noun} {launch.rank} {launch.size}")
         else:
@@ -80,16 +139,21 @@ def meet(launch: Launch, timeout: float, noun: str = "rank", again: bool = False
             if store.check(["refusal"]):
                 raise UserError(f"{store.get('refusal').decode()}; give all the same WORLD_SIZE or --nodes")
             if missing := [str(rank) for rank in range(launch.size) if not store.check([f"ready/{rank}"])]:
-                raise _NotYet(f"{noun} {', '.join(missing)} to join at {place}")
+                raise _NotYet(f"{noun} {', '.join(missing)} to join at {place}{hint}")
             return [json.loads(store.get(f"member/{rank}"))[0] for rank in range(launch.size)]
 
-        addresses = waiting.until(everyone, f"start every {noun} with this host's address and port, past any firewall")
+        addresses = waiting.until(everyone, f"start every {noun} with {noun} 0's address and port, past any firewall")
     except RuntimeError as error:
         raise RunError(f"{noun} 0 at {place} left before the job began; see its message") from error
-    mine = addresses[launch.rank]
-    if is_loopback(mine) and (remote := next((peer for peer in addresses if not is_loopback(peer)), None)):
-        mine = source_address(remote)
-    return store, interfaces().get(mine, "lo")
+    return Meeting(store, server.host, _interface(addresses[launch.rank], addresses))
+
+
+def _interface(mine: str, addresses: Sequence[str]) -> str:
+    """Each address is the one from which a rank has reached the store."""
+    outward = [address for address in addresses if not routes.is_loopback(address)]
+    if not outward or len(set(addresses)) == 1:
+        return routes.loopback_interface()
+    return routes.interface_towards(outward[0] if routes.is_loopback(mine) else mine)
 
 
 class _Round:
@@ -143,10 +207,12 @@ class _Waiting:
                 time.sleep(min(0.5, 0.02 + waited / 20))
 
 
-def _knock(launch: Launch, noun: str) -> str:
+def _find_master(launch: Launch, noun: str, knock: bool) -> str:
     try:
-        with socket.create_connection((launch.master, launch.port), timeout=2) as connection:
-            return connection.getpeername()[0]
+        address = master_address(launch)
+        if knock:
+            socket.create_connection((address, launch.port), timeout=2).close()
+        return address
     except (OSError, UnicodeError) as error:  # a name may not resolve until its pod is up
         reason = getattr(error, "strerror", None) or error
         raise _NotYet(f"{noun} 0 at {launch.master}:{launch.port} ({reason})") from None

@@ -3,7 +3,6 @@
 import logging
 import os
 import signal
-import socket
 import tempfile
 import uuid
 from collections.abc import Mapping, Sequence
@@ -13,8 +12,9 @@ from pathlib import Path
 
 import psutil
 import torch
+from torch.distributed import Store
 
-from hvdlm.cluster import hosts, launch, network
+from hvdlm.cluster import hosts, launch, network, routes
 from hvdlm.cluster.launch import Launch
 from hvdlm.errors import RunError, UserError
 
@@ -52,6 +52,7 @@ def plan(layout: Layout, env: Mapping[str, str], gpus: int) -> tuple[int, Launch
         raise UserError(f"--node-rank {node.rank} is not below --nodes {node.size}; hosts count from 0")
     if node.size > 1 and not node.master:
         raise UserError(f"{node.size} hosts need host 0's address; add --master HOST[:PORT]")
+    node = replace(node, one_host=node.size == 1 or bool(node.one_host))
     return max(1, gpus) if layout.nproc == "auto" else int(layout.nproc), node
 
 
@@ -79,7 +80,7 @@ def spawn(
     for variable in [variable for variable in os.environ if variable.startswith("PET_")]:
         del os.environ[variable]  # torchrun would take them for flags
     os.environ.setdefault("OMP_NUM_THREADS", str(max(1, hosts.usable_cores() // ranks)))  # torchrun would set 1
-    meetings = []
+    stores: list[Store] = []  # torchrun shares their server, which listens on one address only
     for attempt in range(layout.max_restarts + 1):
         if attempt:
             log.warning(
@@ -87,13 +88,15 @@ def spawn(
             )
         name = uuid.uuid4().hex
         if node.size == 1:
-            with socket.create_server(("127.0.0.1", 0)) as probe:
-                node = replace(node, master="127.0.0.1", port=probe.getsockname()[1])
+            server = network.serve(routes.LOOPBACK, 0, timeout)
+            stores = [server]
+            node = replace(node, master=server.host, port=server.port)
         else:
-            # torchrun would wait in silence, and end in a traceback. So meet first; it then shares the open store.
-            store, _ = network.meet(node, timeout, "node", again=layout.max_restarts > 0)
-            meetings.append(store)
-            name = store.compare_set("name", "", name).decode()  # the first host's holds for all
+            # torchrun would wait in silence, and end in a traceback. So meet first.
+            meeting = network.meet(node, timeout, "node", again=layout.max_restarts > 0)
+            stores.append(meeting.store)
+            node = replace(node, master=meeting.address, store_is_served=True)
+            name = meeting.store.compare_set("name", "", name).decode()  # the first host's holds for all
         flags = {
             "nnodes": node.size,
             "node-rank": node.rank,

@@ -1,4 +1,3 @@
-import json
 import shutil
 import socket
 import sys
@@ -11,7 +10,7 @@ import torch
 from hvdlm.cluster.cores import usable_cores
 from hvdlm.cluster.engines import import_horovod
 from tests.faults import read_trace
-from tests.support import TRAIN, Rank, free_port, rank_env, records, run_ranks, shell, train
+from tests.support import ROOT, TRAIN, Rank, free_port, rank_env, records, run_ranks, shell, train
 
 MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", 2]
 LAUNCHERS = {
@@ -110,13 +109,22 @@ def test_ranks_take_a_share_of_the_cores(data, tmp_path):
         assert [step["threads"] for step in read_trace(prepare[1])[1]] == [expected] * 2
 
 
-def test_a_horovod_for_another_torch_is_refused():
+@pytest.mark.parametrize(
+    ("file", "text", "cause"),
+    [("metadata.json", '{"pytorch": "1.13.0"}', "1.13.0"), ("hvdlm_edits.py", "FINGERPRINT = '0'", "lacks the edits")],
+    ids=["another torch", "other edits"],
+)
+def test_another_build_of_horovod_is_refused(file, text, cause):
     ignore = shutil.ignore_patterns("*.so", "__pycache__")
     shutil.copytree(Path(find_spec("horovod").origin).parent, "site/horovod", ignore=ignore)
-    Path("site/horovod/metadata.json").write_text(json.dumps({"pytorch": "1.13.0"}))
-    result = shell("horovodrun", "-np", 2, "env", "PYTHONPATH=site", *TRAIN)
-    assert result.status and result.err.count("hvdlm-install-horovod") == 1 and "1.13.0" in result.err
+    Path("site/horovod", file).write_text(text)
+    result = shell("horovodrun", "-np", 2, "env", f"PYTHONPATH=site:{ROOT}", *TRAIN)
+    assert result.status and result.err.count("hvdlm-install-horovod") == 1 and cause in result.err
     assert not Path("runs").exists()
+
+
+def test_a_horovodrun_without_our_edits_is_refused():
+    Rank([], {"HOROVOD_RANK": "0", "HOROVOD_SIZE": "1"}).wait().refused("this horovodrun", "hvdlm-install-horovod")
 
 
 def test_the_doctor():

@@ -1,8 +1,8 @@
 import os
 import re
-import shlex
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import pytest
@@ -47,28 +47,12 @@ def test_two_desktops_train_stop_and_resume_with_no_shared_disk(data):
         assert re.search(rf"0 +n1 +cpu +\d+ +{INTERFACE}\n +1 +n2 +cpu +\d+ +{INTERFACE}", first.err)
 
         variables = ["env", "WORLD_SIZE=2", "LOCAL_RANK=0"]
-        masters = ["localhost", hosts[0].address]
+        masters = ["n1", hosts[0].address]
         first, _ = on_both(
             hosts, lambda r: [*variables, f"NODE_RANK={r}", f"MASTER_ADDR={masters[r]}", *TRAIN, "run_dir=run"]
         )
     assert "step 6\n" in first.err and os.listdir("n2") == ["train.h5"] and total("n1/run", "sentences") == 300
     assert records("n1/run")[0]["dev_ppl"] == pytest.approx(records("alone")[0]["dev_ppl"], 1e-4)
-
-
-@pytest.mark.parametrize("backend", ["horovod", "torch"])
-def test_horovodrun_across_hosts(data, backend):
-    """Only the login is stood in for: `ssh` enters the other host's namespace."""
-    with two_hosts() as (first, second):
-        enter = shlex.join(second.command("sh", "-c"))
-        Path("bin").mkdir()
-        Path("bin/ssh").write_text(f'#!/bin/sh\nfor last; do :; done\nexec {enter} "$last"\n')
-        Path("bin/ssh").chmod(0o755)
-        launcher = ["horovodrun", "-np", 2, "-H", "n1:1,n2:1", "--network-interface", INTERFACE, "--disable-cache"]
-        env = {**os.environ, "PATH": f"{Path('bin').absolute()}:{os.environ['PATH']}"}
-        result = shell(
-            *first.command(*launcher, *TRAIN, *data.words, f"sync.backend={backend}", "run_dir=run"), env=env
-        ).ok()
-    assert " n2 " in result.err and (records("run")[0]["backend"], total("run", "sentences")) == (backend, 300)
 
 
 def test_a_wrong_address_ends_with_a_message():
@@ -97,6 +81,17 @@ def test_srun_gives_the_same_perplexity(data, cluster):
     result = shell(*cluster("srun", "-N2", "--ntasks-per-node=2", "hvdlm-train", *data.words, "run_dir=run")).ok()
     assert "4 ranks (slurm" in result.err
     assert records("run")[0]["dev_ppl"] == pytest.approx(records("alone")[0]["dev_ppl"], 1e-4)
+
+
+def test_srun_on_one_node_keeps_the_ranks_on_loopback(data, cluster):
+    srun = cluster("srun", "-N1", "-n2", "hvdlm-train", *data.words, "run_dir=run")
+    with subprocess.Popen(srun) as job:
+        seen = set()
+        while job.poll() is None:
+            seen |= cluster.host.listeners()
+            time.sleep(0.1)
+    assert job.returncode == 0
+    assert {address for address, program in seen if program not in ("srun", "slurmd", "slurmctld", "")} == {"127.0.0.1"}
 
 
 def test_sbatch_without_srun_runs_alone_and_says_so(data, cluster):

@@ -22,6 +22,8 @@ def test_a_job_loses_rank_0_with_its_disk_gains_a_host_and_finishes(data, launch
         assert reached - job.wait_until_training() <= (2 if reduce_type == "grad" else 3)
         job.join("n1")
         job.wait_until_training()
+        for host in job.hosts.values():
+            assert {address for address, _ in host.listeners()} <= {host.address}
         assert not any(job.statuses()), job.news()
         found = [job.records("sub_epoch", name) for name in ("n1", "n2", "n3")]
     for on_one_host in found:
