@@ -3,9 +3,11 @@
 import logging
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from hvdlm.checkpoint import store
-from hvdlm.cli.common import MODEL_HELP, Parser, command, print_rows
+from hvdlm.checkpoint.format import Checkpoint
+from hvdlm.cli.common import MODEL_HELP, Parser, command, import_torch, print_rows
 from hvdlm.data.corpus import Corpus, is_hdf5
 from hvdlm.errors import UserError
 from hvdlm.outputs import Output
@@ -33,28 +35,48 @@ def main(argv: Sequence[str] | None) -> None:
     args.format = args.format or ("onnx" if args.output.suffix == ".onnx" else "hf")
     if args.tokens and args.format != "onnx":
         raise UserError("--tokens is for --format onnx; drop it, or add that")
-    row = {"output": str(args.output), "format": args.format}
+    row: dict[str, Any] = {"output": str(args.output), "format": args.format}
     inputs = [*store.own_files(args.model), args.tokens]
+    if args.format == "tokenizer":
+        row.update(_export_tokenizer(args.model, Output(args.output, args.force, inputs)))
+        print_rows([row], args.json)
+        return
+    import_torch()
+    checkpoint = store.find(args.model)
+    finished = _is_run_finished(checkpoint)
     if args.format == "hf":
         from hvdlm.interop.export import EXPORT, export_hf
 
-        export_hf(store.find(args.model), Output(args.output, args.force, inputs, EXPORT))
-    elif args.format == "onnx":
+        export_hf(checkpoint, Output(args.output, args.force, inputs, EXPORT))
+    else:
         from hvdlm.checkpoint.models import load_model
         from hvdlm.interop.onnx import export_onnx
 
-        checkpoint = store.find(args.model)
         tokenizer = checkpoint.tokenizer()
         pieces = _pieces(args.tokens) if args.tokens else tokenizer.pieces
         export_onnx(load_model(checkpoint), tokenizer, pieces, Output(args.output, args.force, inputs))
-    else:
-        tokenizer = Corpus(args.model).tokenizer if is_hdf5(args.model) else store.find(args.model).tokenizer()
-        with Output(args.output, args.force, inputs).written() as temporary:
-            temporary.write_bytes(tokenizer.data)
-        row.update(header(tokenizer))
-        if tokenizer.normalizer.steps:
-            log.warning("the file holds no --normalize %s, so give that flag with it", tokenizer.normalizer)
-    print_rows([row], args.json)
+    if finished is False:
+        log.info("These are the weights of step %d of an unfinished run", checkpoint.step)
+    print_rows([{**row, "step": checkpoint.step, "finished": finished}], args.json)
+
+
+def _is_run_finished(checkpoint: Checkpoint) -> bool | None:
+    """None for an import or an average. The best checkpoint of a finished run need not be its last."""
+    if not checkpoint.run_summary:
+        return None
+    newest = store.glimpse(checkpoint.path.absolute().parent.parent)
+    if newest and newest.run_summary.get("id") == checkpoint.run_summary.get("id"):
+        return newest.is_finished
+    return checkpoint.is_finished
+
+
+def _export_tokenizer(model: str, output: Output) -> dict[str, Any]:
+    tokenizer = Corpus(model).tokenizer if is_hdf5(model) else store.find(model).tokenizer()
+    with output.written() as temporary:
+        temporary.write_bytes(tokenizer.data)
+    if tokenizer.normalizer.steps:
+        log.warning("the file holds no --normalize %s, so give that flag with it", tokenizer.normalizer)
+    return {key: value for key, value in header(tokenizer).items() if key != "chat"}
 
 
 def _pieces(path: str) -> list[str]:

@@ -1,4 +1,4 @@
-"""Make a checkpoint of a Hugging Face model: Llama, SmolLM2, Qwen2, Qwen3, or an export of ours.
+"""Make a checkpoint of a Hugging Face model: Llama, Mistral, SmolLM2, Qwen2, Qwen3, or an export of ours.
 
 For a recogniser's text, `--normalize lower --eos .` makes every command read HELLO THERE as `hello there.`
 """

@@ -1,11 +1,11 @@
-"""Finding a Hugging Face model's files, in a folder or on the hub. Only JSON and safetensors are ever fetched."""
+"""Finding a Hugging Face model's files, in a folder or on the hub. Neither code nor pickles are ever fetched."""
 
-import json
 import re
 from pathlib import Path
 from typing import Any
 
 from hvdlm.errors import UserError, require
+from hvdlm.text.huggingface import read_config
 
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -44,18 +44,17 @@ class Source:
         return self.folder / name
 
     def read_json(self, name: str) -> dict[str, Any]:
-        try:
-            return dict(json.loads(self.file(name).read_bytes()))
-        except (ValueError, TypeError) as error:
-            raise UserError(f"the {name} of {self.name} is damaged ({error}); fetch it again") from error
+        return read_config(self.file(name))
 
     def weight_files(self) -> list[Path]:
         self.fetch("model*.safetensors", _INDEX)
         if (self.folder / _SINGLE).is_file():
             return [self.folder / _SINGLE]
         if (self.folder / _INDEX).is_file():
-            shards = set(self.read_json(_INDEX).get("weight_map", {}).values())
-            return [self.file(Path(shard).name) for shard in sorted(shards)]
+            shards = self.read_json(_INDEX).get("weight_map")
+            if not isinstance(shards, dict):
+                raise UserError(f"the {_INDEX} of {self.name} has no weight_map; fetch it again")
+            return [self.file(Path(shard).name) for shard in sorted(set(map(str, shards.values())))]
         raise UserError(
             f"{self.name} has no {_SINGLE}, and pickled weights such as pytorch_model.bin are never loaded, since they "
             "can run code; if you trust them, load them with transformers, and save them again"

@@ -49,6 +49,7 @@ class _Rescoring(nn.Module):
 def export_onnx(model: Transformer, tokenizer: Tokenizer, pieces: Sequence[str], output: Output) -> None:
     """`pieces` names the recogniser's ids."""
     require("onnxscript", "onnx")
+    ir, passes = require("onnx_ir", "onnx"), require("onnx_ir.passes.common", "onnx")
     if 4 * model.parameter_count > _LARGEST:
         raise UserError("sherpa-onnx reads one ONNX file, which holds 2 GB at most; export a smaller model")
     # The blank pads, and is never part of a hypothesis.
@@ -57,13 +58,14 @@ def export_onnx(model: Transformer, tokenizer: Tokenizer, pieces: Sequence[str],
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(), output.written() as temporary:
         warnings.simplefilter("ignore")
-        torch.onnx.export(
+        program = torch.onnx.export(
             _Rescoring(model, tokenizer, ours).eval(),
             (torch.zeros(3, 5, dtype=torch.int64), torch.tensor([5, 2, 0])),
-            temporary,
             input_names=["x", "x_lens"],
             output_names=["nll"],
             dynamic_shapes=({0: count, 1: length}, {0: count}),
-            external_data=False,
             verbose=False,
         )
+        assert program is not None
+        passes.ClearMetadataAndDocStringPass()(program.model)  # each node has a stack trace, with this host's paths
+        ir.save(program.model, temporary, format="protobuf")

@@ -6,7 +6,7 @@ from hvdlm.config import ModelConfig
 from hvdlm.errors import UserError
 from hvdlm.overrides import Settings
 
-FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "mistral": "Mistral"}
 #: Marks our own exports of models that have only seen single sentences.
 _SENTENCES_ONLY = "trained_on_single_sentences"
 
@@ -27,7 +27,6 @@ _LLAMA3 = {
 #: Settings that would change the arithmetic, with the values that do not.
 _HARMLESS: dict[str, list[object]] = {
     "hidden_act": ["silu", "swish"],
-    "use_sliding_window": [False],
     "partial_rotary_factor": [1],
     "rope_interleaved": [False],
     "quantization_config": [],
@@ -35,8 +34,7 @@ _HARMLESS: dict[str, list[object]] = {
 }
 
 
-def to_theirs(config: ModelConfig) -> dict[str, Any]:
-    family = _family(config)
+def to_theirs(config: ModelConfig, family: str) -> dict[str, Any]:
     scaling = config.rope_scaling
     llama3 = {theirs: getattr(scaling, ours) for ours, theirs in _LLAMA3.items()} if scaling else {}
     return {
@@ -49,7 +47,7 @@ def to_theirs(config: ModelConfig) -> dict[str, Any]:
         "rms_norm_eps": config.norm_eps,
         "rope_theta": config.rope_theta,
         **({"rope_scaling": {"rope_type": "llama3", **llama3}} if llama3 else {}),
-        "attention_bias": config.attention_bias == "all",
+        "attention_bias": family != "qwen2" and config.attention_bias != "none",
         "mlp_bias": config.ffn_bias,
         "tie_word_embeddings": config.tie_embeddings,
         "torch_dtype": "float32",
@@ -57,27 +55,31 @@ def to_theirs(config: ModelConfig) -> dict[str, Any]:
     }
 
 
-def _family(config: ModelConfig) -> str:
-    family = "qwen3" if config.qk_norm else "qwen2" if config.attention_bias == "qkv" else "llama"
+def families(config: ModelConfig) -> list[str]:
+    """Those that can compute this model, the closest first."""
     needed: dict[str, Any] = {**_NEEDED, "embed_dim": config.embed_dim and config.dim}
-    if family != "llama":
+    if config.qk_norm:
         needed["ffn_bias"] = False
-    if family == "qwen3" and config.attention_bias == "qkv":
-        needed["attention_bias"] = "none"
     for name, value in needed.items():
         if getattr(config, name) != value:
             raise UserError(
                 f"no stock transformers class has model.{name}={getattr(config, name)}; use this model through "
                 "hvdlm.load, or train one that leaves that key at its default"
             )
-    if family == "llama" and config.dim % config.heads:
+    if config.qk_norm:
+        return ["qwen3"]
+    result = ["qwen2"] if config.attention_bias == "qkv" and not config.ffn_bias else []
+    if config.dim % config.heads == 0:
+        result.append("llama")
+    if not result:
         raise UserError("transformers' Llama needs model.heads to divide model.dim; use this model through hvdlm.load")
-    return family
+    return result
 
 
 def from_theirs(theirs: dict[str, Any], name: str) -> Settings:
-    """Refuses whatever we would compute otherwise than transformers does."""
-    family = _check(theirs, name)
+    """`theirs` has transformers' defaults filled in. Refuses whatever we would compute otherwise than it does."""
+    family = theirs["model_type"]
+    _require_full_attention(theirs, name)
     rope = {**(theirs.get("rope_parameters") or {}), **(theirs.get("rope_scaling") or {})}
     rope_type = rope.get("rope_type") or rope.get("type") or "default"
     if rope_type not in ("default", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
@@ -90,34 +92,53 @@ def from_theirs(theirs: dict[str, Any], name: str) -> Settings:
         raise UserError(f"the config.json of {name} lacks {error}; save the model again with transformers") from error
     shape.update(
         kv_heads=theirs.get("num_key_value_heads"),
-        head_dim=theirs.get("head_dim", 128 if family == "qwen3" else None),
-        norm_eps=theirs.get("rms_norm_eps", 1e-6),
-        rope_theta=rope.get("rope_theta") or theirs.get("rope_theta", 10_000.0),
+        head_dim=theirs.get("head_dim"),
+        norm_eps=theirs["rms_norm_eps"],
+        rope_theta=rope.get("rope_theta") or theirs["rope_theta"],
         qk_norm=family == "qwen3",
-        attention_bias="qkv" if family == "qwen2" else "all" if theirs.get("attention_bias") else "none",
+        attention_bias=_attention_bias(theirs),
         ffn_bias=family == "llama" and bool(theirs.get("mlp_bias")),
-        tie_embeddings=theirs.get("tie_word_embeddings", False),
         pretrained=not theirs.get(_SENTENCES_ONLY),
     )
     return {f"model.{key}": value for key, value in shape.items()}
 
 
-def _check(theirs: dict[str, Any], name: str) -> str:
+def _attention_bias(theirs: dict[str, Any]) -> str:
+    if theirs["model_type"] == "qwen2":
+        return "qkv"
+    return "all" if theirs.get("attention_bias") and theirs["model_type"] != "mistral" else "none"
+
+
+def require_known(theirs: dict[str, Any], name: str) -> None:
+    """Of `config.json` as it is, before transformers reads it."""
     family = str(theirs.get("model_type"))
     if family not in FAMILIES:
         raise _unsupported(name, f"the architecture {family}")
-    for architecture in theirs.get("architectures") or []:
-        if architecture != f"{FAMILIES[family]}ForCausalLM":
+    architectures = theirs.get("architectures") or []
+    for architecture in architectures if isinstance(architectures, list) else [architectures]:
+        if not str(architecture).endswith("ForCausalLM"):
             raise _unsupported(name, f"the class {architecture}")
     for key, harmless in _HARMLESS.items():
         if theirs.get(key) not in [None, *harmless]:
             raise _unsupported(name, "remote code (auto_map)" if key == "auto_map" else f"{key}={theirs[key]}")
-    if kinds := set(theirs.get("layer_types") or []) - {"full_attention"}:
-        raise _unsupported(name, f"layer_types with {min(kinds)}")
-    return family
+
+
+def _require_full_attention(theirs: dict[str, Any], name: str) -> None:
+    """A window that holds the whole context hides nothing."""
+    slides = theirs["model_type"] == "mistral" or theirs.get("use_sliding_window")
+    kinds = set(theirs.get("layer_types") or ["sliding_attention" if slides else "full_attention"])
+    if unknown := kinds - {"full_attention", "sliding_attention"}:
+        raise _unsupported(name, f"layer_types with {min(unknown)}")
+    window, context = theirs.get("sliding_window"), theirs["max_position_embeddings"]
+    if "sliding_attention" in kinds and window and window < context:
+        raise UserError(
+            f"{name} has a sliding_window of {window:,} tokens in a context of {context:,}, which hvdlm does not run; "
+            f"to use the model with the shorter context, set max_position_embeddings to {window} in its config.json"
+        )
 
 
 def _unsupported(name: str, what: str) -> UserError:
     return UserError(
-        f"{name} has {what}, which hvdlm does not run; choose a plain Llama, SmolLM2, Qwen2 or Qwen3 language model"
+        f"{name} has {what}, which hvdlm does not run; "
+        "choose a plain Llama, Mistral, SmolLM2, Qwen2 or Qwen3 language model"
     )

@@ -1,4 +1,4 @@
-"""Where each of our weights is in transformers' Llama, Qwen2 and Qwen3. Import and export both go by this."""
+"""Where each of our weights is in transformers' Llama and its kin. Import and export both go by this."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -8,10 +8,11 @@ from torch import Tensor
 
 from hvdlm.config import ModelConfig
 
+EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _OUTSIDE_BLOCKS = {
-    "embedding.weight": "model.embed_tokens.weight",
+    "embedding.weight": EMBEDDING,
     "norm.weight": "model.norm.weight",
-    "output": "lm_head.weight",
+    "output": HEAD,
 }
 _IN_A_BLOCK = {
     "attention_norm": ["input_layernorm"],

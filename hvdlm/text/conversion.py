@@ -1,38 +1,41 @@
 """Our tokenizers as Hugging Face's, id for id."""
 
-import random
 import re
+import string
+import sys
+import unicodedata
 from typing import Any
 
 from sentencepiece.sentencepiece_model_pb2 import TrainerSpec
 
 from hvdlm.errors import UserError, require
+from hvdlm.text.form import Case
 from hvdlm.text.huggingface import HuggingFace, deterministic_model
 from hvdlm.text.normalizing import APOSTROPHES, QUOTE, Normalizer
 from hvdlm.text.sentencepieces import NFC, SentencePieces
-from hvdlm.text.tokenizer import Tokenizer
+from hvdlm.text.tokenizer import UNKNOWN_WORDS, Tokenizer
 from hvdlm.text.vocabularies import Characters, Words
 
-_END_OF_CYRILLIC = 0x530
+#: Matches just after a character of a `form.TAG`: in `<...>`, in `[...]`, or after its closing bracket.
+_IN_TAG = (
+    r"(?:(?=[^\s<>]*>(?!\S))(?<=(?:\A|\s)<[^\s<>]+)"
+    r"|(?=[^\s\[\]]*\](?!\S))(?!(?<=\[)\])(?<=(?:\A|\s)\[[^\s\[\]]*)"
+    r"|(?<=\])(?!\S)(?<=(?:\A|\s)\[[^\s\[\]]+\]))"
+)
+_FINAL_SIGMA = r"Σ(?!\p{Case_Ignorable}*\p{Cased})(?<=\p{Cased}\p{Case_Ignorable}*Σ)"
+_PRIVATE_USE = 0xF0000
 
 
 def to_huggingface(tokenizer: Tokenizer) -> Any:
-    """A `tokenizers.Tokenizer` that cleans white space as we do, and adds the start symbol."""
+    """A `tokenizers.Tokenizer` that reads text as we do, and adds the start symbol."""
     hf = require("tokenizers", "hf")
     vocabulary = {piece: i for i, piece in enumerate(tokenizer.pieces)}
-    cleaning = [
-        hf.normalizers.Replace("\ufeff", ""),
-        *_steps(hf, tokenizer.normalizer),
-        hf.normalizers.Replace(hf.Regex(r"\s+"), " "),
-        hf.normalizers.Strip(),
-    ]
+    rewriting = [*_steps(hf, tokenizer.normalizer), *_form(hf, tokenizer)]
+    cleaning = [hf.normalizers.Replace("\ufeff", ""), *rewriting, *_single_spaces(hf), *_unknown_word(hf, tokenizer)]
     if isinstance(tokenizer, HuggingFace):
-        result = deterministic_model(tokenizer.data)
-        result.normalizer = hf.normalizers.Sequence(cleaning + [result.normalizer] * bool(result.normalizer))
+        result = _from_huggingface(hf, tokenizer, rewriting)
     elif isinstance(tokenizer, Words) and tokenizer.ids.unk is not None:
-        result = hf.Tokenizer(hf.models.WordLevel(vocabulary, tokenizer.pieces[tokenizer.ids.unk]))
-        result.normalizer = hf.normalizers.Sequence([*cleaning, hf.normalizers.NFC()])
-        result.pre_tokenizer = hf.pre_tokenizers.WhitespaceSplit()
+        result = _from_words(hf, tokenizer, vocabulary, cleaning)
     elif isinstance(tokenizer, Characters) and tokenizer.ids.unk is not None:
         result = _from_characters(hf, tokenizer, vocabulary, cleaning)
     elif isinstance(tokenizer, SentencePieces) and tokenizer.proto.trainer_spec.model_type != TrainerSpec.WORD:
@@ -42,19 +45,56 @@ def to_huggingface(tokenizer: Tokenizer) -> Any:
             f"transformers has no form for this {tokenizer.kind} tokenizer; use the model through hvdlm.load"
         )
     ids = tokenizer.ids
-    specials = [tokenizer.pieces[i] for i in dict.fromkeys([ids.bos, ids.eos, ids.unk]) if i is not None]
     if not isinstance(tokenizer, HuggingFace):
-        result.add_special_tokens([hf.AddedToken(piece, normalized=False, special=True) for piece in specials])
-    result.post_processor = hf.processors.TemplateProcessing(
-        single=[specials[0], "$A"], special_tokens=[(specials[0], ids.bos)]
-    )
+        result.add_special_tokens(_special_tokens(hf, tokenizer))
+    # The template's own syntax gives a meaning to `$` and `:`, which a piece may hold.
+    start = {"id": "start", "ids": [ids.bos], "tokens": [tokenizer.pieces[ids.bos]]}
+    result.post_processor = hf.processors.TemplateProcessing(single="start $A", special_tokens=[start])
+    return result
+
+
+def _special_tokens(hf: Any, tokenizer: Tokenizer) -> list[Any]:
+    ids, pieces = tokenizer.ids, tokenizer.pieces
+    tokens = [hf.AddedToken(pieces[i], normalized=False, special=True) for i in dict.fromkeys([ids.bos, ids.eos])]
+    if ids.unk is None:
+        return tokens
+    # Found after normalising, so that both of its spellings count. Among characters, its spaces are tokens too.
+    strip = not isinstance(tokenizer, Characters)
+    normalized = pieces[ids.unk] in UNKNOWN_WORDS
+    return [*tokens, hf.AddedToken(pieces[ids.unk], lstrip=strip, rstrip=strip, normalized=normalized, special=True)]
+
+
+def _from_huggingface(hf: Any, tokenizer: HuggingFace, rewriting: list[Any]) -> Any:
+    """Line ends and indents stay, since the model knows them, and a chat template needs them."""
+    result = deterministic_model(tokenizer.data)
+    if "no-punctuation" in tokenizer.normalizer.steps or tokenizer.form.marks is not None:
+        # Marks have become spaces. Metaspace keeps one before the first word, and may not add it after a deletion.
+        keeps_first = getattr(result.pre_tokenizer, "prepend_scheme", "never") != "never"
+        spare = r" +(?= |\z)" if keeps_first else r"\A +| +(?= |\z)"
+        rewriting = [*rewriting, hf.normalizers.Replace(hf.Regex(spare), "")]
+    if rewriting:
+        own = [] if result.normalizer is None else [result.normalizer]
+        result.normalizer = hf.normalizers.Sequence(rewriting + own)
+    return result
+
+
+def _from_words(hf: Any, tokenizer: Words, vocabulary: dict[str, int], cleaning: list[Any]) -> Any:
+    assert tokenizer.ids.unk is not None
+    words = {}
+    for word, i in vocabulary.items():
+        composed = unicodedata.normalize("NFC", word)
+        words[word if composed in vocabulary else composed] = i
+    result = hf.Tokenizer(hf.models.WordLevel(words, tokenizer.pieces[tokenizer.ids.unk]))
+    result.normalizer = hf.normalizers.Sequence([*cleaning, hf.normalizers.NFC()])
+    result.pre_tokenizer = hf.pre_tokenizers.WhitespaceSplit()
     return result
 
 
 def _from_characters(hf: Any, tokenizer: Characters, vocabulary: dict[str, int], cleaning: list[Any]) -> Any:
     assert tokenizer.ids.unk is not None
     replace, space = hf.normalizers.Replace, tokenizer.space or ""
-    closing = [replace(hf.Regex(r"(?<=.)\z"), " ")] if tokenizer.closes_words else []
+    # The unknown token's own name is normalised too, and must not take the closing symbol with it.
+    closing = [replace(hf.Regex(r"(?<=.)(?<!\A<unk>|\A<UNK>)\z"), " ")] if tokenizer.closes_words else []
     result = hf.Tokenizer(hf.models.WordLevel(vocabulary, tokenizer.pieces[tokenizer.ids.unk]))
     result.normalizer = hf.normalizers.Sequence([*cleaning, hf.normalizers.NFC(), *closing, replace(" ", space)])
     symbols = [re.escape(piece) for piece in vocabulary if len(piece) > 1]
@@ -63,28 +103,12 @@ def _from_characters(hf: Any, tokenizer: Characters, vocabulary: dict[str, int],
     return result
 
 
-def _steps(hf: Any, normalizer: Normalizer) -> list[Any]:
-    replace = hf.normalizers.Replace
-    small_letters = [chr(code) for code in range(_END_OF_CYRILLIC) if chr(code).upper() != chr(code)]
-    by_name = {
-        "nfkc": [hf.normalizers.NFKC()],
-        "lower": [replace(hf.Regex(r"(?<=\p{L})Σ(?!\p{L})"), "ς"), hf.normalizers.Lowercase()],
-        "upper": [replace(letter, letter.upper()) for letter in small_letters],  # tokenizers has no such step
-        "turkish": [],
-        "no-punctuation": [
-            replace(hf.Regex(f"[{APOSTROPHES}]"), "'"),
-            replace(hf.Regex(r"(?!')\p{P}"), " "),
-            replace(hf.Regex(QUOTE.pattern), " "),
-        ],
-    }
-    return [rule for step in normalizer.steps for rule in by_name[step]]
-
-
 def _from_sentencepiece(hf: Any, tokenizer: SentencePieces, vocabulary: dict[str, int], cleaning: list[Any]) -> Any:
     proto, unk = tokenizer.proto, tokenizer.ids.unk
     assert unk is not None
     trainer, normalizer = proto.trainer_spec, proto.normalizer_spec
     scores = {piece.piece: piece.score for piece in proto.pieces if piece.type == piece.NORMAL}
+    symbols = sorted((piece.piece for piece in proto.pieces if piece.type == piece.USER_DEFINED), key=len, reverse=True)
     if trainer.model_type == TrainerSpec.UNIGRAM:
         # Both libraries price an unknown by the lowest score, so the special pieces must not lower it.
         pieces = [(piece, scores.get(piece, 0.0)) for piece in tokenizer.pieces]
@@ -94,14 +118,17 @@ def _from_sentencepiece(hf: Any, tokenizer: SentencePieces, vocabulary: dict[str
         halves = [(piece[:cut], piece[cut:]) for piece in ranked for cut in range(1, len(piece))]
         merges = [(left, right) for left, right in halves if left in scores and right in scores]
         options = {"unk_token": tokenizer.pieces[unk], "fuse_unk": True, "byte_fallback": trainer.byte_fallback}
-        model = hf.models.BPE(vocabulary, merges, **options)
+        model = hf.models.BPE(vocabulary, merges, ignore_merges=bool(symbols), **options)
     rules = [hf.normalizers.NFC()] if normalizer.name == NFC else []
     if normalizer.precompiled_charsmap:
-        rules += [hf.normalizers.Precompiled(normalizer.precompiled_charsmap), *cleaning]
+        rules += [hf.normalizers.Precompiled(normalizer.precompiled_charsmap), *_single_spaces(hf)]
     result = hf.Tokenizer(model)
     result.normalizer = hf.normalizers.Sequence(cleaning + rules)
     prefix = "always" if normalizer.add_dummy_prefix else "never"
     result.pre_tokenizer = hf.pre_tokenizers.Metaspace(prepend_scheme=prefix, split=False)
+    if symbols:  # the user's own, such as [noise], which stay whole
+        whole = hf.pre_tokenizers.Split(hf.Regex("|".join(map(re.escape, symbols))), "isolated")
+        result.pre_tokenizer = hf.pre_tokenizers.Sequence([result.pre_tokenizer, whole])
     decoders = [
         hf.decoders.Replace("▁", " "),
         hf.decoders.ByteFallback(),
@@ -112,12 +139,54 @@ def _from_sentencepiece(hf: Any, tokenizer: SentencePieces, vocabulary: dict[str
     return result
 
 
-def first_difference(tokenizer: Tokenizer, converted: Any) -> str | None:
-    """Sample text, made of the vocabulary's own words, on which the two give other ids."""
-    no_words = {tokenizer.ids.unk, *(i for i, token in converted.get_added_tokens_decoder().items() if token.special)}
-    words = [tokenizer.decode([i]) for i in range(min(tokenizer.ids.size, 5000)) if i not in no_words]
-    choose = random.Random(0).choices
-    for text in (" ".join(choose(words, k=8)) for _ in range(300)):
-        if converted.encode(text, add_special_tokens=False).ids != tokenizer.encode(text):
-            return text
-    return None
+def _single_spaces(hf: Any) -> list[Any]:
+    return [hf.normalizers.Replace(hf.Regex(r"[\s\x1c-\x1f]+"), " "), hf.normalizers.Strip()]
+
+
+def _unknown_word(hf: Any, tokenizer: Tokenizer) -> list[Any]:
+    if tokenizer.ids.unk is None:
+        return []
+    spellings = "|".join(sorted(UNKNOWN_WORDS))
+    return [hf.normalizers.Replace(hf.Regex(rf"(?<!\S)(?:{spellings})(?!\S)"), tokenizer.pieces[tokenizer.ids.unk])]
+
+
+def _steps(hf: Any, normalizer: Normalizer) -> list[Any]:
+    replace = hf.normalizers.Replace
+    rules = [hf.normalizers.NFKC()] if "nfkc" in normalizer.steps else []
+    for case in ("lower", "upper"):
+        if case in normalizer.steps:
+            rules += _case(hf, case, "turkish" in normalizer.steps)
+    if "no-punctuation" in normalizer.steps:
+        rules.append(replace(hf.Regex(f"[{APOSTROPHES}]"), "'"))
+        rules.append(replace(hf.Regex(r"(?!')\p{P}"), " "))
+        rules.append(replace(hf.Regex(QUOTE.pattern), " "))
+    return rules
+
+
+def _case(hf: Any, case: Case, turkish: bool) -> list[Any]:
+    replace = hf.normalizers.Replace
+    if case == "lower":
+        dotless = [hf.normalizers.NFC(), replace("I", "ı")] if turkish else []
+        return [*dotless, replace("İ", "i"), replace(hf.Regex(_FINAL_SIGMA), "ς"), hf.normalizers.Lowercase()]
+    dotted = [replace("i", "İ")] if turkish else []
+    small = [letter for letter in map(chr, range(sys.maxunicode + 1)) if letter.upper() != letter]
+    return [*dotted, *(replace(letter, letter.upper()) for letter in small)]  # tokenizers has no such step
+
+
+def _form(hf: Any, tokenizer: Tokenizer) -> list[Any]:
+    replace, form = hf.normalizers.Replace, tokenizer.form
+    rules = []
+    if form.case:
+        # The letters of tags wait in a plane without case. Each costs two passes, so only the likely ones do.
+        letters = {*string.ascii_letters, *"".join(tokenizer.pieces)}
+        changed = sorted(letter for letter in letters if getattr(letter, form.case)() != letter)
+        hidden = {letter: chr(_PRIVATE_USE + i) for i, letter in enumerate(changed)}
+        rules += [replace(hf.Regex(letter + _IN_TAG), stand_in) for letter, stand_in in hidden.items()]
+        rules += _case(hf, form.case, form.turkish)
+        rules += [replace(stand_in, letter) for letter, stand_in in hidden.items()]
+    if form.marks is not None:
+        if "\u2019" not in form.marks:
+            rules.append(replace(hf.Regex(f"\u2019(?!{_IN_TAG})"), "'"))
+        kept = "".join(f"\\x{{{ord(mark):x}}}" for mark in form.marks)
+        rules.append(replace(hf.Regex(rf"[^\P{{P}}{kept}](?!{_IN_TAG})"), " "))
+    return rules

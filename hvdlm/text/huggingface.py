@@ -9,24 +9,66 @@ from pathlib import Path
 from typing import Any
 
 from hvdlm.errors import UserError, require
+from hvdlm.text.reading import read_lines
 from hvdlm.text.tokenizer import Ids, Specials, Tokenizer
 
 #: The later ones win, as in transformers.
 _CONFIGS = ("special_tokens_map.json", "tokenizer_config.json")
+#: Chat models name these as their start and end, but learnt plain text between the marks of a document.
+TURN_MARKS = frozenset(
+    {"<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|EOT|>"}
+)
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        config = json.loads(path.read_bytes()) if path.is_file() else {}
+    except ValueError as error:
+        raise UserError(f"{path} is not valid JSON ({error}); copy it again") from error
+    if not isinstance(config, dict):
+        raise UserError(f"{path} holds no JSON object; copy it again")
+    return config
+
+
+def _named_tokens(folder: Path) -> dict[str, str]:
+    named = {}
+    for name in _CONFIGS:
+        config = read_config(folder / name)
+        for key in ("bos_token", "eos_token", "unk_token", "pad_token"):
+            token = config.get(key)
+            piece = token.get("content") if isinstance(token, dict) else token
+            if token and not isinstance(piece, str):
+                raise UserError(f"{folder / name} is not a valid tokenizer config ({key} is {token}); copy it again")
+            if piece:
+                named[key] = piece
+    return named
 
 
 def configured_specials(folder: Path) -> Specials:
     """What the files beside a `tokenizer.json` say."""
-    named = {}
-    for path in (folder / name for name in _CONFIGS if (folder / name).is_file()):
-        try:
-            config = json.loads(path.read_bytes())
-            for role in ("bos", "eos", "unk"):
-                if token := config.get(f"{role}_token"):
-                    named[role] = token if isinstance(token, str) else token["content"]
-        except (ValueError, AttributeError, KeyError, TypeError) as error:
-            raise UserError(f"{path} is not a valid tokenizer config ({error}); copy it again") from error
-    return Specials(**named)
+    named = _named_tokens(folder)
+    return Specials(named.get("bos_token"), named.get("eos_token"), named.get("unk_token"))
+
+
+def configured_chat(folder: Path) -> dict[str, Any]:
+    """What a chat model's files say about conversations. We never use it, but an export gives it back."""
+    named = _named_tokens(folder)
+    template = _chat_template(folder)
+    if not template and named.get("eos_token") not in TURN_MARKS:
+        return {}
+    return {"template": template, "tokens": named, "generation": read_config(folder / "generation_config.json")}
+
+
+def _chat_template(folder: Path) -> Any:
+    """As `tokenizer_config.json` holds it: one template, or a list of named ones."""
+    paths = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (folder / "chat_template.jinja").is_file():
+        paths["default"] = folder / "chat_template.jinja"
+    templates = {name: "".join(read_lines(str(path))) for name, path in paths.items()}
+    if templates.keys() - {"default"}:
+        return [{"name": name, "template": template} for name, template in templates.items()]
+    return templates.get("default") or read_config(folder / "tokenizer_config.json").get("chat_template")
 
 
 def deterministic_model(data: bytes) -> Any:
@@ -56,12 +98,19 @@ class HuggingFace(Tokenizer):
 
     def __init__(self, data: bytes, ids: Ids | Specials, configured: Specials | None = None) -> None:
         self._model = deterministic_model(data)
+        #: From `configured_chat`. It changes no id, so it is no part of the fingerprint.
+        self.chat: dict[str, Any] = {}
         self._is_lost: dict[str, bool] = {" ": False}
         table = self._model.get_vocab(with_added_tokens=True)
         model = json.loads(data)["model"]
         unk = model.get("unk_token") if model.get("unk_id") is None else self._model.id_to_token(model["unk_id"])
         own = Specials(**{role: piece for role, piece in vars(configured or Specials()).items() if piece in table})
         super().__init__(data, table, ids, replace(own, unk=unk) if unk in table else own)
+
+    def with_chat(self, chat: dict[str, Any]) -> "HuggingFace":
+        result = copy.copy(self)
+        result.chat = chat
+        return result
 
     def _encode(self, text: str) -> list[int]:
         try:

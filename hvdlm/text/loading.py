@@ -10,7 +10,7 @@ from typing import Any
 from google.protobuf.message import DecodeError
 
 from hvdlm.errors import UserError
-from hvdlm.text.huggingface import HuggingFace, configured_specials
+from hvdlm.text.huggingface import HuggingFace, configured_chat, configured_specials
 from hvdlm.text.normalizing import Normalizer
 from hvdlm.text.reading import read_lines
 from hvdlm.text.sentencepieces import SentencePieces
@@ -31,13 +31,20 @@ _PIECE_MARKS = [
 
 def header(tokenizer: Tokenizer) -> dict[str, Any]:
     """What must be stored beside `tokenizer.data` to restore it."""
-    steps = list(tokenizer.normalizer.steps)
-    return {"kind": tokenizer.kind, **asdict(tokenizer.ids), **({"normalize": steps} if steps else {})}
+    stored = {"kind": tokenizer.kind, **asdict(tokenizer.ids)}
+    if tokenizer.normalizer.steps:
+        stored["normalize"] = list(tokenizer.normalizer.steps)
+    if isinstance(tokenizer, HuggingFace) and tokenizer.chat:
+        stored["chat"] = tokenizer.chat
+    return stored
 
 
 def restore(stored: dict[str, Any], data: bytes) -> Tokenizer:
     ids = Ids(stored["bos"], stored["eos"], stored["unk"], stored["size"])
-    return _restored(stored["kind"], data, ids).normalizing(Normalizer.of(stored.get("normalize", [])))
+    tokenizer = _restored(stored["kind"], data, ids)
+    if isinstance(tokenizer, HuggingFace):
+        tokenizer = tokenizer.with_chat(stored.get("chat", {}))
+    return tokenizer.normalizing(Normalizer.of(stored.get("normalize", [])))
 
 
 @lru_cache(maxsize=1)  # the corpora of a run all hold the same, and it may take hundreds of MB
@@ -65,9 +72,9 @@ def from_file(path: Path, specials: Specials, codes: Path | None = None) -> Toke
         _refuse_pieces(tokenizer.table, path)
         return tokenizer
     if text.lstrip().startswith("{") and re.search(r'"model"\s*:\s*\{', text):
-        configured = configured_specials(path.parent)
+        configured, chat = configured_specials(path.parent), configured_chat(path.parent)
         try:
-            return HuggingFace(text.encode(), specials, configured)
+            return HuggingFace(text.encode(), specials, configured).with_chat(chat)
         except UserError as error:
             raise UserError(f"{path}: {error}") from error
     for ours in (SubwordNmt, Characters):  # as hvdlm-export writes them

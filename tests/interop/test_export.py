@@ -5,6 +5,8 @@ import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import hvdlm
+from hvdlm.interop import export
+from hvdlm.text import conversion
 from tests.model.reference import by_steps
 from tests.support import SHARED, needs_shared, shell
 
@@ -34,6 +36,9 @@ def assert_export_agrees(cli, data, corpus_of, lines, dump_flags, words):
         ids = torch.tensor([[*tokenizer(line).input_ids, tokenizer.eos_token_id]])
         assert -model(ids, labels=ids).loss.item() * (ids.shape[1] - 1) == pytest.approx(score, abs=0.01)
         assert by_steps(lm, line) == pytest.approx(score, abs=0.01)
+    cli("import_model", "hf", "again").ok()
+    tests.append("A <unk>, <unk> and [NOISE]")
+    assert hvdlm.load("again").score(tests) == pytest.approx(lm.score(tests), abs=1e-3)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +53,8 @@ def assert_export_agrees(cli, data, corpus_of, lines, dump_flags, words):
             ["model.heads=6", "model.kv_heads=2", "model.head_dim=4", "model.rope_theta=50", "model.norm_eps=0.01"],
         ),
         ("bpe", ["model.heads=4", "model.kv_heads=1", "model.qk_norm=false"]),
+        ("bpe", ["model.attention_bias=qkv", "model.qk_norm=false"]),
+        ("bpe", ["model.attention_bias=qkv"]),
     ],
 )
 def test_score_step_and_transformers_agree(cli, data, corpus_of, kind, words):
@@ -74,3 +81,26 @@ def test_export_refuses_a_shape_without_a_stock_class(cli, data):
     cli("train", *data.words, "run_dir=run", "model.activation=relu", "train.stop_after_steps=1").ok()
     cli("export", "run", "hf", "--format", "hf").refused("model.activation=relu")
     assert not Path("hf").exists()
+
+
+def test_a_tokenizer_that_would_split_otherwise_is_refused(cli, run, monkeypatch):
+    monkeypatch.setattr(conversion, "_unknown_word", lambda hf, tokenizer: [hf.normalizers.Lowercase()])
+    cli("export", run, "hf").refused("would split", "The ferry")
+    assert not list(Path().iterdir())
+
+
+def test_weights_that_would_score_otherwise_are_refused(cli, run, monkeypatch):
+    right = export._their_weights
+    monkeypatch.setattr(export, "_their_weights", lambda *given: {name: 2 * w for name, w in right(*given).items()})
+    cli("export", run, "hf").refused("nats apart")
+    assert not list(Path().iterdir())
+
+
+def test_an_export_names_its_step_and_an_unfinished_run(cli, data, run):
+    cli("train", *data.words, "run_dir=stopped", "train.stop_after_steps=3").ok()
+    result = cli("export", "stopped", "hf", "--json")
+    assert (result.json["step"], result.json["finished"]) == (3, False)
+    assert "step 3 of an unfinished run" in result.err
+    earlier, *_, _ = sorted(run.glob("checkpoints/step-*"))
+    result = cli("export", earlier, "hf", "--force", "--json")
+    assert result.json["finished"] and "unfinished" not in result.err

@@ -89,10 +89,11 @@ def test_what_would_be_computed_otherwise_is_refused_by_name(cli, published):
         ({"model_type": "gpt2"}, "gpt2"),
         ({"auto_map": {"AutoModel": "x.Y"}}, "remote code"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
-        ({"use_sliding_window": True}, "use_sliding_window"),
+        ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1, "layer_types": None}, "window of 8"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"intermediate_size": 41}, "gate_proj"),
-        ({"num_hidden_layers": 1}, "model.layers.1"),
+        ({"hidden_size": "wide"}, "hidden_size"),
+        ({"num_hidden_layers": 1, "layer_types": None}, "model.layers.1"),
     ]:
         Path("hf/config.json").write_text(json.dumps({**config, **change}))
         cli("import_model", "hf", "ours").refused(hint)
@@ -112,7 +113,8 @@ def test_fine_tuning_measures_its_start_and_says_if_it_did_harm(cli, published, 
     published("qwen2")
     cli("import_model", "hf", "ours").ok()
     cli("dump", data.dev_text, "text.h5", "--tokenizer", "ours").ok()
-    words = "init_from=ours", "data.train=text.h5", "data.dev=text.h5", "train.batch_tokens=256"
+    cli("dump", data.train_text, "train.h5", "--tokenizer", "ours").ok()
+    words = "init_from=ours", "data.train=train.h5", "data.dev=text.h5", "train.batch_tokens=256"
     first = cli("train", *words, "run_dir=good", "train.stop_after_steps=2").ok()
     assert "adamw at a rate of 0.0004" in first.err and "never beat" not in cli("train", "run_dir=good").ok().err
     (start,), (end,) = records("good", "start"), records("good")

@@ -3,6 +3,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime
 import pytest
+import torch
 
 import hvdlm
 
@@ -12,6 +13,8 @@ def test_sherpas_inputs_give_our_scores(cli, run, data):
     pieces = ["<blk>", "<sos/eos>", "<unk>", *reversed(lm.pieces[3:]), "#0"]
     Path("tokens.txt").write_text("".join(f"{piece} {i}\n" for i, piece in enumerate(pieces)))
     assert not cli("export", run, "lm.onnx", "--format", "onnx", "--tokens", "tokens.txt").ok().err
+    graph = Path("lm.onnx").read_bytes()
+    assert not any(str(Path(module.__file__).parent).encode() in graph for module in (hvdlm, torch))
     session = onnxruntime.InferenceSession("lm.onnx")
     for lines in ([*data.lines[:6], ""], [""], ["", ""], ["the"]):
         rows = [[pieces.index(lm.pieces[i]) for i in lm.encode(line)] for line in lines]
