@@ -54,7 +54,7 @@ def _write_config(folder: Path, config: ModelConfig, tokenizer: Tokenizer, famil
     ids = tokenizer.ids
     symbols = {"bos_token_id": ids.bos, "eos_token_id": ids.eos}
     for family in families:
-        shape = {**settings.to_theirs(config, family), "vocab_size": ids.size, **symbols, original.SYMBOLS: symbols}
+        shape = {**settings.to_theirs(config, family), "vocab_size": ids.size, **symbols}
         _write_json(folder / "config.json", shape)
         theirs = reference.load("AutoTokenizer", folder, _NAME)
         texts = reference.samples(tokenizer, theirs)

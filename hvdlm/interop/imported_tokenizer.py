@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import Any
 
 from hvdlm.errors import UserError
-from hvdlm.interop import original, reference
+from hvdlm.interop import original, reference, settings
 from hvdlm.interop.hub import Source
 from hvdlm.text.form import Form
 from hvdlm.text.huggingface import (
@@ -91,13 +91,13 @@ def _within_weights(data: bytes, rows: int, name: str) -> bytes:
 def _symbols(source: Source, theirs: Any, vocabulary: Any, named: Specials) -> Specials:
     """Files disagree. What `AutoTokenizer` puts around a text counts first, and `config.json` last."""
     config = source.read_json("config.json")
-    added = _added_around(theirs, source.name, named)
+    of_config = _of_document(_named_by_ids(config, vocabulary), vocabulary)
     claims = [
-        _named_by_ids(config.get(original.SYMBOLS), vocabulary),
-        added,
+        of_config if settings.SENTENCES_ONLY in config else Specials(),  # only there do we name an end such as `.`
+        _added_around(theirs, source.name, named),
         _of_document(configured_specials(source.folder), vocabulary),
         _of_document(_named_by_ids(read_config(source.folder / "generation_config.json"), vocabulary), vocabulary),
-        _of_document(_named_by_ids(config, vocabulary), vocabulary),
+        of_config,
     ]
 
     def first(pieces: list[str | None]) -> str | None:
@@ -121,9 +121,9 @@ def _added_around(theirs: Any, name: str, named: Specials) -> Specials:
     return Specials(before[0] if before else None, pieces[-1] if len(pieces) > len(before) and is_added[-1] else None)
 
 
-def _named_by_ids(config: Any, vocabulary: Any) -> Specials:
+def _named_by_ids(config: dict[str, Any], vocabulary: Any) -> Specials:
     def piece(role: str) -> str | None:
-        given = config.get(f"{role}_token_id") if isinstance(config, dict) else None
+        given = config.get(f"{role}_token_id")
         first = given[0] if given and isinstance(given, list) else given
         return vocabulary.id_to_token(first) if isinstance(first, int) and 0 <= first < 1 << 31 else None
 

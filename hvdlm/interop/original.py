@@ -12,8 +12,6 @@ from hvdlm.text.huggingface import read_config
 from hvdlm.text.tokenizer import Tokenizer
 
 HEADER, DATA = "hvdlm_tokenizer.json", "hvdlm_tokenizer.bin"
-#: The key in `config.json` that names the start and end symbols. It outlasts a `save_pretrained`, unlike those files.
-SYMBOLS = "hvdlm_symbols"
 
 
 def write(folder: Path, tokenizer: Tokenizer) -> None:

@@ -7,8 +7,8 @@ from hvdlm.errors import UserError
 from hvdlm.overrides import Settings
 
 FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "mistral": "Mistral"}
-#: Marks our own exports of models that have only seen single sentences.
-_SENTENCES_ONLY = "trained_on_single_sentences"
+#: Only our own exports have this key. It is true of models that have only seen single sentences.
+SENTENCES_ONLY = "trained_on_single_sentences"
 
 _NEEDED = {"norm": "rms", "position": "rotary", "activation": "swiglu", "bias": False}
 _SAME = {
@@ -51,7 +51,7 @@ def to_theirs(config: ModelConfig, family: str) -> dict[str, Any]:
         "mlp_bias": config.ffn_bias,
         "tie_word_embeddings": config.tie_embeddings,
         "torch_dtype": "float32",
-        _SENTENCES_ONLY: not config.pretrained,
+        SENTENCES_ONLY: not config.pretrained,
     }
 
 
@@ -98,7 +98,7 @@ def from_theirs(theirs: dict[str, Any], name: str) -> Settings:
         qk_norm=family == "qwen3",
         attention_bias=_attention_bias(theirs),
         ffn_bias=family == "llama" and bool(theirs.get("mlp_bias")),
-        pretrained=not theirs.get(_SENTENCES_ONLY),
+        pretrained=not theirs.get(SENTENCES_ONLY),
     )
     return {f"model.{key}": value for key, value in shape.items()}
 

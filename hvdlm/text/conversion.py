@@ -3,10 +3,13 @@
 import re
 import string
 import sys
+import tempfile
 import unicodedata
+from functools import cache
 from typing import Any
 
-from sentencepiece.sentencepiece_model_pb2 import TrainerSpec
+import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto, TrainerSpec
 
 from hvdlm.errors import UserError, require
 from hvdlm.text.form import Case
@@ -23,7 +26,8 @@ _IN_TAG = (
     r"|(?<=\])(?!\S)(?<=(?:\A|\s)\[[^\s\[\]]+\]))"
 )
 _FINAL_SIGMA = r"Σ(?!\p{Case_Ignorable}*\p{Cased})(?<=\p{Cased}\p{Case_Ignorable}*Σ)"
-_PRIVATE_USE = 0xF0000
+#: From the planes for private use, which have no case.
+_FIRST_STAND_IN, _SEPARATOR = 0xF0000, "\U0010fffd"
 
 
 def to_huggingface(tokenizer: Tokenizer) -> Any:
@@ -169,18 +173,34 @@ def _case(hf: Any, case: Case, turkish: bool) -> list[Any]:
         dotless = [hf.normalizers.NFC(), replace("I", "ı")] if turkish else []
         return [*dotless, replace("İ", "i"), replace(hf.Regex(_FINAL_SIGMA), "ς"), hf.normalizers.Lowercase()]
     dotted = [replace("i", "İ")] if turkish else []
+    # tokenizers has no step for upper case, but it takes a table. That would drop a letter's combining marks, so a
+    # separator keeps them apart.
+    before_mark = hf.Regex(r"(?<=\p{Changes_When_Uppercased}|\p{Lowercase})(?=[^\x00-\x{2ff}])")
+    table = hf.normalizers.Precompiled(_upper_case_table())
+    return [*dotted, replace(before_mark, _SEPARATOR), table, replace(_SEPARATOR, "")]
+
+
+@cache
+def _upper_case_table() -> bytes:
+    """In the form that sentencepiece compiles its normalization rules to."""
     small = [letter for letter in map(chr, range(sys.maxunicode + 1)) if letter.upper() != letter]
-    return [*dotted, *(replace(letter, letter.upper()) for letter in small)]  # tokenizers has no such step
+    with tempfile.NamedTemporaryFile("w") as rules:
+        for letter in small:
+            print(f"{ord(letter):X}", " ".join(f"{ord(capital):X}" for capital in letter.upper()), sep="\t", file=rules)
+        rules.flush()
+        sentencepiece.set_min_log_level(2)
+        compiled = sentencepiece.SentencePieceNormalizer(rule_tsv=rules.name).serialized_model_proto()
+    return ModelProto.FromString(compiled).normalizer_spec.precompiled_charsmap
 
 
 def _form(hf: Any, tokenizer: Tokenizer) -> list[Any]:
     replace, form = hf.normalizers.Replace, tokenizer.form
     rules = []
     if form.case:
-        # The letters of tags wait in a plane without case. Each costs two passes, so only the likely ones do.
+        # Stand-ins keep the letters of tags. Each costs two passes over the text, so only likely letters have one.
         letters = {*string.ascii_letters, *"".join(tokenizer.pieces)}
         changed = sorted(letter for letter in letters if getattr(letter, form.case)() != letter)
-        hidden = {letter: chr(_PRIVATE_USE + i) for i, letter in enumerate(changed)}
+        hidden = {letter: chr(_FIRST_STAND_IN + i) for i, letter in enumerate(changed)}
         rules += [replace(hf.Regex(letter + _IN_TAG), stand_in) for letter, stand_in in hidden.items()]
         rules += _case(hf, form.case, form.turkish)
         rules += [replace(stand_in, letter) for letter, stand_in in hidden.items()]

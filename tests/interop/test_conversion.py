@@ -5,16 +5,29 @@ import random
 
 import pytest
 import sentencepiece
+import tokenizers
+from tokenizers.pre_tokenizers import ByteLevel, Metaspace
 
 from hvdlm.text.conversion import to_huggingface
 from hvdlm.text.form import TAG, Form
+from hvdlm.text.huggingface import HuggingFace
 from hvdlm.text.normalizing import Normalizer
 from hvdlm.text.sentencepieces import SentencePieces
 from hvdlm.text.tokenizer import Specials
 from hvdlm.text.vocabularies import Characters
 from hvdlm.text.vocabulary_files import parse_vocabulary
 
-PARTS = [*"aIiİıΣσßÉệაﬁ7[]<>'\u2019-.,_«\t", " ", " ", " ", " [noise] ", " <Sil> ", " [A-b's] ", " <unk> ", " <UNK> "]
+PARTS = [
+    *"\u0301\u200daIiİıΣσßÉệაﬁ7[]<>'\u2019-.,_«\t",
+    " ",
+    " ",
+    " ",
+    " [noise] ",
+    " <Sil> ",
+    " [A-b's] ",
+    " <unk> ",
+    " <UNK> ",
+]
 TEXTS = ["".join(random.Random(seed).choices(PARTS, k=seed % 12)) for seed in range(600)]
 
 
@@ -55,3 +68,12 @@ def test_a_sentencepiece_model_with_the_users_own_symbols(data, kind):
     sentencepiece.SentencePieceTrainer.train(input=data.train_text, model_writer=model, minloglevel=2, **options)
     tokenizer = SentencePieces(model.getvalue(), Specials()).in_form(Form("lower"))
     assert_same_ids(tokenizer, ["The [noise] value", "[noise]", "a[noise]name™"])
+
+
+@pytest.mark.parametrize("pre_tokenizer", [Metaspace(prepend_scheme="first"), ByteLevel(add_prefix_space=False)])
+def test_a_tokenizer_json_after_its_punctuation_has_gone(data, pre_tokenizer):
+    model = tokenizers.Tokenizer(tokenizers.models.BPE())
+    model.pre_tokenizer = pre_tokenizer
+    model.train([str(data.train_text)], tokenizers.trainers.BpeTrainer(vocab_size=200, special_tokens=["</s>"]))
+    tokenizer = HuggingFace(model.to_str().encode(), Specials()).in_form(Form("lower", "'"))
+    assert_same_ids(tokenizer, ["(The) value, it's - a [NAME] !", "...", "“a”"])

@@ -7,6 +7,7 @@ import torch
 import transformers
 
 import hvdlm
+from hvdlm.checkpoint import store
 from tests.model.reference import by_steps
 from tests.support import records, shell
 
@@ -79,7 +80,9 @@ def test_our_own_export_comes_back(cli, run, data):
     cli("export", run, "hf").ok()
     cli("import_model", "hf", "ours").ok()
     assert hvdlm.load("ours").score(data.lines) == pytest.approx(hvdlm.load(run).score(data.lines), abs=1e-3)
-    assert "single sentences" in cli("ppl", "ours", data.dev_text, "--context", 1).ok().err
+    imported = store.find("ours")
+    assert imported.tokenizer().fingerprint == data.corpus.tokenizer.fingerprint
+    assert not imported.config.model.pretrained
 
 
 def test_what_would_be_computed_otherwise_is_refused_by_name(cli, published):
@@ -120,4 +123,4 @@ def test_fine_tuning_measures_its_start_and_says_if_it_did_harm(cli, published, 
     (start,), (end,) = records("good", "start"), records("good")
     assert start["step"] == 0 and end["dev_ppl"] < start["dev_ppl"]
     assert start["dev_word_ppl"] == pytest.approx(cli("ppl", "ours", "text.h5", "--json").json["word_ppl"])
-    assert "never beat its start" in cli("train", *words, "run_dir=bad", "optim.lr=2").ok().err
+    assert "never beat its start" in cli("train", *words, "run_dir=bad", "optim.name=adamw", "optim.lr=20").ok().err
