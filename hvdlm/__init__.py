@@ -9,10 +9,15 @@ from typing import Any
 from hvdlm.errors import RunError, UserError
 from hvdlm.version import VERSION as __version__
 
-__all__ = ["LanguageModel", "RunError", "UserError", "__version__", "fit", "load"]
+__all__ = ["Block", "LanguageModel", "RunError", "UserError", "__version__", "fit", "load"]
 
 # Imported on first use, so that the dump and every --help run without torch.
-_HOMES = {"fit": "hvdlm.training.fit", "load": "hvdlm.scoring.lm", "LanguageModel": "hvdlm.scoring.lm"}
+_HOMES = {
+    "Block": "hvdlm.model.transformer",
+    "fit": "hvdlm.training.fit",
+    "load": "hvdlm.scoring.lm",
+    "LanguageModel": "hvdlm.scoring.lm",
+}
 
 
 def __getattr__(name: str) -> Any:

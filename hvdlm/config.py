@@ -1,9 +1,13 @@
-"""Every setting of a run, with its type, default and meaning."""
+"""Every setting of a run, with its type, default, meaning and scope."""
 
 import math
-from collections.abc import Iterator
+import os
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from enum import Enum
 from fractions import Fraction
+from functools import partial
+from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -15,7 +19,6 @@ from pydantic import (
     PlainSerializer,
     TypeAdapter,
     ValidationError,
-    model_validator,
 )
 
 from hvdlm.errors import UserError
@@ -35,7 +38,7 @@ def _weights(value: Any) -> Any:
     return value if value == "auto" else _listed(value)
 
 
-def _sources(value: Any) -> Any:
+def _corpora(value: Any) -> Any:
     return [{"path": entry} if isinstance(entry, str) else entry for entry in _listed(value)]
 
 
@@ -57,22 +60,44 @@ def _int_if_whole(value: float) -> int | float:
 PathName = Annotated[str, Field(min_length=1)]
 
 
-class Source(Section):
+class Scope(Enum):
+    """What a later start of the same run does with a key."""
+
+    #: It says which run this is, so it may never change.
+    FIXED = "fixed"
+    #: It shapes the result. It is inherited, and may change as long as the run has steps left.
+    RECIPE = "recipe"
+    #: It says how the work is done. It is inherited, and may always change.
+    INHERITED = "inherited"
+    #: It holds for one start only.
+    ONE_START = "one start"
+
+
+def _key(scope: Scope, default: Any, description: str, per_host: bool = False, **limits: Any) -> Any:
+    """A key that is `per_host` may differ between the ranks of a job."""
+    declared: dict[str, Any] = {"scope": scope.value, "per_host": per_host}
+    return Field(default=default, description=description, json_schema_extra=declared, **limits)
+
+
+fixed, recipe, inherited, one_start = (partial(_key, scope) for scope in Scope)
+
+
+class WeightedCorpus(Section):
     path: PathName
     weight: float = Field(default=1, gt=0, le=1e6)
 
 
 class DataConfig(Section):
-    train: Annotated[list[Source], BeforeValidator(_sources)] = Field(
-        default=[],
-        description="An .h5 file or a list; an entry may be {path: ..., weight: 3}. None: the built-in corpus.",
+    train: Annotated[list[WeightedCorpus], BeforeValidator(_corpora)] = inherited(
+        [],
+        "An .h5 file, or a list of them. An entry may be {path: ..., weight: 3}. Without it, a run trains on the "
+        "built-in corpus.",
+        per_host=True,
     )
-    dev: Annotated[list[PathName], BeforeValidator(_listed)] = Field(
-        default=[], description="An .h5 file or a list, whose first picks the best checkpoint."
+    dev: Annotated[list[PathName], BeforeValidator(_listed)] = inherited(
+        [], "An .h5 file of held-out text, or a list of them. The first picks the best checkpoint.", per_host=True
     )
-    epoch_split: int = Field(
-        default=1, ge=1, description="Sub-epochs an epoch; each ends with evaluation and a checkpoint."
-    )
+    epoch_split: int = fixed(1, "Sub-epochs per epoch. Each ends with an evaluation and a checkpoint.", ge=1)
 
 
 class RopeScaling(Section):
@@ -85,31 +110,30 @@ class RopeScaling(Section):
 
 
 class ModelConfig(Section):
-    layers: int = Field(default=4, ge=1, description="Transformer blocks.")
-    dim: int = Field(default=128, ge=2, description="Model width.")
-    heads: int = Field(default=4, ge=1, description="Attention heads; must divide dim, unless head_dim is set.")
-    kv_heads: int | None = Field(
-        default=None, ge=1, description="Heads of keys and values, each shared by a group of queries. null: heads."
+    layers: int = fixed(4, "The number of transformer blocks.", ge=1)
+    dim: int = fixed(128, "The width of the model.", ge=2)
+    heads: int = fixed(4, "The number of attention heads. It must divide dim, unless head_dim is set.", ge=1)
+    kv_heads: int | None = fixed(None, "Heads of keys and values, for grouped queries. null means heads.", ge=1)
+    head_dim: int | None = fixed(None, "The width of one head. null means dim / heads.", ge=1)
+    ffn_dim: int = fixed(344, "The hidden width of the feed-forward layer.", ge=1)
+    dropout: float = fixed(0.0, "Dropout on the embedding and on each residual branch.", ge=0, lt=1)
+    max_len: int = fixed(512, "The context length. Longer sentences are read in windows.", ge=2)
+    norm: Literal["rms", "layer"] = fixed("rms", "RMSNorm or LayerNorm, before each branch.")
+    norm_eps: float = fixed(1e-6, "This is added to the variance in every norm.", gt=0)
+    position: Literal["rotary", "sinusoidal"] = fixed("rotary", "The position encoding.")
+    rope_theta: float = fixed(10_000.0, "The base of the rotary positions' wavelengths.", gt=1)
+    rope_scaling: RopeScaling | None = fixed(
+        None, "Llama 3's scaling, as {factor, low_freq_factor, high_freq_factor, original_max_len}."
     )
-    head_dim: int | None = Field(default=None, ge=1, description="The width of one head. null: dim / heads.")
-    ffn_dim: int = Field(default=344, ge=1, description="Hidden width of the feed-forward layer.")
-    dropout: float = Field(default=0.0, ge=0, lt=1, description="On the embedding and on each residual branch.")
-    max_len: int = Field(default=512, ge=2, description="Context length; longer sentences go in windows.")
-    norm: Literal["rms", "layer"] = Field(default="rms", description="RMSNorm or LayerNorm, before each branch.")
-    norm_eps: float = Field(default=1e-6, gt=0, description="Added to the variance in every norm.")
-    position: Literal["rotary", "sinusoidal"] = Field(default="rotary", description="Position encoding.")
-    rope_theta: float = Field(default=10_000.0, gt=1, description="The base of the rotary positions' wavelengths.")
-    rope_scaling: RopeScaling | None = Field(
-        default=None, description="Llama 3's: {factor, low_freq_factor, high_freq_factor, original_max_len}."
-    )
-    activation: Literal["swiglu", "relu"] = Field(default="swiglu", description="swiglu has three matrices, relu two.")
-    qk_norm: bool = Field(default=True, description="RMSNorm on each head's queries and keys.")
-    bias: bool = Field(default=False, description="Biases in the feed-forward and output layers.")
-    ffn_bias: bool = Field(default=False, description="Biases in the feed-forward layers alone.")
-    attention_bias: Literal["none", "qkv", "all"] = Field(default="none", description="all: on its output too.")
-    embed_dim: int | None = Field(default=None, ge=2, description="A narrower embedding, projected up to dim.")
-    tie_embeddings: bool = Field(default=False, description="Use the embedding as the output layer.")
-    pretrained: bool = Field(default=False, description="Set by hvdlm-import: the model has learnt from running text.")
+    activation: Literal["swiglu", "relu"] = fixed("swiglu", "The feed-forward layer's activation.")
+    qk_norm: bool = fixed(True, "Apply RMSNorm to each head's queries and keys.")
+    bias: bool = fixed(False, "Add biases to the feed-forward and output layers.")
+    ffn_bias: bool = fixed(False, "Add biases to the feed-forward layers alone.")
+    attention_bias: Literal["none", "qkv", "all"] = fixed("none", "Biases in attention. all includes its output.")
+    embed_dim: int | None = fixed(None, "The width of a narrower embedding, which is projected up to dim.", ge=2)
+    tie_embeddings: bool = fixed(False, "Use the embedding as the output layer.")
+    pretrained: bool = fixed(False, "hvdlm-import sets this for a model that has learnt from running text.")
+    block: str | None = fixed(None, "hvdlm.fit sets this to the name of your own block. It is never imported.")
 
     @property
     def key_heads(self) -> int:
@@ -133,29 +157,33 @@ class ModelConfig(Section):
 
 
 class TrainConfig(Section):
-    epochs: Annotated[float, AfterValidator(_int_if_whole), PlainSerializer(_int_if_whole)] = Field(
-        default=1, gt=0, le=1e9, description="Passes over the corpus. 0.25 is the first quarter of one."
+    epochs: Annotated[float, AfterValidator(_int_if_whole), PlainSerializer(_int_if_whole)] = recipe(
+        1, "Passes over the corpus. 0.25 is the first quarter of one.", gt=0, le=1e9
     )
-    batch_tokens: int = Field(default=2048, ge=1, description="Tokens in one step, over ALL ranks.")
-    micro_batch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] | None = Field(
-        default=None, description="Cap for one forward pass; the rest is accumulated. auto: the largest that fits."
+    batch_tokens: int = recipe(2048, "Tokens per step, counted over all ranks together.", ge=1)
+    micro_batch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] | None = inherited(
+        None,
+        "The most tokens in one forward pass. The rest of a step is accumulated. auto takes the most that fit.",
+        per_host=True,
     )
-    precision: Literal["auto", "fp32", "bf16", "fp16"] = Field(
-        default="auto",
-        description="auto: bf16 on GPUs that have it and fp16 on older ones; on a CPU, bf16 where it is faster.",
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = recipe(
+        "auto",
+        "auto means bf16 on GPUs that have it, and fp16 on older ones. On a CPU, it means bf16 where that is faster.",
+        per_host=True,
     )
-    compile: bool | None = Field(
-        default=None, description="Compile the blocks. null: on GPUs, and on a CPU where that is faster."
+    compile: bool | None = inherited(
+        None, "Compile the blocks. null compiles on GPUs, and on a CPU where that is faster.", per_host=True
     )
-    cuda_graphs: bool = Field(default=False, description="Replay each forward and backward pass as one CUDA graph.")
-    activation_checkpointing: bool = Field(default=False, description="Recompute activations to save memory.")
-    stop_after_steps: int | None = Field(
-        default=None, ge=1, description="Save and leave at this step of the run; the schedule is unchanged."
+    cuda_graphs: bool = inherited(False, "Replay each forward and backward pass as one CUDA graph.", per_host=True)
+    activation_checkpointing: bool = inherited(False, "Recompute activations to save memory.", per_host=True)
+    stop_after_steps: int | None = one_start(
+        None, "Save and stop at this step of the run. The schedule does not change.", ge=1
     )
-    max_minutes: float | None = Field(
-        default=None, gt=0, description="Save and leave in time. SLURM_JOB_END_TIME does the same; the earlier counts."
+    max_minutes: float | None = one_start(
+        None, "Save and stop within this time. SLURM's time limit does the same.", per_host=True, gt=0
     )
-    max_skipped_steps: int = Field(default=20, ge=1, description="Give up after so many non-finite steps in a row.")
+    max_skipped_steps: int = inherited(20, "Give up after this many non-finite steps in a row.", ge=1)
+    loss: str | None = fixed(None, "hvdlm.fit sets this to the name of your own loss. It is never imported.")
 
     @property
     def pass_cap(self) -> int | None:
@@ -163,106 +191,98 @@ class TrainConfig(Section):
 
 
 class OptimConfig(Section):
-    name: Literal["adamw", "muon", "sgd"] = Field(
-        default="muon",
-        description="muon leaves the embedding, output and vectors to AdamW. With init_from and no lr: adamw.",
+    name: Literal["adamw", "muon", "sgd"] = fixed(
+        "muon",
+        "muon leaves the embedding, the output layer and vectors to AdamW. With init_from, the default is adamw.",
     )
-    lr: float | None = Field(
-        default=None,
+    lr: float | None = recipe(
+        None,
+        "The peak learning rate. null means 0.01 (128 / max(dim, 64)) ^ 0.8 for muon, 0.004 (128 / max(dim, 128)) for "
+        "adamw, and 1 for sgd, or a tenth of that with init_from.",
         gt=0,
-        description="Peak rate. null: 0.01 (128 / max(dim, 64)) ^ 0.8 for muon, "
-        "0.004 (128 / max(dim, 128)) for adamw, and 1 for sgd. With init_from, a tenth of that.",
     )
-    weight_decay: float | None = Field(
-        default=None,
+    weight_decay: float | None = recipe(
+        None,
+        "It applies to matrices, and is decoupled except for sgd with momentum. null means 0.1, or 0 for sgd.",
         ge=0,
-        description="On matrices only; decoupled, except for sgd with momentum. null: 0.1, and 0 for sgd.",
     )
-    beta1: float = Field(default=0.9, ge=0, lt=1, description="AdamW's first decay rate.")
-    beta2: float = Field(default=0.98, ge=0, lt=1, description="AdamW's second decay rate.")
-    momentum: float | None = Field(
-        default=None, ge=0, lt=1, description="Of muon and sgd. null: 0.9 for muon, 0 for sgd."
+    beta1: float = recipe(0.9, "AdamW's first decay rate.", ge=0, lt=1)
+    beta2: float = recipe(0.98, "AdamW's second decay rate.", ge=0, lt=1)
+    momentum: float | None = recipe(None, "null means 0.9 for muon, and 0 for sgd.", ge=0, lt=1)
+    clip: float | None = recipe(1.0, "The largest gradient norm. null or 0 turns clipping off.", ge=0)
+    schedule: Literal["linear", "cosine", "constant", "newbob", "wsd"] = recipe(
+        "linear", "How the rate falls after the warm-up. wsd suits runs that you may want to lengthen."
     )
-    clip: float | None = Field(default=1.0, ge=0, description="Largest gradient norm; null or 0 for no clipping.")
-    schedule: Literal["linear", "cosine", "constant", "newbob", "wsd"] = Field(
-        default="linear", description="The decay after the warm-up. A wsd run can be lengthened."
+    warmup: float = recipe(0.03, "The share of the run, not the steps, over which the rate rises.", ge=0, lt=1)
+    cooldown: float = recipe(0.2, "For wsd, the share of the run over which the rate falls.", gt=0, lt=1)
+    average: float | None = recipe(
+        None, "Make the model a moving average of the weights, over about this share of the steps so far.", gt=0, le=1
     )
-    warmup: float = Field(
-        default=0.03, ge=0, lt=1, description="The share of the run, not the steps, over which the rate rises."
-    )
-    cooldown: float = Field(default=0.2, gt=0, lt=1, description="For wsd: share of the run over which the rate falls.")
-    average: float | None = Field(
-        default=None,
-        gt=0,
-        le=1,
-        description="The model is a moving average of the weights, over about this share of the steps so far.",
-    )
-    newbob_factor: float = Field(default=0.8, gt=0, le=1, description="Multiplies the rate after a plateau.")
-    newbob_threshold: float = Field(
-        default=0.005, ge=0, lt=1, description="A plateau is a smaller relative gain in dev perplexity than this."
+    newbob_factor: float = recipe(0.8, "For newbob, the rate is multiplied by this after a plateau.", gt=0, le=1)
+    newbob_threshold: float = recipe(
+        0.005, "For newbob, a smaller relative gain in dev perplexity than this is a plateau.", ge=0, lt=1
     )
 
 
 class SyncConfig(Section):
-    backend: Literal["auto", "horovod", "torch"] = Field(
-        default="auto", description="auto: Horovod under horovodrun and mpirun, else torch.distributed."
+    backend: Literal["auto", "horovod", "torch"] = one_start(
+        "auto", "auto means Horovod under horovodrun and mpirun, and torch.distributed elsewhere.", per_host=True
     )
-    reduce_type: Literal["grad", "param"] = Field(
-        default="grad", description="Sum gradients every step, or average parameters now and then."
+    reduce_type: Literal["grad", "param"] = recipe(
+        "grad", "grad sums the gradients in every step, and param averages the parameters now and then."
     )
-    shard_optimizer: Annotated[Literal["auto", True, False], BeforeValidator(_switch)] = Field(
-        default="auto",
-        description="For grad: each rank keeps and updates only its part of the optimizer. auto: where that pays.",
+    shard_optimizer: Annotated[Literal["auto", True, False], BeforeValidator(_switch)] = inherited(
+        "auto", "For grad, each rank keeps and updates only its part of the optimizer. auto does so where that pays."
     )
-    grad_bits: Annotated[Literal[32, 16, 8, 4, 2, 1], BeforeValidator(_whole)] = Field(
-        default=32, description="For grad: what gradients travel in. 16 is bfloat16, and fewer have error feedback."
+    grad_bits: Annotated[Literal[32, 16, 8, 4, 2, 1], BeforeValidator(_whole)] = recipe(
+        32, "For grad, the bits that a gradient travels in. 16 is bfloat16, and fewer use error feedback."
     )
-    sync_step: int = Field(default=50, ge=1, description="Steps between averages, for param.")
-    period_growth: float | None = Field(
-        default=0.1,
-        gt=0,
-        description="The period is at most this share of the steps so far. null: always sync_step.",
+    sync_step: int = recipe(50, "For param, the steps between two averages.", ge=1)
+    period_growth: float | None = recipe(
+        0.1, "For param, the period is at most this share of the steps so far. null keeps it at sync_step.", gt=0
     )
-    outer_lr: float = Field(default=1.0, gt=0, description="Multiplies the averaged change.")
-    outer_momentum: float = Field(default=0.5, ge=0, lt=1, description="Nesterov momentum on the averaged change.")
-    outer_stretch: bool = Field(
-        default=False, description="Lengthen the averaged change to the size of one rank's, which averaging shrinks."
+    outer_lr: float = recipe(1.0, "For param, the averaged change is multiplied by this.", gt=0)
+    outer_momentum: float = recipe(0.5, "For param, Nesterov momentum on the averaged change.", ge=0, lt=1)
+    outer_stretch: bool = recipe(False, "For param, lengthen the averaged change to the size of one rank's change.")
+    compress_bits: int | None = recipe(
+        None, "For param, send changes in 1, 2, 4 or 8 bits, with error feedback.", ge=1, le=8
     )
-    compress_bits: int | None = Field(
-        default=None, ge=1, le=8, description="Send changes in 1, 2, 4 or 8 bits, with error feedback; for param."
+    overlap_steps: int = recipe(
+        0, "For param, the steps that are trained while an average travels. The period is the limit.", ge=0
     )
-    overlap_steps: int = Field(
-        default=0, ge=0, description="For param: steps that are trained while an average travels; at most the period."
+    rank_weights: Annotated[list[Annotated[float, Field(gt=0)]] | Literal["auto"], BeforeValidator(_weights)] = (
+        inherited([], "Each rank's share of a step, such as [3, 1]. [] means equal shares, and auto follows speed.")
     )
-    relay: bool = Field(
-        default=True,
-        description="In 8 bits or fewer, each rank sums a part for all. false: one rounding, N / 2 times the bytes.",
-    )
-    rank_weights: Annotated[list[Annotated[float, Field(gt=0)]] | Literal["auto"], BeforeValidator(_weights)] = Field(
-        default=[], description="Each rank's relative share of a step, such as [3, 1]. None: equal. auto: by speed."
-    )
-    timeout_seconds: float = Field(
-        default=1800, ge=1, le=1e6, description="How long to wait for an absent or frozen rank."
+    timeout_seconds: float = inherited(
+        1800, "How long to wait for an absent or frozen rank.", per_host=True, ge=1, le=1e6
     )
 
 
 class CheckpointConfig(Section):
-    every_minutes: float | None = Field(default=10, gt=0, description="Between checkpoints. null: by sub-epoch only.")
-    every_host: bool = Field(default=False, description="Each host keeps the checkpoints, in its own run_dir.")
-    keep_last: int = Field(default=2, ge=1, description="Newest checkpoints kept.")
-    keep_best: int = Field(default=1, ge=0, description="Checkpoints with the best dev perplexity kept.")
+    every_minutes: float | None = inherited(
+        10, "The time between checkpoints. null saves only after each sub-epoch.", per_host=True, gt=0
+    )
+    every_host: Annotated[Literal["auto", True, False], BeforeValidator(_switch)] = inherited(
+        "auto", "Each host keeps the checkpoints in its own run_dir. auto does so in elastic jobs."
+    )
+    keep_last: int = inherited(2, "How many of the newest checkpoints are kept.", per_host=True, ge=1)
+    keep_best: int = inherited(1, "How many of those with the best dev perplexity are kept.", per_host=True, ge=0)
 
 
 class LogConfig(Section):
-    every_steps: int = Field(default=20, ge=1, description="Between step records in metrics.jsonl.")
-    tensorboard: bool = Field(default=True, description="Write RUN/tensorboard, where TensorBoard is installed.")
-    profile: bool = Field(default=False, description="Write a profiler trace of a few steps to RUN/trace.json.")
+    every_steps: int = inherited(20, "The steps between two step records in metrics.jsonl.", per_host=True, ge=1)
+    tensorboard: bool = inherited(True, "Write RUN/tensorboard, if TensorBoard is installed.", per_host=True)
+    profile: bool = one_start(False, "Write a profiler trace of a few steps to RUN/trace.json.", per_host=True)
 
 
 class Config(Section):
-    run_dir: PathName = Field(default="runs/demo", description="Holds the logs and checkpoints; resumed if it exists.")
-    seed: int = Field(default=0, ge=0, lt=2**32, description="Of the weights, the data order and dropout.")
-    init_from: PathName | None = Field(default=None, description="A run or checkpoint to fine-tune.")
+    run_dir: PathName = one_start(
+        "runs/demo", "The directory for logs and checkpoints. A run that is there is resumed.", per_host=True
+    )
+    seed: int = fixed(0, "The seed of the initial weights, the data order and dropout.", ge=0, lt=2**32)
+    init_from: Annotated[PathName, AfterValidator(os.path.normpath)] | None = fixed(
+        None, "A run or checkpoint to fine-tune.", per_host=True
+    )
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
     train: TrainConfig = TrainConfig()
@@ -271,21 +291,9 @@ class Config(Section):
     checkpoint: CheckpointConfig = CheckpointConfig()
     log: LogConfig = LogConfig()
 
-    @model_validator(mode="after")
-    def _settle_optimizer(self) -> "Config":
-        """Fill in what depends on other settings, so that a stored config does not depend on today's defaults."""
-        name, dim = self.optim.name, self.model.dim
-        # Muon's is fitted to widths from 64 to 512; see docs/benchmarks.md.
-        rates = {"muon": 0.01 * (128 / max(dim, 64)) ** 0.8, "adamw": 0.004 * 128 / max(dim, 128), "sgd": 1.0}
-        caution = 0.1 if self.init_from else 1
-        usual = {
-            "lr": caution * rates[name],
-            "weight_decay": 0.0 if name == "sgd" else 0.1,
-            "momentum": 0.9 if name == "muon" else 0.0,
-        }
-        unset = {key: value for key, value in usual.items() if getattr(self.optim, key) is None}
-        object.__setattr__(self, "optim", self.optim.model_copy(update=unset))
-        return self
+    @property
+    def run_path(self) -> Path:
+        return Path(self.run_dir).expanduser()
 
     @property
     def sub_epochs(self) -> int:
@@ -329,18 +337,33 @@ class Config(Section):
             raise UserError("optim.schedule=newbob follows the dev perplexity; set data.dev")
 
 
-def keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
+def _keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Each dotted key with its pydantic field."""
     for name, field in section.model_fields.items():
         if isinstance(field.default, Section):
-            yield from keys(type(field.default), f"{prefix}{name}.")
+            yield from _keys(type(field.default), f"{prefix}{name}.")
         else:
             yield prefix + name, field
 
 
+FIELDS = dict(_keys())
+
+
+def scope_of(key: str) -> Scope:
+    return Scope(FIELDS[key].json_schema_extra["scope"])
+
+
+def is_per_host(key: str) -> bool:
+    return FIELDS[key].json_schema_extra["per_host"]
+
+
 def flatten(config: Config) -> dict[str, Any]:
     """The settings by dotted key, as plain JSON values."""
+    return dotted(config.model_dump(mode="json"))
+
+
+def dotted(sections: Mapping[str, Any]) -> dict[str, Any]:
     flat = {}
-    for name, value in config.model_dump(mode="json").items():
+    for name, value in sections.items():
         flat.update({f"{name}.{k}": v for k, v in value.items()} if isinstance(value, dict) else {name: value})
     return flat

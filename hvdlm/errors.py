@@ -23,6 +23,16 @@ class RunError(Error):
     """Work that began well could not go on: a lost rank, a full disk, a diverged model."""
 
 
+class Diverged(RunError):
+    shared = True
+
+    def __init__(self, step: int, what: str) -> None:
+        super().__init__(
+            f"training diverged at step {step}: {what}. Earlier checkpoints are whole; "
+            "run the same command with a lower optim.lr (on fp16, also try train.precision=fp32)"
+        )
+
+
 def describe(error: OSError) -> str:
     reason = error.strerror or str(error)
     return f"{error.filename}: {reason}" if error.filename else reason

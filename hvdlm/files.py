@@ -28,6 +28,9 @@ def atomic(path: Path, before_rename: Callable[[], None] = lambda: None) -> Iter
             path.rename(old)
         os.replace(temporary, path)
         _sync(path.parent)
+    except OSError as error:
+        error.filename = error.filename or str(path)  # a failed write names no file
+        raise
     finally:
         remove(temporary)
         if path.exists():

@@ -15,12 +15,12 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 from pydantic import ValidationError
 
-from hvdlm.config import Config, flatten, keys
+from hvdlm.config import FIELDS, Config, dotted, flatten
 from hvdlm.errors import UserError
+from hvdlm.upgrade import OLD_CONFIG_HEADER, upgrade_settings
 
 Settings = dict[str, Any]
 
-FIELDS = dict(keys())
 _SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
 _MOST_VALUES = 100_000
 #: Our keys, and what RETURNN, transformers and other trainers call them.
@@ -85,22 +85,27 @@ def from_words(words: Sequence[str]) -> Settings:
             settings.update(from_file(Path(word)))
         elif not equals:
             raise UserError(f"'{word}' is not key=value; only the first argument may be a config file")
+        elif not text.strip() and key in FIELDS:  # as from a shell variable that is not set
+            raise UserError(f"{key}= has no value; give one, or write {key}=null if you mean none")
         elif text.lstrip().startswith(("[", "{")) and key not in ("run_dir", "init_from"):
             settings.update(from_mapping({key: _parse(text, word)}))
         else:
-            settings.update(from_mapping({key: None if text in ("", "null", "~") else text}))
+            settings.update(from_mapping({key: None if text in ("null", "~") else text}))
     return settings
 
 
 def from_file(path: Path) -> Settings:
     try:
-        content = _parse(path.read_bytes(), str(path))
+        text = path.read_bytes()
     except OSError as error:
         raise UserError(f"cannot read the config {path}: {error.strerror}; give a YAML file or key=value") from error
+    content = _parse(text, str(path))
     if content is None:
         raise UserError(f"the config {path} is empty; write settings into it, or leave it out for the defaults")
     if not isinstance(content, dict):
         raise UserError(f"{path} is not a config: it should hold `key: value` lines, as --print-config shows")
+    if text.startswith(OLD_CONFIG_HEADER.encode()):
+        return from_mapping(upgrade_settings(dotted(content)), f" in {path}")
     return _with_paths(from_mapping(content, f" in {path}"), partial(_expanded, config=path))
 
 
@@ -174,6 +179,8 @@ def _suggest(key: str) -> str:
             return f"the nearest key here is {ours}: {FIELDS[ours].description}"
     if leaf.startswith("horovod_"):
         return "RETURNN's horovod_* options are sync.reduce_type and sync.sync_step here, and data is always sharded"
+    if key == "sync.relay":
+        return "remove it, since sums in a few bits are now always relayed"
     by_leaf = {field.rpartition(".")[2]: field for field in FIELDS}
     for guess in difflib.get_close_matches(leaf, by_leaf, n=1, cutoff=0.8):  # a slip of the finger, and no more
         return f"did you mean {by_leaf[guess]}? (--help lists every key)"

@@ -1,5 +1,6 @@
 """Faults and probes that a test sets up inside one rank, before its command starts."""
 
+import atexit
 import hashlib
 import itertools
 import json
@@ -9,12 +10,14 @@ import signal
 import sys
 import time
 from contextlib import contextmanager
+from pathlib import Path
 
 import torch
 
 from hvdlm.checkpoint import format
 from hvdlm.data import batches, readahead
 from hvdlm.data.corpus import Corpus
+from hvdlm.reporting.metrics import Metrics
 from hvdlm.training import start
 from hvdlm.training.backprop import Backprop
 from hvdlm.training.trainer import Trainer
@@ -62,7 +65,9 @@ def killed_in_evaluation():
     Corpus.blocks = _die
 
 
-def huge_allocation():
+def huge_allocation(exits_as_usual=False):
+    if exits_as_usual:  # a forked test process skips the exit handlers, one of which sets a rank's status
+        atexit.register = lambda function, status: setattr(sys, "status_at_exit", status)
     _before_pass(lambda number, scale: torch.empty(1 << 50))
 
 
@@ -73,6 +78,26 @@ def file_size_limit(size):
 
 def open_file_limit(count):
     resource.setrlimit(resource.RLIMIT_NOFILE, (count, count))
+
+
+def records_on_a_full_disk():
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    records, (usual, most) = Metrics(Path("run"), 0, tensorboard=False), resource.getrlimit(resource.RLIMIT_FSIZE)
+    for step, limit in enumerate([usual, 400, 400, usual], 1):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (limit, most))
+        records.write({"event": "step", "step": step, "note": "x" * 250})
+    os._exit(0)
+
+
+def overwriting(path, at):
+    def overwrite(number, scale):
+        if number == at:
+            time.sleep(0.2)  # until the next steps are prefetched
+            with open(path, "r+b") as file:
+                file.write(bytes(os.path.getsize(path)))
+        return scale
+
+    _before_pass(overwrite)
 
 
 def killed_while_saving(step):
@@ -115,7 +140,10 @@ def trace(path):
 
     class Traced(Trainer):
         def account(self, work, event):
-            weights, state = digest(self.model.parameters()), digest(held.tensor for held in self.tensors.held)
+            weights, state = (
+                digest(self.backprop.model.parameters()),
+                digest(e.tensor for e in self.checkpointer.tensors.entries),
+            )
             note(step=event.step, lr=event.lr, weights=weights, state=state, threads=torch.get_num_threads())
             super().account(work, event)
 

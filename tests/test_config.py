@@ -9,6 +9,7 @@ import yaml
 
 import hvdlm
 from hvdlm import overrides
+from hvdlm.settings import resolve
 from tests.support import ROOT, shell
 
 COMMANDS = [
@@ -105,7 +106,7 @@ def test_shipped_configs_load(cli, path):
 
 @pytest.mark.parametrize(("dim", "muon", "adamw"), [(16, 0.0174, 0.004), (128, 0.01, 0.004), (512, 0.0033, 0.001)])
 def test_the_default_rate_follows_the_width(dim, muon, adamw):
-    rates = [overrides.build({"model.dim": dim, "optim.name": name}).optim.lr for name in ("muon", "adamw")]
+    rates = [resolve({"model.dim": dim, "optim.name": name}).config.optim.lr for name in ("muon", "adamw")]
     assert rates == pytest.approx([muon, adamw], rel=0.001)
 
 
@@ -133,7 +134,7 @@ def test_tables_fit_80_columns(cli, run, data, count):
 
 
 def test_the_public_surface():
-    assert sorted(hvdlm.__all__) == ["LanguageModel", "RunError", "UserError", "__version__", "fit", "load"]
+    assert sorted(hvdlm.__all__) == ["Block", "LanguageModel", "RunError", "UserError", "__version__", "fit", "load"]
     assert all(getattr(hvdlm, name) for name in hvdlm.__all__)
 
 

@@ -8,13 +8,14 @@ import time
 from pathlib import Path
 
 from hvdlm.cli.train import main
-from hvdlm.sync.news import News
+from hvdlm.sync.stats import StepStats
 from hvdlm.training import start
-from hvdlm.training.trainer import Trainer, Work
+from hvdlm.training.feed import Work
+from hvdlm.training.trainer import Trainer
 
 
 class Paced(Trainer):
-    def step(self, work: Work, lr: float) -> News:
+    def step(self, work: Work, lr: float) -> StepStats:
         if Path(sys.argv[1]).exists():
             time.sleep(0.2)
         return super().step(work, lr)

@@ -11,12 +11,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hvdlm import files, overrides
-from hvdlm.config import Config, flatten
+from hvdlm.config import FIELDS, Config, flatten
 from hvdlm.errors import UserError, no_address_space
 from hvdlm.outputs import Kind, Output
 from hvdlm.text import loading
 from hvdlm.text.form import Form
 from hvdlm.text.tokenizer import Tokenizer
+from hvdlm.upgrade import upgrade
 from hvdlm.version import VERSION as HVDLM_VERSION
 
 if TYPE_CHECKING:  # the dump takes tokenizers from checkpoints, and runs without torch
@@ -25,12 +26,10 @@ if TYPE_CHECKING:  # the dump takes tokenizers from checkpoints, and runs withou
 FORMAT = "hvdlm-checkpoint"
 VERSION = 3
 MANIFEST, WEIGHTS, TRAINING, TOKENIZER = "checkpoint.json", "model.safetensors", "training.safetensors", "tokenizer.bin"
-#: The sub-epochs' records. Version 1 has them in the manifest, which is read several times for each save.
+#: The sub-epochs' records are apart from the manifest, which is read several times for each save.
 RECORDS = "records.json"
 #: What an import or an average writes. A run's checkpoints hold more, so `--force` never replaces one of them.
 WEIGHTS_ALONE = Kind.folder("an imported or averaged model", MANIFEST, WEIGHTS, TOKENIZER)
-#: How runs behaved before these keys existed, where today's default differs.
-_BEFORE_THE_KEY = {"sync.shard_optimizer": False, "sync.relay": False}
 
 
 class Damaged(UserError):
@@ -115,17 +114,17 @@ class Checkpoint:
             raise UserError(f"{path} has format version {version}, and this hvdlm reads up to {VERSION}; upgrade hvdlm")
         if manifest.pop("checksum", None) != _checksum(manifest):
             raise Damaged(path, f"{MANIFEST} fails its checksum")
-        self._manifest = manifest
+        if unknown := manifest["config"].keys() - FIELDS.keys() if version == VERSION else None:
+            writer = manifest["hvdlm_version"]
+            raise UserError(f"{path} is from hvdlm {writer}, whose {min(unknown)} this one lacks; upgrade hvdlm")
+        self._manifest = manifest = upgrade(manifest)
         self.step: int = manifest["step"]
         self.dev_ppl: float | None = manifest["dev_ppl"]
         #: What `run` holds, perhaps without the records. Empty if there is no run.
         self.run_summary: dict[str, Any] = manifest["run"] or {}
-        self.settings: dict[str, Any] = {**_BEFORE_THE_KEY, **manifest["config"]}
+        self.settings: dict[str, Any] = manifest["config"]
         self.vocab_size: int = manifest["tokenizer"]["size"]
         self.weights_digest: str = manifest["files"][WEIGHTS]
-        if unknown := self.settings.keys() - overrides.FIELDS.keys():
-            writer = manifest["hvdlm_version"]
-            raise UserError(f"{path} is from hvdlm {writer}, whose {min(unknown)} this one lacks; upgrade hvdlm")
 
     @property
     def config(self) -> Config:
@@ -159,16 +158,19 @@ class Checkpoint:
     def tokenizer(self) -> Tokenizer:
         self.verify(TOKENIZER)
         tokenizer = loading.restore(self._manifest["tokenizer"], self._open[TOKENIZER].read_bytes())
-        if "form" in self._manifest:
-            return tokenizer.in_form(Form(**self._manifest["form"]))
-        # Versions 1 and 2 do not record it. A pretrained model has read written text, whatever its vocabulary shows.
-        return tokenizer.in_form(Form()) if self.config.model.pretrained else tokenizer
+        form = self._manifest["form"]
+        return tokenizer if form is None else tokenizer.in_form(Form(**form))
 
     def tensors(self, name: str) -> dict[str, "Tensor"]:
         from safetensors.torch import load_file
 
         self.verify(name)
         try:
-            return load_file(self._open[name])
+            tensors = load_file(self._open[name])
         except (MemoryError, OSError, RuntimeError) as error:  # its checksum was right
             raise no_address_space(self.path / name) from error
+        return {self._current_name(stored): tensor for stored, tensor in tensors.items()}
+
+    def _current_name(self, stored: str) -> str:
+        kind, slash, weight = stored.rpartition("/")
+        return kind + slash + self._manifest.get("renamed_weights", {}).get(weight, weight)

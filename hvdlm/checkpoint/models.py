@@ -1,25 +1,38 @@
 """From checkpoints to models, and to an average of several."""
 
 import statistics
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
+import torch
 import torch.nn.functional as F
+from torch import Tensor
 
 from hvdlm.checkpoint import format, store
 from hvdlm.checkpoint.format import WEIGHTS, Checkpoint, Contents
+from hvdlm.data.permutation import derive
 from hvdlm.errors import UserError
-from hvdlm.model.transformer import Transformer, outline
+from hvdlm.model.transformer import Block, Transformer, blank_model
 from hvdlm.outputs import Output
 
 #: Matrices from different random starts have a cosine near 0, and fine-tunings of one model a cosine near 1.
 _RELATED = 0.7
 
 
-def load_model(checkpoint: Checkpoint) -> Transformer:
-    model = outline(checkpoint.config.model, checkpoint.vocab_size)
-    # Copied, since safetensors maps the file, and a running job may prune it.
-    model.load_state_dict({name: w.clone() for name, w in checkpoint.tensors(WEIGHTS).items()}, assign=True)
+def load_model(checkpoint: Checkpoint, block: type[Block] = Block) -> Transformer:
+    config = checkpoint.config
+    model = blank_model(config.model, checkpoint.vocab_size, derive("weights", config.seed), block, torch.device("cpu"))
+    load_weights(model, checkpoint.tensors(WEIGHTS), str(checkpoint.path))
     return model.eval()
+
+
+def load_weights(model: Transformer, weights: Mapping[str, Tensor], source: str, may_add: bool = False) -> None:
+    """With `may_add`, the model may have further weights, which keep their values."""
+    ours = {name: tensor.shape for name, tensor in model.state_dict().items()}
+    theirs = {name: tensor.shape for name, tensor in weights.items()}
+    names = theirs.keys() if may_add else theirs.keys() | ours.keys()
+    if misfits := [name for name in names if ours.get(name) != theirs.get(name)]:
+        raise UserError(f"{source} and the model differ in {min(misfits)}; give the block that it was trained with")
+    model.load_state_dict(weights, strict=False)
 
 
 def _are_related(first: Checkpoint, other: Checkpoint) -> bool:
@@ -52,6 +65,6 @@ def average(models: Sequence[str], output: Output) -> list[Checkpoint]:
     for other in checkpoints[1:]:
         for name, weight in other.tensors(WEIGHTS).items():
             total[name] += weight
-    weights = {name: weight.div_(len(checkpoints)) for name, weight in total.items()}
+    weights = {name: (weight / len(checkpoints)).to(weight.dtype) for name, weight in total.items()}
     format.write(output, Contents(first.config, tokenizer, weights, max(c.step for c in checkpoints)))
     return checkpoints

@@ -7,7 +7,7 @@ from enum import Enum
 from torch import Tensor
 
 
-class Spread(Enum):
+class Placement(Enum):
     """How a tensor is spread over the ranks. A checkpoint always holds one whole tensor for each name."""
 
     #: The same on all ranks.
@@ -19,32 +19,32 @@ class Spread(Enum):
 
 
 @dataclass(frozen=True)
-class Held:
+class StateEntry:
     """What this rank holds of a stored tensor of `shape`: as many of its elements as `tensor` has, from `start`."""
 
     #: KIND, or KIND/WEIGHT_NAME.
     name: str
     tensor: Tensor
-    spread: Spread
+    placement: Placement
     shape: tuple[int, ...]
     start: int = 0
 
     @classmethod
-    def whole(cls, name: str, tensor: Tensor, spread: Spread = Spread.REPLICATED) -> "Held":
-        return cls(name, tensor, spread, tuple(tensor.shape))
+    def whole(cls, name: str, tensor: Tensor, placement: Placement = Placement.REPLICATED) -> "StateEntry":
+        return cls(name, tensor, placement, tuple(tensor.shape))
 
 
 @dataclass(frozen=True)
 class State:
-    held: list[Held] = field(default_factory=list)
+    entries: list[StateEntry] = field(default_factory=list)
     #: Kinds that exist only under some settings. They start afresh if missing, and are dropped if left over.
     optional: Collection[str] = ()
 
     @classmethod
     def joined(cls, states: Iterable["State"]) -> "State":
         parts = list(states)
-        held = [entry for part in parts for entry in part.held]
-        return cls(held, {kind for part in parts for kind in part.optional})
+        entries = [entry for part in parts for entry in part.entries]
+        return cls(entries, {kind for part in parts for kind in part.optional})
 
     def is_optional(self, name: str) -> bool:
         return name.partition("/")[0] in self.optional

@@ -81,7 +81,7 @@ def newest(run_dir: Path, *parts: str) -> Checkpoint | None:
     return _first_whole(_candidates(run_dir, best_first=False), *parts)
 
 
-def glimpse(run_dir: Path) -> Checkpoint | None:
+def peek(run_dir: Path) -> Checkpoint | None:
     """The newest whose manifest can be read. Its other files are not checked, and no problem is reported."""
     for path in listed(run_dir):
         with suppress(UserError, OSError):
@@ -113,10 +113,14 @@ def is_run(path: Path) -> bool:
     return marked or any((checkpoint / MANIFEST).exists() for checkpoint in listed(path))
 
 
-def tidy(run_dir: Path, step: int) -> None:
-    """Before going on from `step`: delete what killed jobs left half written, and set damaged later ones aside."""
+def remove_partials(run_dir: Path) -> None:
+    """Delete what killed jobs left half written."""
     for leftover in [*run_dir.glob(f".*{files.PARTIAL}"), *run_dir.glob(f"checkpoints/.*{files.PARTIAL}")]:
         files.remove(leftover)
+
+
+def set_damaged_aside(run_dir: Path, step: int) -> None:
+    """A run goes on from its newest whole checkpoint, so those after `step` are not whole."""
     for path in listed(run_dir):
         if step_of(path) > step:
             aside = path.with_name(f"damaged-{path.name}")
@@ -130,7 +134,7 @@ def add(run_dir: Path, contents: Contents) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     if not path.exists():
         write(path, contents)
-    elif not _holds(path, contents):
+    elif not holds(path, len((contents.run or {}).get("records", []))):
         new, old = files.partial_name(path), files.partial_name(path)
         write(new, contents)
         path.rename(old)
@@ -138,17 +142,18 @@ def add(run_dir: Path, contents: Contents) -> None:
         files.remove(old)
 
 
-def _holds(path: Path, contents: Contents) -> bool:
+def holds(path: Path, evaluations: int) -> bool:
+    """Whether a whole checkpoint is there, with the records of at least so many sub-epochs."""
     with suppress(Damaged):
         checkpoint = Checkpoint(path)
         checkpoint.verify()
-        return len((checkpoint.run or {}).get("records", [])) >= len((contents.run or {}).get("records", []))
+        return len((checkpoint.run or {}).get("records", [])) >= evaluations
     return False
 
 
 def prune(run_dir: Path, keep_last: int, keep_best: int) -> None:
     paths = listed(run_dir)
-    latest = glimpse(run_dir)
+    latest = peek(run_dir)
     kept = {*paths[:1], *(path for path in paths[:keep_last] if step_of(path)), *_by_perplexity(paths)[:keep_best]}
     if latest and (stable_step := latest.run_summary.get("stable_step")):
         kept.add(path_for(run_dir, stable_step))

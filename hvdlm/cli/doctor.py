@@ -9,13 +9,14 @@ from collections.abc import Sequence
 from hvdlm import overrides
 from hvdlm.cli.common import Parser, command, number, print_rows
 from hvdlm.cli.launching import add_launch_flags, parse_job, spawn_ranks
-from hvdlm.data.corpus import Corpus
+from hvdlm.config import flatten
+from hvdlm.runs.stored import config_to_describe, vocabulary_size
 
 
 def parser() -> Parser:
     result = Parser("hvdlm-doctor", __doc__, "horovodrun -np 2 hvdlm-doctor configs/small.yaml")
     add_launch_flags(result)
-    help = "(default: that of data.train where it is here, else 8000)"
+    help = "for a config whose corpus is not here (default: 8000)"
     result.add_argument("--vocab-size", type=number(int, 1), metavar="N", help=help)
     result.add_json()
     return result
@@ -29,16 +30,18 @@ def main(argv: Sequence[str] | None) -> int:
         flags = ["--json"] * args.json + [f"--vocab-size={args.vocab_size}"] * bool(args.vocab_size)
         return spawn_ranks(args, "hvdlm.cli.doctor", flags, config)
     from hvdlm.cluster.connect import connect
-    from hvdlm.training.doctor import examine
+    from hvdlm.planning.doctor import examine
 
     with connect(os.environ, config.sync.backend, config.sync.timeout_seconds) as cluster:
         if cluster.leads_host:
             cluster.introduce()
+        vocab_size = 0
         with cluster.comm.together():
-            config.check()
-            here = [path for source in config.data.train if os.path.exists(path := os.path.expanduser(source.path))]
-            vocab_size = args.vocab_size or (Corpus(here[0]).tokenizer.ids.size if here else 8000)
-        row = examine(cluster, config, cluster.comm.broadcast_json(vocab_size, "vocabulary"))
+            if cluster.comm.rank == 0:  # as in training, only its disk needs to hold the run or the model
+                config = config_to_describe(given)
+                vocab_size = vocabulary_size(config, args.vocab_size) or 8000
+        described = cluster.comm.broadcast_json([flatten(config), vocab_size], "config")
+        row = examine(cluster, overrides.build(described[0]), described[1])
         if cluster.comm.rank == 0:
             print_rows([row], args.json)
     return 0

@@ -11,7 +11,7 @@ from typing import Any
 
 from hvdlm import overrides
 from hvdlm.checkpoint import store
-from hvdlm.checkpoint.format import RECORDS, TOKENIZER, Checkpoint
+from hvdlm.checkpoint.format import RECORDS, TOKENIZER, WEIGHTS, Checkpoint
 from hvdlm.cli.common import Parser, command, import_torch, number, print_rows
 from hvdlm.config import Config
 from hvdlm.data.corpus import Corpus, is_hdf5
@@ -21,6 +21,7 @@ from hvdlm.outputs import Output
 from hvdlm.overrides import Settings
 from hvdlm.reporting import metrics
 from hvdlm.reporting.comparison import Comparison
+from hvdlm.runs.stored import config_to_describe, vocabulary_size
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +50,7 @@ def main(argv: Sequence[str] | None) -> None:
     paths = [Path(word) for word in args.paths if word not in words]
     settings = overrides.from_words(words)
     if args.plan or args.ranks:
-        print_rows([_plan(paths, settings, args.ranks or 1)], args.json)
+        print_rows([_plan(paths, settings, args.ranks or 1, args.vocab_size)], args.json)
         return
     rows = [{"path": str(path), **_describe(path, settings, args.vocab_size)} for path in paths]
     if words and not paths:
@@ -71,19 +72,20 @@ def main(argv: Sequence[str] | None) -> None:
         print_rows([row], args.json)
 
 
-def _plan(paths: list[Path], settings: Settings, ranks: int) -> Row:
+def _plan(paths: list[Path], settings: Settings, ranks: int, vocab_size: int | None) -> Row:
     if len(paths) > 1 or any(path.is_dir() or is_hdf5(path) for path in paths):
         raise UserError("--plan takes one config, and key=value words; for a run, give its config.yaml")
     given = {**(overrides.from_file(paths[0]) if paths else {}), **settings}
     import_torch()
-    from hvdlm.training.forecast import forecast
+    from hvdlm.planning.forecast import forecast
 
-    return forecast(given, ranks)
+    config = config_to_describe(given)
+    return forecast(config, ranks, vocabulary_size(config, vocab_size))
 
 
 def _print_comparison(comparison: Comparison, rows: list[Row], as_json: bool) -> None:
     if comparison.by_word:
-        log.info("The runs have different tokenizers, so they are compared by word")
+        log.info("The runs have different tokenizers, so they are compared per word")
     if any(map(comparison.dev_mark, comparison.runs)):
         log.warning("the runs have different dev sets, so only those with the same letter compare")
     own = rows if as_json else [{key: row[key] for key in ("path", "parameters", "finished")} for row in rows]
@@ -113,14 +115,13 @@ def _describe(path: Path, settings: Settings, vocab_size: int | None) -> Row:
         return _config({**overrides.from_file(path), **settings}, str(path), vocab_size)
     checkpoint = store.find(path)
     checkpoint.verify()
-    row = {"kind": "checkpoint", **_model(checkpoint.config, checkpoint.vocab_size)}
+    row = {"kind": "checkpoint", **_stored_model(checkpoint)}
     return {**row, "tokenizer": str(checkpoint.tokenizer()), "step": checkpoint.step, "dev_ppl": checkpoint.dev_ppl}
 
 
 def _config(settings: Settings, name: str, vocab_size: int | None) -> Row:
-    config = overrides.build(settings)
-    config.check()
-    return {"kind": "config", **_model(config, vocab_size or _vocab_size(config, Path(name)))}
+    config = config_to_describe(settings)
+    return {"kind": "config", **_model(config, _vocab_size(config, name, vocab_size))}
 
 
 def _overlap(row: Row, path: Path) -> int:
@@ -139,28 +140,43 @@ def _corpus(corpus: Corpus) -> Row:
 
 
 def _model(config: Config, vocab_size: int) -> Row:
-    from hvdlm.model.transformer import outline
+    from hvdlm.model.transformer import outline, require_block
 
+    require_block(config.model)
     parameters = outline(config.model, vocab_size).parameter_count
     return {"parameters": parameters, "layers": config.model.layers, "dim": config.model.dim, "vocab_size": vocab_size}
 
 
-def _vocab_size(config: Config, path: Path) -> int:
-    first = Path(config.data.train[0].path).expanduser() if config.data.train else path / "builtin/train.h5"
-    if not first.exists():
-        raise UserError(f"{path} names no corpus that is here, so its vocabulary is unknown; add --vocab-size N")
-    return Corpus(first).tokenizer.ids.size
+def _stored_model(checkpoint: Checkpoint) -> Row:
+    model, size = checkpoint.config.model, checkpoint.vocab_size
+    if not model.block:
+        return _model(checkpoint.config, size)
+    parameters = sum(weight.numel() for weight in checkpoint.tensors(WEIGHTS).values())
+    return {
+        "parameters": parameters,
+        "layers": model.layers,
+        "dim": model.dim,
+        "vocab_size": size,
+        "block": model.block,
+    }
+
+
+def _vocab_size(config: Config, name: str, stated: int | None) -> int:
+    builtin = config.run_path / "builtin/train.h5"
+    if size := vocabulary_size(config, stated):
+        return size
+    if not config.data.train and builtin.exists():
+        return Corpus(builtin).tokenizer.ids.size
+    raise UserError(f"{name} names no corpus that is here, so its vocabulary is unknown; add --vocab-size N")
 
 
 def _run(path: Path, vocab_size: int | None) -> Row:
-    newest: Checkpoint | None = store.newest(path, TOKENIZER, RECORDS)
+    config, newest = config_to_describe({"run_dir": str(path)}), store.newest(path, TOKENIZER, RECORDS)
     if not newest or not newest.run:
-        config = overrides.build(overrides.from_file(path / "config.yaml"))
         step = max((record["step"] for record in metrics.read(path)), default=0)
-        model = _model(config, vocab_size or _vocab_size(config, path))
+        model = _model(config, _vocab_size(config, str(path), vocab_size))
         return {"kind": "run", **model, "finished": False, "step": step}
-    config, done, best = newest.config, len(newest.run["records"]), store.find(path)
-    planned = config.sub_epochs
-    row = {"kind": "run", **_model(config, newest.vocab_size), "finished": done >= planned, "step": newest.step}
-    row.update(sub_epochs_done=done, sub_epochs=planned, tokenizer=str(newest.tokenizer()))
+    done, best = len(newest.run["records"]), store.find(path)
+    row = {"kind": "run", **_stored_model(newest), "finished": done >= config.sub_epochs, "step": newest.step}
+    row.update(sub_epochs_done=done, sub_epochs=config.sub_epochs, tokenizer=str(newest.tokenizer()))
     return {**row, "newest_checkpoint": str(newest.path), "best_checkpoint": str(best.path), "dev_ppl": best.dev_ppl}

@@ -21,6 +21,8 @@ from hvdlm.cluster.launch import detect
 from hvdlm.console import wrapped
 from hvdlm.errors import RunError
 from hvdlm.outputs import Kind, Output
+from hvdlm.runs.stored import stored_here
+from hvdlm.settings import resolve
 from hvdlm.training.signals import Signals
 
 
@@ -45,7 +47,7 @@ def main(argv: Sequence[str] | None) -> int:
     with signals.caught(signal.SIGUSR1):  # a scheduler's warning must not kill a job that is still starting
         args, given = parse_job(parser(), argv)
         if args.print_config:
-            _print_config(given)
+            print(overrides.to_yaml(resolve(given, stored_here(given)).config), end="")
             return 0
         if args.nproc:
             return _start_ranks(args, given)
@@ -84,32 +86,19 @@ def _be_a_rank(args: argparse.Namespace, given: overrides.Settings, signals: Sig
         signals.watch_parent()
     once_a_host = launch.launcher == "torchrun" or launch.elastic
     tells = (launch.local_rank if once_a_host else launch.rank) == 0
-    for_torchrun = retries.torchruns_file(os.environ)
-    retries.refuse_to_repeat(for_torchrun, os.environ)
-    if tells:
-        _clear(args.status_file, args.error_file)
-
     # The time limit is the job's, and torchrun's ranks may be a later attempt's.
     started = psutil.Process(os.getppid() if launch.launcher == "torchrun" else None).create_time()
-    import_torch()
-    from hvdlm.training.start import train
-    from hvdlm.training.stopping import Ending
+    with retries.never_repeating(os.environ, args.error_file):
+        if tells:
+            _clear(args.status_file, args.error_file)
+        import_torch()
+        from hvdlm.training.job import Job
+        from hvdlm.training.start import train
+        from hvdlm.training.stopping import Ending
 
-    with retries.noting_final_errors(args.error_file, for_torchrun):
-        ending = train(given, os.environ, signals, started)
+        ending = train(Job(given, os.environ, signals, started=started))
     if ending is Ending.HAND_OVER:
         return RunError.status  # with 0, the launcher would end the whole job
     if tells and args.status_file:
         Output(args.status_file, force=True, kind=_STATUS_FILE).write_text(ending.value + "\n")
     return 0
-
-
-def _print_config(given: overrides.Settings) -> None:
-    from hvdlm.checkpoint import store
-    from hvdlm.checkpoint.format import TOKENIZER
-    from hvdlm.runs.resume import inherited
-
-    run_dir = Path(overrides.build(given).run_dir).expanduser()
-    config = overrides.build({**inherited(run_dir, store.newest(run_dir, TOKENIZER), given), **given})
-    config.check()
-    print(overrides.to_yaml(config), end="")

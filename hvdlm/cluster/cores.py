@@ -1,4 +1,4 @@
-"""The CPU cores that this process may use."""
+"""The CPU cores and the memory that this process may use."""
 
 import math
 import os
@@ -18,3 +18,17 @@ def usable_cores() -> int:
     if quota.exists() and (fields := quota.read_text().split())[0].isdecimal():
         limits.append(int(fields[0]) / int(fields[1]))
     return max(1, int(min(limits)))
+
+
+def memory_limit() -> int:
+    """The machine's memory, or that of this process's control group (a container, a SLURM job) if it is less."""
+    limits = [psutil.virtual_memory().total]
+    groups = Path("/proc/self/cgroup")
+    for line in groups.read_text().splitlines() if groups.exists() else []:
+        _, controller, group = line.split(":", 2)
+        for folder in [Path(group), *Path(group).parents]:
+            for name in ("memory.max", "memory.limit_in_bytes"):
+                file = Path(f"/sys/fs/cgroup/{controller}{folder}/{name}")
+                if file.exists() and (text := file.read_text().strip()).isdecimal():
+                    limits.append(int(text))
+    return min(limits)

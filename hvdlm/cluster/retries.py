@@ -26,7 +26,7 @@ def is_final(error: Error) -> bool:
     return isinstance(error, UserError) or error.shared
 
 
-def torchruns_file(env: Mapping[str, str]) -> Path | None:
+def _torchruns_file(env: Mapping[str, str]) -> Path | None:
     """A place that lasts through all attempts of this host's torchrun, whose own is RUN/attempt_N/RANK/error.json."""
     own = Path(env.get("TORCHELASTIC_ERROR_FILE", ""))
     if own.parent.parent.name.startswith("attempt_"):
@@ -35,19 +35,17 @@ def torchruns_file(env: Mapping[str, str]) -> Path | None:
 
 
 @contextmanager
-def noting_final_errors(*paths: Path | None) -> Iterator[None]:
+def never_repeating(env: Mapping[str, str], error_file: Path | None = None) -> Iterator[None]:
+    """Write a final error down. torchrun starts its ranks again whatever they failed of, so then they leave at once."""
+    for_torchrun = _torchruns_file(env)
+    if for_torchrun and env.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and for_torchrun.exists():
+        repeated = RunError(f"not tried again: {for_torchrun.read_text(encoding='utf-8').removeprefix(_MARK).strip()}")
+        repeated.shared = True
+        raise repeated
     try:
         yield
     except Error as error:
-        for path in filter(None, paths) if is_final(error) else ():
+        for path in filter(None, [error_file, for_torchrun]) if is_final(error) else ():
             with suppress(OSError, UserError):
                 Output(path, force=True, kind=ERROR_FILE).write_text(f"{_MARK}{error}\n")
         raise
-
-
-def refuse_to_repeat(path: Path | None, env: Mapping[str, str]) -> None:
-    """torchrun starts its ranks again whatever they failed of, so then they leave at once."""
-    if path and env.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and path.exists():
-        error = RunError(f"not tried again: {path.read_text(encoding='utf-8').removeprefix(_MARK).strip()}")
-        error.shared = True
-        raise error

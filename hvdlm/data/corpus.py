@@ -56,6 +56,10 @@ def open_hdf5(path: str | Path) -> Iterator[tuple[h5py.File, BinaryIO]]:
             raise damaged(path) from error
 
 
+class Overwritten(UserError):
+    """What was read before it is sound."""
+
+
 def damaged(path: str | Path) -> UserError:
     return UserError(f"{path} is truncated or damaged; copy or dump it again")
 
@@ -160,9 +164,9 @@ class Corpus:
         """Call it before reading. A file that is written over in place gives other tokens, or a bus error."""
         now = os.fstat(self._descriptor)
         if now.st_mtime_ns != self._written and (now.st_size != self.file_size or not self._is_whole()):
-            raise UserError(
-                f"{self.path} was overwritten while in use. Earlier checkpoints are whole; put it back, and resume. "
-                "To replace a corpus safely, write another file and rename it, as hvdlm-dump does"
+            raise Overwritten(
+                f"{self.path} was overwritten while in use. No step was trained on the new content; put the old one "
+                "back, and resume. To replace a corpus safely, write another file and rename it, as hvdlm-dump does"
             )
         self._written = now.st_mtime_ns
 
@@ -193,7 +197,8 @@ class Corpus:
 
     def blocks_for(self, tokenizer: Tokenizer, part: int = 0, parts: int = 1) -> Iterator[Encoded]:
         """The blocks as a model with this `tokenizer` reads them. Text in another form is spelled out and read anew."""
-        if all(tokenizer.form.apply(text) == text for text in self._sample):
+        as_stored = self.tokenizer.in_form(Form())
+        if all(tokenizer.words(text) == as_stored.words(text) for text in self._sample):
             return self.blocks(part, parts)
         return (tokenizer.encode_all(map(tokenizer.decode, block.sentences())) for block in self.blocks(part, parts))
 

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hvdlm.config import Config
+from hvdlm.counts import Position
 from hvdlm.data.corpus import Corpus
 from hvdlm.data.permutation import derive, permute
 from hvdlm.errors import UserError
@@ -24,15 +25,6 @@ _PLAN_AHEAD = 16_384  # slots; the permutation is four times faster in large cal
 #: One row for each sentence, or for each `max_len` tokens of a longer one. `start` indexes its corpus's tokens.
 WINDOW = np.dtype([(name, np.int64) for name in ("slot", "index", "count", "corpus", "start", "length")])
 Windows = NDArray[np.void]
-
-
-@dataclass(frozen=True)
-class Position:
-    """The next thing to train: sub-epochs done in the run, slots done in this one, windows done in that slot."""
-
-    sub_epoch: int = 0
-    slot: int = 0
-    window: int = 0
 
 
 @dataclass(frozen=True)

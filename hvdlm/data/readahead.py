@@ -3,10 +3,7 @@
 import logging
 from collections.abc import Sequence
 from concurrent.futures import Future
-from pathlib import Path
 from threading import Thread
-
-import psutil
 
 from hvdlm.data.corpus import Corpus
 from hvdlm.data.overlap import check_for_leaks
@@ -14,20 +11,6 @@ from hvdlm.data.overlap import check_for_leaks
 log = logging.getLogger(__name__)
 
 _AT_ONCE = 1 << 26  # bytes that are verified before training starts, and held in memory
-
-
-def memory_limit() -> int:
-    """The machine's memory, or that of this process's control group (a container, a SLURM job) if it is less."""
-    limits = [psutil.virtual_memory().total]
-    groups = Path("/proc/self/cgroup")
-    for line in groups.read_text().splitlines() if groups.exists() else []:
-        _, controller, group = line.split(":", 2)
-        for folder in [Path(group), *Path(group).parents]:
-            for name in ("memory.max", "memory.limit_in_bytes"):
-                file = Path(f"/sys/fs/cgroup/{controller}{folder}/{name}")
-                if file.exists() and (text := file.read_text().strip()).isdecimal():
-                    limits.append(int(text))
-    return min(limits)
 
 
 def read_ahead(

@@ -41,7 +41,7 @@ class _Rescoring(nn.Module):
             return attended.transpose(1, 2).flatten(2).flatten(0, 1)
 
         hidden = model(inputs.flatten(), positions.flatten(), attention)
-        log_probs = F.linear(hidden, model.output_weight, model.output_bias).log_softmax(-1)
+        log_probs = model.head(hidden).log_softmax(-1)
         chosen = log_probs.gather(1, targets.reshape(-1, 1)).view(count, length)
         return -torch.where(positions <= ends, chosen, 0).sum(1)
 

@@ -12,7 +12,7 @@ EMBEDDING, HEAD = "model.embed_tokens.weight", "lm_head.weight"
 _OUTSIDE_BLOCKS = {
     "embedding.weight": EMBEDDING,
     "norm.weight": "model.norm.weight",
-    "output": HEAD,
+    "head.weight": HEAD,
 }
 _IN_A_BLOCK = {
     "attention_norm": ["input_layernorm"],

@@ -1,20 +1,66 @@
-"""The model's small parts: linear layers, norms and position encodings."""
+"""The model's small parts: linear layers, the head, norms and position encodings."""
 
 import math
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from hvdlm.config import ModelConfig, RopeScaling
+from hvdlm.model.kernels import loss
 from hvdlm.model.kernels.linear import linear
 from hvdlm.model.kernels.norm import rms_norm
+from hvdlm.roles import Role
 
 _SINUSOID_BASE = 10_000.0
 
 
+def random_matrix(rows: int, columns: int, std: float) -> nn.Parameter:
+    matrix = torch.empty(rows, columns)
+    return nn.Parameter(matrix if matrix.is_meta else matrix.normal_().mul_(std))
+
+
 class Linear(nn.Linear):
+    def __init__(self, inputs: int, outputs: int, bias: bool, shrink: float = 1, role: Role = Role.MATRIX) -> None:
+        """The initial values are divided by `shrink`."""
+        super().__init__(inputs, outputs, bias=False, device="meta")
+        self.role = role
+        self.weight = random_matrix(outputs, inputs, 0.5 * inputs**-0.5 / shrink)
+        if bias:
+            self.bias = nn.Parameter(torch.zeros(outputs))
+
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
+
+
+class Head(nn.Module):
+    """The output layer. Its methods other than `forward` work in chunks, so that the whole logits never exist."""
+
+    role = Role.HEAD
+
+    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+        super().__init__()
+        self.weight = None if config.tie_embeddings else random_matrix(vocab_size, config.dim, 0.5 * config.dim**-0.5)
+        self.bias = nn.Parameter(torch.zeros(vocab_size)) if config.bias else None
+
+    def tie_to(self, embedding: nn.Embedding) -> None:
+        self._tied = (embedding,)  # in a tuple, or torch would give its weight a second name
+
+    @property
+    def matrix(self) -> Tensor:
+        return self._tied[0].weight if self.weight is None else self.weight
+
+    def forward(self, hidden: Tensor) -> Tensor:
+        """From [tokens, dim] to the logits, [tokens, vocabulary]."""
+        return F.linear(hidden, self.matrix, self.bias)
+
+    def summed_loss(
+        self, hidden: Tensor, targets: Tensor, scale: Tensor, dtype: torch.dtype, gradient: loss.SoftmaxGradient
+    ) -> Tensor:
+        return loss.summed_loss(hidden, self.matrix, self.bias, targets, scale, dtype, gradient)
+
+    def log_probabilities(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
+        return loss.log_probabilities(hidden, self.matrix, self.bias, rows, targets)
 
 
 class RmsNorm(nn.Module):

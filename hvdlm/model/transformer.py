@@ -1,7 +1,7 @@
 """One decoder-only transformer. Its defaults are Llama's shape, and its switches give the 2019 LibriSpeech models."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -9,14 +9,33 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from hvdlm.config import ModelConfig
+from hvdlm.errors import UserError
 from hvdlm.model.kernels.attention import Attention
 from hvdlm.model.kernels.rotary import norm_and_rotate, rotate
 from hvdlm.model.kernels.swiglu import swiglu
-from hvdlm.model.layers import Linear, RmsNorm, make_norm, rotations, sinusoids
+from hvdlm.model.layers import Head, Linear, RmsNorm, make_norm, random_matrix, rotations, sinusoids
+from hvdlm.roles import Role
+
+
+def eagerly(method: Callable[..., Any], *arguments: Any) -> Any:
+    return method(*arguments)
+
+
+class Context(NamedTuple):
+    """What a block needs to know besides the stream of tokens."""
+
+    #: The block's number, from 0.
+    layer: int
+    #: [tokens]. Each sentence starts again at 0.
+    positions: Tensor
+    rotation: Tensor | None
+    attention: Attention
+    #: Calls a method of the block, as it is or compiled.
+    run: Callable[..., Any]
 
 
 class Block(nn.Module):
-    """In two halves around the attention, whose shapes vary: the halves compile once, for all blocks."""
+    """One layer. It has two halves around the attention, whose shapes vary; each half compiles once, for all blocks."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -24,22 +43,29 @@ class Block(nn.Module):
         self.head_dim = config.head_width
         self.dropout = config.dropout
         self.gated = config.activation == "swiglu"
+        shrink = (2 * config.layers) ** 0.5  # the branches start small, so that many of them do not swell the stream
 
         self.attention_norm = make_norm(config)
         self.qkv = Linear(config.dim, sum(self.head_counts) * self.head_dim, config.attention_bias != "none")
         self.q_norm = RmsNorm(self.head_dim, config.norm_eps) if config.qk_norm else None
         self.k_norm = RmsNorm(self.head_dim, config.norm_eps) if config.qk_norm else None
-        self.out = Linear(config.heads * self.head_dim, config.dim, config.attention_bias == "all")
+        self.out = Linear(config.heads * self.head_dim, config.dim, config.attention_bias == "all", shrink)
         self.ffn_norm = make_norm(config)
         ffn_bias = config.bias or config.ffn_bias
         self.up = Linear(config.dim, 2 * config.ffn_dim if self.gated else config.ffn_dim, ffn_bias)
-        self.down = Linear(config.ffn_dim, config.dim, ffn_bias)
+        self.down = Linear(config.ffn_dim, config.dim, ffn_bias, shrink)
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        """From [tokens, dim] to [tokens, dim]."""
+        q, k, v = context.run(self.before_attention, x, context.rotation)
+        attended = context.attention(q, k, v, context.layer)
+        return context.run(self.after_attention, x, attended)
 
     def before_attention(self, x: Tensor, rotation: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """From [tokens, dim] to q, k and v, each [tokens, its heads, head_dim]."""
         heads = self.qkv(self.attention_norm(x)).unflatten(1, (-1, self.head_dim))
         q, k, v = heads.split(self.head_counts, dim=1)
-        return _placed(q, self.q_norm, rotation), _placed(k, self.k_norm, rotation), v
+        return _normed_and_rotated(q, self.q_norm, rotation), _normed_and_rotated(k, self.k_norm, rotation), v
 
     def after_attention(self, x: Tensor, attended: Tensor) -> Tensor:
         x = x + F.dropout(self.out(attended), self.dropout, self.training)
@@ -48,46 +74,38 @@ class Block(nn.Module):
         return x + F.dropout(self.down(hidden), self.dropout, self.training)
 
 
-def _placed(heads: Tensor, norm: RmsNorm | None, rotation: Tensor | None) -> Tensor:
+def _normed_and_rotated(heads: Tensor, norm: RmsNorm | None, rotation: Tensor | None) -> Tensor:
     """Queries or keys after QK-norm and rotary positions, of which the model may have either."""
     if rotation is None:
         return norm(heads) if norm else heads
     return norm_and_rotate(heads, norm.weight, norm.epsilon, rotation) if norm else rotate(heads, rotation)
 
 
-class BlockRunner(NamedTuple):
-    """Runs blocks eagerly, compiled or recomputed. The model is never wrapped, so its methods and weight names stay."""
-
-    before: Callable[[Block, Tensor, Tensor | None], tuple[Tensor, Tensor, Tensor]] = Block.before_attention
-    after: Callable[[Block, Tensor, Tensor], Tensor] = Block.after_attention
-    recompute: bool = False
-
-    def run(self, block: Block, layer: int, x: Tensor, rotation: Tensor | None, attention: Attention) -> Tensor:
-        def forward(x: Tensor) -> Tensor:
-            q, k, v = self.before(block, x, rotation)
-            return self.after(block, x, attention(q, k, v, layer))
-
-        return checkpoint(forward, x, use_reentrant=False) if self.recompute else forward(x)
-
-
-EAGER = BlockRunner()
-
-
 class Transformer(nn.Module):
-    def __init__(self, config: ModelConfig, vocab_size: int) -> None:
+    def __init__(self, config: ModelConfig, vocab_size: int, block: type[Block] = Block) -> None:
+        """The parts draw their initial values in this order, so another order would change what a seed gives."""
         super().__init__()
         self.config = config
         self.vocab_size = vocab_size
         width = config.embed_dim or config.dim
-        self.embedding = nn.Embedding(vocab_size, width, _weight=torch.empty(vocab_size, width))
-        self.projection = Linear(width, config.dim, bias=False) if width != config.dim else None
-        self.blocks = nn.ModuleList(Block(config) for _ in range(config.layers))
+        self.head = Head(config, vocab_size)
+        table = random_matrix(vocab_size, width, _embedding_std(config))
+        self.embedding = nn.Embedding.from_pretrained(table, freeze=False)
+        self.projection = Linear(width, config.dim, bias=False, role=Role.LOOKUP) if width != config.dim else None
+        self.blocks = nn.ModuleList(block(config) for _ in range(config.layers))
         self.norm = make_norm(config)
-        self.output = None if config.tie_embeddings else nn.Parameter(torch.empty(vocab_size, config.dim))
-        self.output_bias = nn.Parameter(torch.zeros(vocab_size)) if config.bias else None
+        if config.tie_embeddings:
+            self.head.tie_to(self.embedding)
 
-    def forward(self, tokens: Tensor, positions: Tensor, attention: Attention, runner: BlockRunner = EAGER) -> Tensor:
-        """Packed [tokens] to the [tokens, dim] that the output layer reads."""
+    def forward(
+        self,
+        tokens: Tensor,
+        positions: Tensor,
+        attention: Attention,
+        run: Callable[..., Any] = eagerly,
+        recompute: bool = False,
+    ) -> Tensor:
+        """From packed [tokens] to the [tokens, dim] that the head reads."""
         x = self.embedding(tokens)
         if self.config.position == "rotary":
             rotation = rotations(positions, self.config.head_width, self.config.rope_theta, self.config.rope_scaling)
@@ -98,38 +116,13 @@ class Transformer(nn.Module):
             x = self.projection(x).float()
         x = F.dropout(x, self.config.dropout, self.training)
         for layer, block in enumerate(self.blocks):
-            assert isinstance(block, Block)
-            x = runner.run(block, layer, x, rotation, attention)
+            context = Context(layer, positions, rotation, attention, run)
+            x = checkpoint(block, x, context, use_reentrant=False) if recompute else block(x, context)
         return self.norm(x)
-
-    @torch.no_grad()
-    def initialize(self, seed: int) -> None:
-        random = torch.Generator().manual_seed(seed)
-        for name, weight in self.named_parameters():
-            if name.endswith("bias"):
-                weight.zero_()
-            elif weight.dim() == 2:
-                weight.copy_(torch.randn(weight.shape, generator=random) * self._initial_std(name, weight))
-
-    def _initial_std(self, name: str, matrix: Tensor) -> float:
-        if name == "embedding.weight" and not self.config.tie_embeddings:
-            return 1.0 if self.config.position == "sinusoidal" else 0.1
-        std = 0.5 * matrix.shape[1] ** -0.5
-        if name.endswith(("out.weight", "down.weight")):  # so that depth does not swell the residual stream
-            return std / (2 * self.config.layers) ** 0.5
-        return std
-
-    @property
-    def input_weight(self) -> Tensor:
-        return self.embedding.weight
-
-    @property
-    def output_weight(self) -> Tensor:
-        return self.embedding.weight if self.output is None else self.output
 
     @property
     def device(self) -> torch.device:
-        return self.output_weight.device
+        return self.embedding.weight.device
 
     @property
     def parameter_count(self) -> int:
@@ -138,8 +131,39 @@ class Transformer(nn.Module):
     @property
     def flops_per_token(self) -> int:
         """Of training, by the usual rule: six for each parameter but those that are only looked up."""
-        looked_up = 0 if self.output is None else self.embedding.weight.numel()
+        looked_up = 0 if self.config.tie_embeddings else self.embedding.weight.numel()
         return 6 * (self.parameter_count - looked_up)
+
+
+def _embedding_std(config: ModelConfig) -> float:
+    if config.tie_embeddings:
+        return 0.5 * config.dim**-0.5
+    return 1.0 if config.position == "sinusoidal" else 0.1
+
+
+def require_block(config: ModelConfig, block: type[Block] = Block) -> None:
+    if config.block and (block is Block or block.__name__ != config.block):
+        raise UserError(
+            f"this model has a block of your own, {config.block}, and hvdlm never imports code that a checkpoint "
+            f"names; use it from Python, by passing block={config.block} to hvdlm.load or hvdlm.fit"
+        )
+
+
+def new_model(config: ModelConfig, vocab_size: int, seed: int, block: type[Block] = Block) -> Transformer:
+    """It is made on the CPU, so that a seed gives the same weights for any device."""
+    require_block(config, block)
+    with torch.random.fork_rng(devices=[]), torch.device("cpu"):
+        torch.default_generator.manual_seed(seed)
+        return Transformer(config, vocab_size, block)
+
+
+def blank_model(
+    config: ModelConfig, vocab_size: int, seed: int, block: type[Block], device: torch.device
+) -> Transformer:
+    """A model to copy weights into. A block of the user's own may compute what no checkpoint holds, so it is built."""
+    if config.block or block is not Block:
+        return new_model(config, vocab_size, seed, block).to(device)
+    return outline(config, vocab_size).to_empty(device=device)
 
 
 def outline(config: ModelConfig, vocab_size: int) -> Transformer:

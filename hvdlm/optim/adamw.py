@@ -4,20 +4,22 @@ from collections.abc import Sequence
 
 from torch.optim.adamw import adamw
 
-from hvdlm.checkpoint.state import Held, Spread
+from hvdlm.checkpoint.state import Placement, StateEntry
 from hvdlm.config import OptimConfig
 from hvdlm.optim.flat import FlatParameters, Piece
 from hvdlm.optim.rule import Rule, Update
 
 
 class AdamW(Rule):
-    def __init__(self, flat: FlatParameters, pieces: Sequence[Piece], config: OptimConfig, spread: Spread) -> None:
-        super().__init__(flat, pieces, config, spread)
+    def __init__(
+        self, flat: FlatParameters, pieces: Sequence[Piece], config: OptimConfig, placement: Placement
+    ) -> None:
+        super().__init__(flat, pieces, config, placement)
         self._means = self.new_state("mean")
         self._variances = self.new_state("variance")
         self._steps = [weight.new_zeros(()) for weight in self.weights]
         for piece, step in zip(pieces, self._steps, strict=True):
-            self.held.append(Held.whole(f"step/{piece.name}", step, spread))
+            self.entries.append(StateEntry.whole(f"step/{piece.name}", step, placement))
 
     def step(self, update: Update) -> None:
         adamw(

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from torch import Tensor
 
-from hvdlm.checkpoint.state import Held, State
+from hvdlm.checkpoint.state import State, StateEntry
 from hvdlm.optim.flat import FlatParameters
 
 #: The kind under which a checkpoint keeps the weights that training goes on from.
@@ -24,7 +24,7 @@ class MovingAverage:
     @property
     def state(self) -> State:
         latest = self._flat.views(self._flat.weights) if self._share else {}
-        return State([Held.whole(f"{_LATEST}/{name}", weight) for name, weight in latest.items()], [_LATEST])
+        return State([StateEntry.whole(f"{_LATEST}/{name}", weight) for name, weight in latest.items()], [_LATEST])
 
     def update(self, step: int) -> None:
         """Its memory grows with the steps so far, so the run's length plays no part."""

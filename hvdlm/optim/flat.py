@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
+from hvdlm.roles import Role, role_of
+
 #: Each weight starts on a multiple of so many elements. Compiled kernels assume 16 bytes, and caches like more.
 ALIGNMENT = 64
 
@@ -16,6 +18,7 @@ class Piece:
     """A weight, or a stretch of its elements."""
 
     name: str
+    role: Role
     #: Of the whole weight.
     shape: tuple[int, ...]
     #: Where the whole weight begins in the flat buffers.
@@ -26,10 +29,6 @@ class Piece:
     @property
     def size(self) -> int:
         return self.stop - self.start
-
-    @property
-    def is_matrix(self) -> bool:
-        return len(self.shape) == 2
 
     def of(self, flat: Tensor) -> Tensor:
         """Its view of a flat buffer: in the weight's shape if it is whole, and else a vector."""
@@ -42,17 +41,20 @@ def aligned(size: int) -> int:
 
 
 class FlatParameters:
-    """Makes the weights and their gradients views of the two buffers, in the order of the forward pass."""
+    """Makes the trainable weights and their gradients views of the two buffers, in the order of the forward pass."""
 
     def __init__(self, model: nn.Module) -> None:
-        self.named = dict(model.named_parameters())
+        roles = {name: role_of(model, name) for name, _ in model.named_parameters()}
+        self.named = {name: weight for name, weight in model.named_parameters() if roles[name] is not Role.FROZEN}
         offsets, size = {}, 0
-        # torch lists a module's own parameters first, but the model's own are its output layer.
-        for name in sorted(self.named, key=lambda name: "." not in name):
+        for name in sorted(self.named, key=lambda name: roles[name] is Role.HEAD):
             offsets[name] = size
             size += aligned(self.named[name].numel())
         #: Each weight as one piece.
-        self.pieces = [Piece(name, tuple(w.shape), offsets[name], 0, w.numel()) for name, w in self.named.items()]
+        self.pieces = [
+            Piece(name, roles[name], tuple(weight.shape), offsets[name], 0, weight.numel())
+            for name, weight in self.named.items()
+        ]
         self.weights = next(model.parameters()).detach().new_zeros(size)
         self.grads = torch.zeros_like(self.weights)
         for piece in self.pieces:

@@ -3,21 +3,21 @@
 import torch
 from torch import Tensor
 
-from hvdlm.checkpoint.state import Held, Spread, State
+from hvdlm.checkpoint.state import Placement, State, StateEntry
 
 _FIRST = 4096.0
 _GROWS_AFTER = 2000  # finite steps
 
 
 class LossScale:
-    def __init__(self, enabled: bool, device: torch.device, spread: Spread) -> None:
+    def __init__(self, enabled: bool, device: torch.device, placement: Placement) -> None:
         self._enabled = enabled
         #: What the loss must be multiplied by.
         self.value = torch.full((), _FIRST if enabled else 1.0, device=device)
         self._finite_steps = torch.zeros((), device=device)
         tensors = {"loss_scale": self.value, "finite_steps": self._finite_steps}
-        held = [Held.whole(name, tensor, spread) for name, tensor in tensors.items()]
-        self.state = State(held if enabled else [], optional=tensors.keys())
+        entries = [StateEntry.whole(name, tensor, placement) for name, tensor in tensors.items()]
+        self.state = State(entries if enabled else [], optional=tensors.keys())
 
     def update(self, finite: Tensor) -> None:
         """Halve it after an overflow, and double it after a long stretch without one."""

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hvdlm.checkpoint.state import Spread
+from hvdlm.checkpoint.state import Placement
 from hvdlm.config import OptimConfig
 from hvdlm.optim.flat import FlatParameters, Piece
 from hvdlm.optim.rule import Rule, Update
+from hvdlm.roles import Role
 
 _STEPS = 5
 _A, _B, _C = 3.4445, -4.7750, 2.0315  # Keller Jordan's quintic, steep at zero
@@ -16,16 +17,21 @@ _BAND = 64  # rows
 
 
 def takes_muon(piece: Piece, config: OptimConfig) -> bool:
-    return config.name == "muon" and piece.is_matrix and piece.name.startswith("blocks.")
+    return config.name == "muon" and piece.role is Role.MATRIX
 
 
 class Muon(Rule):
     """For whole matrices of one shape, which are orthogonalised together, in `dtype`."""
 
     def __init__(
-        self, flat: FlatParameters, pieces: Sequence[Piece], config: OptimConfig, spread: Spread, dtype: torch.dtype
+        self,
+        flat: FlatParameters,
+        pieces: Sequence[Piece],
+        config: OptimConfig,
+        placement: Placement,
+        dtype: torch.dtype,
     ) -> None:
-        super().__init__(flat, pieces, config, spread)
+        super().__init__(flat, pieces, config, placement)
         self._dtype = dtype
         self._momentum = flat.weights.new_zeros(len(pieces), *pieces[0].shape)
         self.hold("momentum", self._momentum.unbind())

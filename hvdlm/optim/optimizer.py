@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hvdlm.checkpoint.state import Spread, State
+from hvdlm.checkpoint.state import Placement, State
 from hvdlm.config import OptimConfig
 from hvdlm.optim.adamw import AdamW
 from hvdlm.optim.flat import FlatParameters, Piece
@@ -18,6 +18,7 @@ from hvdlm.optim.loss_scale import LossScale
 from hvdlm.optim.muon import Muon, takes_muon
 from hvdlm.optim.rule import Rule, Update
 from hvdlm.optim.sgd import Sgd
+from hvdlm.roles import Role
 
 _LARGEST_STACK = 1 << 26  # elements that Muon orthogonalises at once
 #: The rule for all weights that Muon does not take.
@@ -29,7 +30,7 @@ class Scope:
     """What this rank updates, in stages that follow each other, and how the state for that is spread over ranks."""
 
     stages: Sequence[Sequence[Piece]]
-    spread: Spread = Spread.REPLICATED
+    placement: Placement = Placement.REPLICATED
 
 
 class Optimizer:
@@ -43,9 +44,9 @@ class Optimizer:
     ) -> None:
         self._config = config
         self._grads = flat.grads
-        self._stages = [list(make_rules(flat, pieces, config, scope.spread, muon_dtype)) for pieces in scope.stages]
-        scale_spread = Spread.OWN if scope.spread is Spread.OWN else Spread.REPLICATED
-        self._loss_scale = LossScale(scale_loss, flat.weights.device, scale_spread)
+        self._stages = [list(make_rules(flat, pieces, config, scope.placement, muon_dtype)) for pieces in scope.stages]
+        scale_placement = Placement.OWN if scope.placement is Placement.OWN else Placement.REPLICATED
+        self._loss_scale = LossScale(scale_loss, flat.weights.device, scale_placement)
 
     @property
     def loss_scale(self) -> Tensor:
@@ -54,9 +55,9 @@ class Optimizer:
 
     @property
     def state(self) -> State:
-        held = [entry for rules in self._stages for rule in rules for entry in rule.held]
+        entries = [entry for rules in self._stages for rule in rules for entry in rule.entries]
         optional = ["momentum"] if self._config.name == "sgd" else []  # a resume may turn it on or off
-        return State.joined([State(held, optional), self._loss_scale.state])
+        return State.joined([State(entries, optional), self._loss_scale.state])
 
     def zero_grad(self) -> None:
         self._grads.zero_()
@@ -81,17 +82,17 @@ class Optimizer:
 
 
 def make_rules(
-    flat: FlatParameters, pieces: Sequence[Piece], config: OptimConfig, spread: Spread, muon_dtype: torch.dtype
+    flat: FlatParameters, pieces: Sequence[Piece], config: OptimConfig, placement: Placement, muon_dtype: torch.dtype
 ) -> Iterator[Rule]:
     others = [piece for piece in pieces if not takes_muon(piece, config)]
-    matrices = [piece for piece in others if piece.is_matrix]
-    vectors = [piece for piece in others if not piece.is_matrix]  # apart, since they have no weight decay
+    matrices = [piece for piece in others if piece.role is not Role.VECTOR]
+    vectors = [piece for piece in others if piece.role is Role.VECTOR]  # apart, since they have no weight decay
     elementwise = _ELEMENTWISE[config.name]
     for group in (matrices, vectors):
         if group:
-            yield elementwise(flat, group, config, spread)
+            yield elementwise(flat, group, config, placement)
     for stack in _stacks([piece for piece in pieces if takes_muon(piece, config)]):
-        yield Muon(flat, stack, config, spread, muon_dtype)
+        yield Muon(flat, stack, config, placement, muon_dtype)
 
 
 def _stacks(matrices: Sequence[Piece]) -> Iterator[list[Piece]]:

@@ -8,9 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from hvdlm.checkpoint.state import Held, Spread
+from hvdlm.checkpoint.state import Placement, StateEntry
 from hvdlm.config import OptimConfig
 from hvdlm.optim.flat import FlatParameters, Piece
+from hvdlm.roles import Role
 
 
 @dataclass(frozen=True)
@@ -27,14 +28,16 @@ class Update:
 class Rule(ABC):
     """Updates some pieces of the weights, all with one weight decay, and owns their state."""
 
-    def __init__(self, flat: FlatParameters, pieces: Sequence[Piece], config: OptimConfig, spread: Spread) -> None:
+    def __init__(
+        self, flat: FlatParameters, pieces: Sequence[Piece], config: OptimConfig, placement: Placement
+    ) -> None:
         self.config = config
         self.pieces = pieces
-        self.spread = spread
-        self.decay = (config.weight_decay or 0.0) if pieces[0].is_matrix else 0.0
+        self.placement = placement
+        self.decay = 0.0 if pieces[0].role is Role.VECTOR else config.weight_decay or 0.0
         self.weights = [piece.of(flat.weights) for piece in pieces]
         self.grads = [piece.of(flat.grads) for piece in pieces]
-        self.held: list[Held] = []
+        self.entries: list[StateEntry] = []
 
     @abstractmethod
     def step(self, update: Update) -> None: ...
@@ -42,7 +45,7 @@ class Rule(ABC):
     def hold(self, kind: str, tensors: Sequence[Tensor]) -> None:
         """Declare state that has an element for each of a piece's."""
         for piece, tensor in zip(self.pieces, tensors, strict=True):
-            self.held.append(Held(f"{kind}/{piece.name}", tensor, self.spread, piece.shape, piece.start))
+            self.entries.append(StateEntry(f"{kind}/{piece.name}", tensor, self.placement, piece.shape, piece.start))
 
     def new_state(self, kind: str) -> list[Tensor]:
         tensors = [torch.zeros_like(weight) for weight in self.weights]

@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from hvdlm.cluster.communicator import Communicator
+from hvdlm.counts import Totals
 from hvdlm.sync.base import Share
-from hvdlm.sync.news import Totals
 
 T = TypeVar("T")
 

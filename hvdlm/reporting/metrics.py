@@ -4,7 +4,8 @@ import heapq
 import json
 import logging
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import suppress
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ from hvdlm import files
 log = logging.getLogger(__name__)
 
 Record = dict[str, Any]
+Callback = Callable[[Record], object]
 FILE = "metrics.jsonl"
 
 
@@ -39,21 +41,34 @@ def restore(run_dir: Path, step: int, sub_epochs: list[Record]) -> None:
 
 
 class Metrics:
-    def __init__(self, run_dir: Path, step: int, tensorboard: bool) -> None:
-        self._path = run_dir / FILE
+    """The file stays open. A job that takes the run over replaces it, so a job that wakes up late adds nothing."""
+
+    def __init__(self, run_dir: Path, step: int, tensorboard: bool, callbacks: Sequence[Callback] = ()) -> None:
+        self._file = open(run_dir / FILE, "ab", buffering=0)  # noqa: SIM115
+        self._unwritten = bytearray()
         self._warned = False
+        self._callbacks = callbacks
         self._board = _Board(run_dir / "tensorboard", step) if tensorboard and find_spec("tensorboard") else None
 
     def write(self, record: Record) -> None:
+        """What a full disk does not take is written with the next record, so each comes whole and once."""
+        line = files.json_line(record)
+        self._unwritten += line.encode()
         try:
-            with open(self._path, "a", encoding="utf-8") as file:
-                file.write(files.json_line(record))
+            while self._unwritten:
+                del self._unwritten[: self._file.write(self._unwritten)]
             if self._board:
                 self._board.write(record)
         except OSError as error:  # the checkpoint holds the records that matter, and its failure ends the run
             if not self._warned:
-                log.warning("cannot write %s: %s", self._path, error.strerror)
+                log.warning("cannot write %s: %s", self._file.name, error.strerror)
             self._warned = True
+        for callback in self._callbacks:
+            callback(json.loads(line))
+
+    def close(self) -> None:
+        with suppress(OSError):
+            self._file.close()
 
 
 class _Board:

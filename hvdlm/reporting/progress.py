@@ -6,11 +6,11 @@ import time
 from tqdm import tqdm
 
 from hvdlm.config import Config
+from hvdlm.counts import Totals
 from hvdlm.reporting.advice import advise
 from hvdlm.reporting.meter import Meter
 from hvdlm.reporting.metrics import Metrics, Record
 from hvdlm.reporting.report import Report, StepDone
-from hvdlm.sync.news import Totals
 
 log = logging.getLogger(__name__)
 
@@ -68,7 +68,7 @@ class Progress(Report):
         self._started = self._recorded_at = time.monotonic()
 
     def step(self, event: StepDone) -> None:
-        totals = event.news.totals
+        totals = event.stats.totals
         self._recent.add(totals)
         self._wire_bytes += totals.wire_bytes
         if totals.skipped_steps:
@@ -87,8 +87,8 @@ class Progress(Report):
         record: Record = {"event": "step", "step": event.step, "progress": event.done, "lr": event.lr}
         record.update(rates(self._recent))
         record.update(self._meter.usage())
-        if event.news.drift is not None:
-            record["drift"] = event.news.drift
+        if event.stats.drift is not None:
+            record["drift"] = event.stats.drift
         self._metrics.write(record)
         self._recent = Totals()
         self._recorded_step = event.step
@@ -134,3 +134,4 @@ class Progress(Report):
 
     def close(self) -> None:
         self._bar.close()
+        self._metrics.close()

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from hvdlm.reporting.metrics import Record
-from hvdlm.sync.news import News
+from hvdlm.sync.stats import StepStats
 
 
 @dataclass(frozen=True)
@@ -12,7 +12,7 @@ class StepDone:
     lr: float
     #: The share of the run that is behind it.
     done: float
-    news: News
+    stats: StepStats
     #: Whether an evaluation, a checkpoint or the end follows.
     pausing: bool
 

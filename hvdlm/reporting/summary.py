@@ -3,11 +3,12 @@
 import logging
 from collections.abc import Sequence
 
-from hvdlm.checkpoint.state import Spread
+from hvdlm.checkpoint.state import Placement
 from hvdlm.config import Config, SyncConfig
 from hvdlm.data.order import Order
 from hvdlm.model.transformer import Transformer
 from hvdlm.optim.optimizer import Scope
+from hvdlm.settings import Stored, changes, lasting
 
 log = logging.getLogger(__name__)
 
@@ -25,7 +26,13 @@ _ONLY_FOR = {
 }
 
 
-def describe_model(config: Config, model: Transformer, arithmetic: str) -> None:
+def describe_changes(config: Config, stored: Stored) -> None:
+    for key, value in lasting(changes(config, stored)).items():
+        log.info("%s changes from %s to %s", key, stored.trained[key], value)
+
+
+def describe_model(config: Config, model: Transformer, precision: str, compiled: bool) -> None:
+    arithmetic = f"{precision}, {'compiled' if compiled else 'not compiled'}"
     shape = f"{config.model.layers} layers of {config.model.dim}, {model.vocab_size:,} ids"
     optimizer = f"{config.optim.name} at a rate of {config.optim.lr:.3g}"
     log.info("Model: %s parameters, %s, %s, %s", f"{model.parameter_count:,}", shape, arithmetic, optimizer)
@@ -35,8 +42,8 @@ def describe_data(config: Config, order: Order, weights: Sequence[float]) -> Non
     tokens = sum(order.tokens_by_corpus)
     epochs, batch_tokens = config.train.epochs, config.train.batch_tokens
     log.info(
-        f"Data: {order.size:,} sentences and {tokens:,} tokens an epoch, {tokens // order.split:,} tokens a sub-epoch\n"
-        f"Plan: {epochs} epoch(s) of {order.split} sub-epoch(s), {batch_tokens:,} tokens a "
+        f"Data: {order.size:,} sentences and {tokens:,} tokens per epoch, {tokens // order.split:,} per sub-epoch\n"
+        f"Plan: {epochs} epoch(s) of {order.split} sub-epoch(s), {batch_tokens:,} tokens per "
         f"step over all ranks, about {max(1, int(epochs * tokens // batch_tokens)):,} steps"
     )
     for corpus, weight, count in zip(order.corpora, weights, order.tokens_by_corpus, strict=True):
@@ -50,7 +57,7 @@ def describe_sync(config: SyncConfig, ranks: int, scope: Scope) -> None:
     if ranks == 1:
         return
     if config.reduce_type == "grad":
-        state = "sharded" if scope.spread is Spread.SHARDED else "whole on each rank"
+        state = "sharded" if scope.placement is Placement.SHARDED else "whole on each rank"
         log.info("Sync: gradients every step, in %d bits; the optimizer is %s", config.grad_bits, state)
     else:
         late = f", arriving {min(config.overlap_steps, config.sync_step)} step(s) late" if config.overlap_steps else ""

@@ -3,19 +3,21 @@
 import logging
 import time
 from contextlib import ExitStack, suppress
+from functools import partial
 from pathlib import Path
 
-from hvdlm import files, overrides
+from hvdlm import files
 from hvdlm.checkpoint import store
 from hvdlm.checkpoint.format import MANIFEST, Contents
 from hvdlm.config import Config
 from hvdlm.errors import UserError
 from hvdlm.reporting import metrics
+from hvdlm.runs import stored
 from hvdlm.runs.lengthening import shelve_result
 from hvdlm.runs.lock import RunLock
 from hvdlm.runs.saver import Saver
 from hvdlm.runs.state import RunState
-from hvdlm.sync.news import Request
+from hvdlm.sync.stats import Request
 
 _BETWEEN_LOOKS = 0.2  # seconds between looks for the STOP file: a network disk is slow to answer
 
@@ -34,36 +36,37 @@ class RunDirectory:
         self._saver: Saver | None = None
         self._looked_for_stop = 0.0
         self._stop_seen = False
-        self._noted_early = False
+        self._settings_before: str | None = None
         with ExitStack() as stack:
             logging.getLogger("hvdlm").addHandler(self._notes)
             stack.callback(logging.getLogger("hvdlm").removeHandler, self._notes)
             stack.callback(_remove_if_unused, [folder for folder in [path, *path.parents] if not folder.exists()])
             path.mkdir(parents=True, exist_ok=True)
-            self._lock = RunLock(path, job)
+            self._lock = RunLock(path, job, make_room=partial(store.remove_partials, path))
             stack.callback(self._lock.release)
             self._claims = stack.pop_all()
 
-    def note_settings(self, config: Config) -> None:
-        """Early for a new run: if it dies while it compiles, `run_dir` alone must still mean the same run."""
-        self._noted_early = not (self.path / "config.yaml").exists()
-        if self._noted_early:
-            self._write_settings(config)
+    def note_settings(self, config: Config, state: RunState) -> None:
+        """This comes before anything slow: if the job dies while it compiles, `run_dir` alone must mean the same."""
+        path = self.path / stored.CONFIG
+        self._settings_before = path.read_text(encoding="utf-8") if path.exists() else None
+        files.write_text(path, stored.config_text(config, state))
 
     def withdraw_settings(self) -> None:
-        if self._noted_early:
-            (self.path / "config.yaml").unlink()
+        if self._settings_before is None:
+            (self.path / stored.CONFIG).unlink()
+        else:
+            files.write_text(self.path / stored.CONFIG, self._settings_before)
 
-    def _write_settings(self, config: Config) -> None:
-        header = f"{store.RUN_HEADER} These were the settings of its latest start; a resume reads the checkpoint's.\n"
-        files.write_text(self.path / "config.yaml", header + overrides.to_yaml(config))
-
-    def begin(self, config: Config, state: RunState, parameters: int) -> None:
+    def go_to(self, config: Config, state: RunState) -> None:
+        """Make the checkpoints and the records agree with the step that the run is at."""
         shelve_result(self.path, state.step, config)
-        store.tidy(self.path, state.step)
-        self._write_settings(config)
+        store.set_damaged_aside(self.path, state.step)
         (self.path / "checkpoints").mkdir(exist_ok=True)
         metrics.restore(self.path, state.step, state.records)
+
+    def begin(self, config: Config, state: RunState, parameters: int) -> None:
+        self.go_to(config, state)
         self._notes.open(self.path / "train.log")
         most_bytes = 12 * parameters  # the weights, and AdamW's two moments
         self._saver = Saver(self.path, config.checkpoint, self._lock.check, most_bytes)
@@ -71,9 +74,6 @@ class RunDirectory:
 
     def close(self) -> None:
         self._claims.close()
-
-    def check_still_ours(self) -> None:
-        self._lock.check()
 
     def save(self, contents: Contents, wait: bool) -> None:
         """In the background, unless told to `wait`."""
@@ -87,17 +87,17 @@ class RunDirectory:
         assert self._saver
         return self._saver.seconds
 
-    def wishes(self) -> set[Request]:
+    def requests(self) -> set[Request]:
         assert self._saver
         if time.monotonic() - self._looked_for_stop > _BETWEEN_LOOKS:
             self._looked_for_stop = time.monotonic()
             self._stop_seen = (self.path / "STOP").exists()
-        wishes = {
+        holds = {
             Request.STOP_FILE: self._stop_seen,
             Request.CHECKPOINT: self._saver.due,
-            Request.SAVE_FAILED: self._saver.failed,
+            Request.SAVE_FAILED: self._saver.failed or self._lock.lost,
         }
-        return {request for request, wished in wishes.items() if wished}
+        return {request for request, is_due in holds.items() if is_due}
 
     def remove_stop_file(self) -> None:
         (self.path / "STOP").unlink(missing_ok=True)

@@ -40,9 +40,9 @@ def leads_disk(comm: Communicator, run_dir: Path) -> bool:
 
 
 def save_last(run_dir: Path, job: str, contents: Contents, keeps_it: bool) -> None:
-    """After a rank was lost, when the others can agree on nothing. Each of them calls it, and one a disk saves.
+    """After a failure, when the ranks can agree on nothing. Each of them calls it, and one a disk saves.
 
-    Nothing is pruned, and a failure is only a warning: the loss of the rank is what the user must hear of.
+    Nothing is pruned, and a failure is only a warning: the first one is what the user must hear of.
     """
     time.sleep(0 if keeps_it else _HEAD_START)
     marker = run_dir / f".last-{contents.step}{files.PARTIAL}"

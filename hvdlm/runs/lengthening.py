@@ -3,49 +3,46 @@
 import logging
 import shutil
 from contextlib import suppress
+from dataclasses import replace
 from fractions import Fraction
 from pathlib import Path
 
-from hvdlm import files, overrides
+from hvdlm import files
 from hvdlm.checkpoint import store
-from hvdlm.checkpoint.format import Checkpoint, Damaged
+from hvdlm.checkpoint.format import Damaged
+from hvdlm.cluster.communicator import shared
 from hvdlm.config import Config
-from hvdlm.errors import UserError
-from hvdlm.overrides import Settings
 from hvdlm.reporting import metrics
-from hvdlm.runs.sources import Source
+from hvdlm.runs.catalog import Catalog, Origin
+from hvdlm.settings import AnotherRun
 
 log = logging.getLogger(__name__)
 
 
-def is_longer(given: Settings, source: Source) -> bool:
-    return overrides.build({**source.settings, **given}).train.epochs > source.config.train.epochs
-
-
-def starting_point(run_dir: Path, newest: Source) -> Source:
-    """For a run that is made longer."""
-    config, run = newest.config, newest.run or {}
-    remedy = f"choose a new run_dir, with init_from={run_dir} to keep the weights"
-    if run.get("stable_step") and run["stable_step"] < newest.step:
-        path = store.path_for(run_dir, run["stable_step"])
-        if not path.exists():
-            raise UserError(f"{path}, from before the cool-down, is gone, so the run cannot grow; {remedy}")
-        newest = Checkpoint(path)
-        newest.verify()
-    is_cut = config.sub_epochs != Fraction(str(config.train.epochs)) * config.data.epoch_split
-    if is_cut and newest.run and newest.run["position"]["sub_epoch"] == config.sub_epochs:
-        raise UserError(
-            f"{run_dir} ended inside a sub-epoch, which only optim.schedule=wsd can take up again; {remedy}"
-        )
-    return newest
+def starting_point(catalog: Catalog, newest: Origin, config: Config) -> Origin:
+    """Where a run goes on from. That is its newest state, unless it is made longer after a cool-down has begun."""
+    before = newest.config
+    if not before or config.train.epochs <= before.train.epochs:
+        return newest
+    origin: Origin | None = newest
+    if (stable_step := newest.state.stable_step) and stable_step < newest.state.step:
+        origin = catalog.at_step(stable_step)
+    if not origin:
+        raise shared(AnotherRun(config.run_dir, f"cannot grow, since no host has step {stable_step} any more"))
+    is_cut = before.sub_epochs != Fraction(str(before.train.epochs)) * before.data.epoch_split
+    if is_cut and origin.state.position.sub_epoch == before.sub_epochs:
+        why = "ended inside a sub-epoch, which only optim.schedule=wsd can take up again"
+        raise shared(AnotherRun(config.run_dir, why))
+    return replace(origin, state=replace(origin.state, stable_step=None))
 
 
 def shelve_result(run_dir: Path, step: int, config: Config) -> None:
     """Before going on from `step`: keep what a shorter run achieved in a folder of its own, which serves as a MODEL."""
-    newest = store.glimpse(run_dir)
+    newest = store.peek(run_dir)
     if not newest or newest.config.train.epochs >= config.train.epochs:
         return
-    later = [path for path in store.listed(run_dir) if store.step_of(path) > step]  # a cool-down
+    last_shared = min(step, newest.run_summary.get("stable_step") or step)
+    later = [path for path in store.listed(run_dir) if store.step_of(path) > last_shared]
     with suppress(Damaged):
         if not later and not newest.is_finished:
             return

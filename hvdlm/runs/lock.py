@@ -10,13 +10,14 @@ import socket
 import threading
 import time
 import uuid
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import psutil
 
-from hvdlm.errors import RunError, UserError
+from hvdlm.errors import RunError, UserError, remedy
 
 _BEAT = 2.0  # seconds between the holder's signs of life
 _WATCH_NEARBY, _WATCH_AFAR = 3.0, 12.0
@@ -61,8 +62,13 @@ def is_held_by(run_dir: Path, job: str) -> bool:
 
 
 class RunLock:
-    def __init__(self, run_dir: Path, job: str | None = None) -> None:
-        """A rank takes over at once from an earlier rank of the same `job`."""
+    def __init__(self, run_dir: Path, job: str | None = None, make_room: Callable[[], None] = lambda: None) -> None:
+        """A rank takes over at once from an earlier rank of the same `job`.
+
+        The lock is first an empty file, which even a full disk takes. It is filled after `make_room`.
+        """
+        #: Set once another job has taken over.
+        self.lost = False
         self._run_dir = run_dir
         self._released = threading.Event()
         pid = os.getpid()
@@ -79,10 +85,16 @@ class RunLock:
             number = _number(held[-1]) + 1 if held else 0
             self._path = run_dir / f".lock.{number}"
             with suppress(FileExistsError):
-                self._write(0, "x")
+                self._path.touch(exist_ok=False)
                 break
         for stale in held:
             stale.unlink(missing_ok=True)
+        try:
+            make_room()
+            self._write(0)
+        except OSError as error:
+            self._path.unlink()
+            raise UserError(f"cannot write in {run_dir}: {error.strerror}; {remedy(error)}") from error
         self._thread = threading.Thread(target=self._beat, name="hvdlm-lock", daemon=True)
         self._thread.start()
 
@@ -102,17 +114,18 @@ class RunLock:
             time.sleep(0.1)
         return first if nearby and path.exists() else None
 
-    def _write(self, beat: int, mode: str) -> None:
-        with open(self._path, mode) as file:  # closed each time, which is when NFS shows it to others
+    def _write(self, beat: int) -> None:
+        with open(self._path, "r+") as file:  # closed each time, which is when NFS shows it to others
             file.write(json.dumps({**self._me, "beat": beat}))
 
     def _beat(self) -> None:
         beat = 0
         while not self._released.wait(_BEAT):
             with suppress(OSError):
-                if self._is_mine():
+                self.lost = not self._is_mine()
+                if not self.lost:
                     beat += 1
-                    self._write(beat, "r+")
+                    self._write(beat)
 
     def _is_mine(self) -> bool:
         return _locks(self._run_dir)[-1:] == [self._path] and _read(self._path).get("token") == self._me["token"]

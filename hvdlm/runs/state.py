@@ -4,14 +4,13 @@ from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 from hvdlm.config import Config
+from hvdlm.counts import Position, Totals
 from hvdlm.data import order
-from hvdlm.data.order import Position
-from hvdlm.sync.news import Totals
 
 
 @dataclass(frozen=True)
 class CpuChoice:
-    """What `auto` means on a CPU. It is made at a run's first start, and the defaults are those of older runs."""
+    """What `auto` means on a CPU. It is chosen at a run's first start."""
 
     bf16: bool = False
     compile: bool = False
@@ -40,14 +39,17 @@ class RunState:
     #: The dev perplexity of the weights that are fine-tuned, before the first step.
     start_ppl: float | None = None
     #: Random, to tell runs apart.
-    id: str | None = None
+    id: str = ""
+    #: The settings that were given, beside the resolved ones in the config, and how often the run has been started.
+    asked: dict[str, Any] = field(default_factory=dict)
+    starts: int = 0
 
     @property
     def dev_ppls(self) -> list[float]:
         return [record["dev_ppl"] for record in self.records if "dev_ppl" in record]
 
     @property
-    def owes_record(self) -> bool:
+    def needs_evaluation(self) -> bool:
         """Whether a sub-epoch's steps are done, and its evaluation is not."""
         return len(self.records) < self.position.sub_epoch
 
@@ -75,6 +77,6 @@ class RunState:
         nested = {
             "position": Position(**stored["position"]),
             "totals": Totals(**stored["totals"]),
-            "cpu": CpuChoice(**stored.get("cpu", {})),
+            "cpu": CpuChoice(**stored["cpu"]),
         }
         return cls(**{**stored, **nested})

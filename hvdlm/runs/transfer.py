@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from hvdlm.checkpoint.state import Held, Spread, State
+from hvdlm.checkpoint.state import Placement, State, StateEntry
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.errors import UserError
 
@@ -23,15 +23,15 @@ class _Stretch:
     size: int
 
 
-def _stretches_by_rank(comm: Communicator, held: list[Held]) -> list[list[_Stretch]]:
-    mine = [vars(_Stretch(entry.name, list(entry.shape), entry.start, entry.tensor.numel())) for entry in held]
+def _stretches_by_rank(comm: Communicator, entries: list[StateEntry]) -> list[list[_Stretch]]:
+    mine = [vars(_Stretch(entry.name, list(entry.shape), entry.start, entry.tensor.numel())) for entry in entries]
     return [[_Stretch(**fields) for fields in theirs] for theirs in comm.gather_json(mine, "stretches")]
 
 
 def collect(comm: Communicator, state: State, keep: bool) -> dict[str, Tensor]:
     """Whole tensors by name, on the ranks that `keep` them. Shards are joined in host memory."""
-    whole = {entry.name: entry.tensor for entry in state.held if entry.spread is not Spread.SHARDED}
-    shards = [entry for entry in state.held if entry.spread is Spread.SHARDED]
+    whole = {entry.name: entry.tensor for entry in state.entries if entry.placement is not Placement.SHARDED}
+    shards = [entry for entry in state.entries if entry.placement is Placement.SHARDED]
     for rank, stretches in enumerate(_stretches_by_rank(comm, shards)):
         for first in range(0, len(stretches), _AT_ONCE):
             group = stretches[first : first + _AT_ONCE]
@@ -49,7 +49,7 @@ def collect(comm: Communicator, state: State, keep: bool) -> dict[str, Tensor]:
 
 def restore(comm: Communicator, state: State, stored: Mapping[str, Tensor], where: str, root: int = 0) -> None:
     """Fill each rank's state from `stored`, which only `root` has. `where` names it in errors."""
-    by_rank = _stretches_by_rank(comm, state.held)
+    by_rank = _stretches_by_rank(comm, state.entries)
     shapes = {stretch.name: stretch.shape for stretches in by_rank for stretch in stretches}
     with comm.together():
         if comm.rank == root:
@@ -59,7 +59,7 @@ def restore(comm: Communicator, state: State, stored: Mapping[str, Tensor], wher
         group = names[first : first + _AT_ONCE]
         whole = {name: stored[name] if comm.rank == root else torch.empty(shapes[name]) for name in group}
         comm.broadcast(list(whole.values()), "state", root)
-        for entry in state.held:
+        for entry in state.entries:
             if entry.name in whole:
                 stretch = whole[entry.name].view(-1)[entry.start : entry.start + entry.tensor.numel()]
                 entry.tensor.copy_(stretch.view(entry.tensor.shape))

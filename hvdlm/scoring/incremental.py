@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from hvdlm.model.kernels.attention import attend
@@ -39,7 +38,7 @@ def step(model: Transformer, states: Sequence[State], tokens: Sequence[int]) -> 
         return attend(q[:, None], keys.transpose(1, 2), values.transpose(1, 2), visible)
 
     hidden = model(torch.tensor(tokens, device=device), positions, attention)
-    log_probs = F.linear(hidden, model.output_weight, model.output_bias).log_softmax(-1, dtype=torch.float32)
+    log_probs = model.head(hidden).log_softmax(-1, dtype=torch.float32)
     return log_probs, [
         State((*state.tokens, token), state.start, row[..., : length + 1, :])
         for state, token, row, length in zip(states, tokens, cache, lengths, strict=True)

@@ -16,7 +16,7 @@ from hvdlm.checkpoint.models import load_model
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.cluster.gpus import gpu_count, require_kernels
 from hvdlm.errors import UserError
-from hvdlm.model.transformer import Transformer
+from hvdlm.model.transformer import Block, Transformer
 from hvdlm.scoring import incremental, perplexity, sampling
 from hvdlm.scoring.incremental import State
 from hvdlm.scoring.packed import token_log_probs
@@ -29,15 +29,20 @@ from hvdlm.text.tokenizer import Tokenizer
 
 
 def load(
-    model: str | os.PathLike[str], device: str | torch.device | None = None, precision: str = "fp32"
+    model: str | os.PathLike[str],
+    device: str | torch.device | None = None,
+    precision: str = "fp32",
+    *,
+    block: type[Block] = Block,
 ) -> "LanguageModel":
     """Load a run directory (its best checkpoint, else its newest) or one checkpoint, on a GPU if there is one.
 
-    `precision` is fp32, tf32 (which is fp32 on a CPU, or on a GPU before Ampere) or bf16.
+    `precision` is fp32, tf32 (which is fp32 on a CPU, or on a GPU before Ampere) or bf16. `block` is for a model that
+    was trained with a block of your own.
     """
     place = choose_device(device)
     checkpoint = store.find(Path(model))
-    transformer = prepare(load_model(checkpoint), place, precision)
+    transformer = prepare(load_model(checkpoint, block), place, precision)
     return LanguageModel(transformer, checkpoint.tokenizer(), os.fspath(model), precision)
 
 
@@ -84,6 +89,11 @@ class LanguageModel:
     def pieces(self) -> list[str]:
         """The name of each id."""
         return self._tokenizer.pieces
+
+    @property
+    def module(self) -> Transformer:
+        """The `torch.nn.Module`."""
+        return self._model
 
     @property
     def device(self) -> torch.device:

@@ -9,7 +9,6 @@ from numpy.typing import NDArray
 from hvdlm.model.kernels.attention import Planned, positions_of
 from hvdlm.model.kernels.grouped import Grouped, group_slack
 from hvdlm.model.kernels.linear import padding_rows
-from hvdlm.model.kernels.loss import log_probabilities
 from hvdlm.model.kernels.prefix_tree import PrefixTree
 from hvdlm.model.transformer import Transformer
 
@@ -96,4 +95,4 @@ def _score(
     hidden = model(*torch.from_numpy(by_row).to(device), attention.moved(lambda tensor: tensor.to(device)))
     new = places >= np.repeat(firsts, lengths)
     wanted = torch.from_numpy(np.stack([rows[new], targets[places[new]]])).to(device)
-    result[places[new]] = log_probabilities(hidden, model.output_weight, model.output_bias, *wanted).cpu().numpy()
+    result[places[new]] = model.head.log_probabilities(hidden, *wanted).cpu().numpy()

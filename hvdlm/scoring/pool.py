@@ -4,7 +4,6 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -55,7 +54,7 @@ class TokenPool:
             return torch.cat(results)
 
         hidden = model(inputs, positions, attention)
-        return F.linear(hidden, model.output_weight, model.output_bias).log_softmax(-1, dtype=torch.float32)
+        return model.head(hidden).log_softmax(-1, dtype=torch.float32)
 
     def _with_room(self, keys: Tensor) -> Tensor:
         if self._cache is None or self._cache.shape[1] < self._size:

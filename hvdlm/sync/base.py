@@ -2,18 +2,19 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch import Tensor
 
-from hvdlm.checkpoint.state import Held, State
+from hvdlm.checkpoint.state import State, StateEntry
 from hvdlm.cluster.communicator import Communicator
+from hvdlm.counts import Position
 from hvdlm.optim.flat import FlatParameters, total_norm
 from hvdlm.optim.optimizer import Scope
-from hvdlm.sync.news import News, Request
+from hvdlm.sync.stats import Request, StepStats
 
-#: This rank's wishes, which ride on the next exchange.
-Wishes = Callable[[], set[Request]]
+#: This rank's requests, which ride on the next exchange.
+StopRequests = Callable[[], set[Request]]
 
 
 @dataclass(frozen=True)
@@ -25,6 +26,8 @@ class Share:
     sentences: int
     #: Of all ranks.
     step_tokens: int
+    #: Where the data stands once this step is done.
+    after: Position = field(default_factory=Position)
 
 
 @dataclass(frozen=True)
@@ -40,25 +43,27 @@ class Agreed:
     """The last weights that all ranks had, in a flat buffer that no abandoned collective still writes to."""
 
     weights: Tensor
-    unreported: News
+    #: The last step that they hold. None if they are as this job found them.
+    last: Share | None
+    unreported: StepStats
 
 
 class Sync(ABC):
     #: What the optimizer on this rank must update.
     scope: Scope
 
-    def __init__(self, comm: Communicator, flat: FlatParameters, wishes: Wishes) -> None:
+    def __init__(self, comm: Communicator, flat: FlatParameters, requests: StopRequests) -> None:
         self.comm = comm
         self.flat = flat
-        self.wishes = wishes
+        self.requests = requests
         self.device = flat.weights.device
-        self.held: list[Held] = []
+        self.entries: list[StateEntry] = []
         self._grads = list(flat.views(flat.grads).values())
 
     @property
     def state(self) -> State:
         """A resume may change the way of syncing, so what only one of them keeps is optional."""
-        return State(self.held, optional=["outer_momentum"])
+        return State(self.entries, optional=["outer_momentum"])
 
     @abstractmethod
     def divisor(self, share: Share) -> int:
@@ -75,21 +80,16 @@ class Sync(ABC):
         """The optimizer has updated one stage of `scope`."""
 
     @abstractmethod
-    def after_step(self, applied: Tensor | None) -> News:
-        """`applied` is the optimizer's answer. The news may be of earlier steps, or empty."""
+    def after_step(self, applied: Tensor | None) -> StepStats:
+        """`applied` is the optimizer's answer. The stats may be of earlier steps, or empty."""
 
     @abstractmethod
-    def settle(self) -> News:
+    def settle(self) -> StepStats:
         """Make the weights the same on all ranks, and return what has not been reported yet. All ranks call it."""
-
-    @property
-    def steps_apart(self) -> int:
-        """How many of the latest steps are not in the weights that all ranks last agreed on."""
-        return 0
 
     @abstractmethod
     def last_agreed(self) -> Agreed | None:
-        """After a rank was lost. None if the state is not whole without it."""
+        """After a failure, with no collective. None if this rank alone does not have a whole state."""
 
     def close(self) -> None:  # noqa: B027
         """Let go of the model."""

@@ -35,7 +35,7 @@ def stretch(bucket: Sequence[Piece], flat: Tensor) -> Tensor:
     return flat[start:stop]
 
 
-class Departures:
+class BucketSender:
     """Calls `send` for each bucket as soon as the backward pass has filled it and all before it: a fixed order."""
 
     def __init__(self, flat: FlatParameters, buckets: Sequence[Sequence[Piece]], send: Callable[[int], None]) -> None:

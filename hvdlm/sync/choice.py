@@ -10,7 +10,7 @@ from hvdlm.config import Config, OptimConfig
 from hvdlm.optim.flat import FlatParameters, Piece
 from hvdlm.optim.muon import iteration_flops, takes_muon
 from hvdlm.optim.shards import Bucket, plan_shards
-from hvdlm.sync.base import Sync, Wishes
+from hvdlm.sync.base import StopRequests, Sync
 from hvdlm.sync.buckets import bucket_size, cut_buckets
 from hvdlm.sync.few_bits import FewBitSum
 from hvdlm.sync.grad import GradientSum
@@ -23,26 +23,26 @@ _ELEMENTS_THAT_PAY = 100e6
 _MOST_PADDING = 0.25
 
 
-def make_sync(config: Config, comm: Communicator, flat: FlatParameters, wishes: Wishes, regroups: bool = False) -> Sync:
-    """All ranks call it, and get the same kind. Ranks that `regroup` after a loss need all the state on each."""
+def make_sync(config: Config, comm: Communicator, flat: FlatParameters, requests: StopRequests) -> Sync:
+    """All ranks call it, and get the same kind."""
     settings = config.sync
     if comm.size == 1:
-        return GradientSum(comm, flat, wishes, buckets=[])
+        return GradientSum(comm, flat, requests, buckets=[])
     if settings.reduce_type == "param":
-        return ParameterAverage(comm, flat, wishes, settings)
+        return ParameterAverage(comm, flat, requests, settings)
     if settings.grad_bits < 16:
-        return FewBitSum(comm, flat, wishes, settings)
+        return FewBitSum(comm, flat, requests, settings)
 
     wire = torch.bfloat16 if settings.grad_bits == 16 else torch.float32
     plan = partial(plan_shards, flat.in_backward_order, comm.size, smallest=bucket_size(flat))
     if settings.shard_optimizer:
         shards = plan(cost=partial(update_cost, config=config.optim))
-        pays = not regroups and sharding_pays(shards, config.optim, flat.weights.device.type)
+        pays = sharding_pays(shards, config.optim, flat.weights.device.type)
         if settings.shard_optimizer is True or any(comm.gather_json(pays, "sharding")):
-            return ShardedSum(comm, flat, wishes, shards, wire)
+            return ShardedSum(comm, flat, requests, shards, wire)
     if wire != torch.float32:
-        return NarrowSum(comm, flat, wishes, plan(cost=lambda weight: 0), wire)
-    return GradientSum(comm, flat, wishes, cut_buckets(flat))
+        return NarrowSum(comm, flat, requests, plan(cost=lambda weight: 0), wire)
+    return GradientSum(comm, flat, requests, cut_buckets(flat))
 
 
 def update_cost(piece: Piece, config: OptimConfig) -> float:

@@ -7,13 +7,13 @@ from torch import Tensor
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.config import SyncConfig
 from hvdlm.optim.flat import FlatParameters
-from hvdlm.sync.base import Wishes
+from hvdlm.sync.base import StopRequests
 from hvdlm.sync.buckets import cut_buckets
 from hvdlm.sync.compression import Quantizer
+from hvdlm.sync.device_stats import DeviceStats
 from hvdlm.sync.grad import GradientSum
-from hvdlm.sync.news import News
+from hvdlm.sync.stats import StepStats
 from hvdlm.sync.sums import rounded_sum
-from hvdlm.sync.tally import Tally
 
 _BLOCK = 128  # at most a row of an embedding, whose rows' gradients differ widely in size
 _IN_FLIGHT = 2  # buckets on their first leg
@@ -22,12 +22,11 @@ _IN_FLIGHT = 2  # buckets on their first leg
 class FewBitSum(GradientSum):
     """A non-finite gradient makes its block's scale non-finite, so all ranks skip the step."""
 
-    def __init__(self, comm: Communicator, flat: FlatParameters, wishes: Wishes, config: SyncConfig) -> None:
-        super().__init__(comm, flat, wishes, cut_buckets(flat))
+    def __init__(self, comm: Communicator, flat: FlatParameters, requests: StopRequests, config: SyncConfig) -> None:
+        super().__init__(comm, flat, requests, cut_buckets(flat))
         quantizer = Quantizer(config.grad_bits, _BLOCK)
         self._sums = [
-            rounded_sum(comm, f"grad.{index}", quantizer, grads, config.relay)
-            for index, grads in enumerate(self.bucket_grads)
+            rounded_sum(comm, f"grad.{index}", quantizer, grads) for index, grads in enumerate(self.bucket_grads)
         ]
         self._on_first_leg: deque[int] = deque()
 
@@ -40,14 +39,14 @@ class FewBitSum(GradientSum):
         while len(self._on_first_leg) > leaving:
             self._sums[self._on_first_leg.popleft()].relay()
 
-    def _complete(self, mine: Tally) -> tuple[Tally, Tensor]:
+    def _complete(self, mine: DeviceStats) -> tuple[DeviceStats, Tensor]:
         self._relay()
-        summed = self._sum_tally(mine)
+        summed = self._sum_stats(mine)
         for grads, bucket_sum in zip(self.bucket_grads, self._sums, strict=True):
             grads.copy_(bucket_sum.finish())
         return summed, self.gradient_norm()
 
-    def after_step(self, applied: Tensor | None) -> News:
+    def after_step(self, applied: Tensor | None) -> StepStats:
         assert applied is not None
         for bucket_sum in self._sums:
             bucket_sum.forget(~applied)  # nothing of a skipped step may reach a later one

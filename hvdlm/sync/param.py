@@ -6,16 +6,17 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from hvdlm.checkpoint.state import Held, Spread
+from hvdlm.checkpoint.state import Placement
 from hvdlm.cluster.communicator import Communicator, Pending
 from hvdlm.config import SyncConfig
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.optimizer import Scope
-from hvdlm.sync.base import Agreed, Gradient, Share, Sync, Wishes
+from hvdlm.optim.outer import OuterOptimizer
+from hvdlm.sync.base import Agreed, Gradient, Share, StopRequests, Sync
 from hvdlm.sync.compression import Quantizer
-from hvdlm.sync.news import News
+from hvdlm.sync.device_stats import DeviceStats
+from hvdlm.sync.stats import StepStats
 from hvdlm.sync.sums import ExactSum, Sum, rounded_sum
-from hvdlm.sync.tally import Tally
 
 _BLOCK = 256  # changes that share a scale
 
@@ -27,11 +28,11 @@ def period(config: SyncConfig, step: int) -> int:
 
 
 @dataclass
-class _Trip:
+class _PendingAverage:
     """An average on its way."""
 
     shares: list[Share]
-    tallies: Pending
+    stats: Pending
     #: The steps that are trained meanwhile, and this rank's weights before them.
     steps: int
     left_from: Tensor | None
@@ -39,22 +40,23 @@ class _Trip:
 
 
 class ParameterAverage(Sync):
-    def __init__(self, comm: Communicator, flat: FlatParameters, wishes: Wishes, config: SyncConfig) -> None:
-        super().__init__(comm, flat, wishes)
-        self.scope = Scope([flat.pieces], Spread.OWN)
+    def __init__(self, comm: Communicator, flat: FlatParameters, requests: StopRequests, config: SyncConfig) -> None:
+        super().__init__(comm, flat, requests)
+        self.scope = Scope([flat.pieces], Placement.OWN)
         self._config = config
-        self._anchor = flat.weights.clone()  # the weights after the last average
-        self._velocity = torch.zeros_like(self._anchor) if config.outer_momentum else None
-        if self._velocity is not None:
-            views = flat.views(self._velocity)
-            self.held = [Held.whole(f"outer_momentum/{name}", view) for name, view in views.items()]
+        self._outer = OuterOptimizer(flat, config.outer_lr, config.outer_momentum)
+        self.entries = self._outer.entries
+        #: The weights after the last average, and the last step in them. Only `_arrive` changes either.
+        self._anchor = flat.weights.clone()
+        self._anchored: Share | None = None
+        self._unreported = StepStats()
         self._sum: Sum = ExactSum(comm, "change")
         if config.compress_bits:
-            self._sum = rounded_sum(comm, "change", Quantizer(config.compress_bits, _BLOCK), self._anchor, config.relay)
-        self._trip: _Trip | None = None
+            self._sum = rounded_sum(comm, "change", Quantizer(config.compress_bits, _BLOCK), self._anchor)
+        self._pending: _PendingAverage | None = None
         #: The steps since an average last left, and this rank's counts of the latest and of them all.
         self._shares: list[Share] = []
-        self._latest = self._counted = Tally.of(self.device)
+        self._latest = self._counted = DeviceStats.of(self.device)
 
     def divisor(self, share: Share) -> int:
         return max(1, share.tokens)
@@ -64,38 +66,39 @@ class ParameterAverage(Sync):
         self._relay_at_half_time(len(self._shares) - 0.5)
         if not share.tokens:
             return None
-        self._latest = replace(Tally.of(self.device, share.tokens, share.sentences), loss=loss)
+        self._latest = replace(DeviceStats.of(self.device, share.tokens, share.sentences), loss=loss)
         return Gradient(loss, self.gradient_norm())
 
     @torch.no_grad()
-    def after_step(self, applied: Tensor | None) -> News:
+    def after_step(self, applied: Tensor | None) -> StepStats:
         if applied is not None:
             self._counted = self._counted.then(self._latest, applied)
         steps = len(self._shares)
         self._relay_at_half_time(steps)
-        news = self._arrive() if self._trip and steps >= self._trip.steps else News()
+        if self._pending and steps >= self._pending.steps:
+            self._arrive()
         due_after = period(self._config, self._shares[-1].step)
-        if steps < due_after:
-            return news
-        if not self._config.overlap_steps:
+        if steps >= due_after and not self._config.overlap_steps:
             return self.settle()
-        self._leave(min(self._config.overlap_steps, due_after))  # periods only grow, so it is back before the next
-        return news
+        if steps >= due_after:  # periods only grow, so this average is back before the next one leaves
+            self._leave(min(self._config.overlap_steps, due_after))
+        return self._report()
 
     @torch.no_grad()
-    def settle(self) -> News:
-        news = self._arrive() if self._trip else News()
+    def settle(self) -> StepStats:
+        if self._pending:
+            self._arrive()
         if self._shares:
             self._leave(steps=0)
-            news.add(self._arrive())
-        return news
+            self._arrive()
+        return self._report()
 
-    @property
-    def steps_apart(self) -> int:
-        return len(self._shares) + (len(self._trip.shares) if self._trip else 0)
+    def _report(self) -> StepStats:
+        stats, self._unreported = self._unreported, StepStats()
+        return stats
 
     def last_agreed(self) -> Agreed | None:
-        return None if self.comm.queues_on_gpu else Agreed(self._anchor, News())
+        return None if self.comm.queues_on_gpu else Agreed(self._anchor, self._anchored, self._report())
 
     def _leave(self, steps: int) -> None:
         """Start an average, which arrives so many steps later."""
@@ -106,48 +109,42 @@ class ParameterAverage(Sync):
             change.zero_()
             self._counted = replace(self._counted, failing=self._counted.failing.clamp(min=len(self._shares)))
         weight = float(self._counted.tokens) / _planned_tokens(self._shares)  # skipped steps give a rank no say
-        votes = Tally.of(self.device, votes=self.wishes()).votes
+        votes = DeviceStats.of(self.device, votes=self.requests()).votes
         mine = replace(self._counted, votes=votes, squares=weight * change.norm().double() ** 2)
-        tallies = self.comm.start_gather(mine.pack(), "tally")
+        stats = self.comm.start_gather(mine.pack(), "stats")
         self._sum.start(change.mul_(weight))
-        self._trip = _Trip(self._shares, tallies, steps, weights.clone() if steps else None)
+        self._pending = _PendingAverage(self._shares, stats, steps, weights.clone() if steps else None)
         self._counted = self._counted.emptied()
         self._shares = []
 
     def _relay_at_half_time(self, steps_done: float) -> None:
-        trip = self._trip
-        if trip and not trip.relayed and steps_done >= trip.steps / 2:
+        average = self._pending
+        if average and not average.relayed and steps_done >= average.steps / 2:
             self._sum.relay()
-            trip.relayed = True
+            average.relayed = True
 
-    def _arrive(self) -> News:
-        trip = self._trip
-        assert trip
-        self._relay_at_half_time(trip.steps)
+    def _arrive(self) -> None:
+        average = self._pending
+        assert average
+        self._relay_at_half_time(average.steps)
         mean = self._sum.finish()
-        by_rank = trip.tallies().cpu()
-        self._trip = None
+        by_rank = average.stats().cpu()
+        self._pending = None
 
-        total = replace(Tally.unpack(by_rank.sum(0)), failing=Tally.unpack(by_rank).failing.max())
-        news = total.news()
-        to_mean = _planned_tokens(trip.shares) / max(1, news.totals.tokens)  # 1, unless steps were skipped
+        total = replace(DeviceStats.unpack(by_rank.sum(0)), failing=DeviceStats.unpack(by_rank).failing.max())
+        stats = total.stats()
+        to_mean = _planned_tokens(average.shares) / max(1, stats.totals.tokens)  # 1, unless steps were skipped
         mean.mul_(to_mean)
-        news.drift = _drift(float(total.squares) * to_mean, float(mean.norm()) ** 2)
+        stats.drift = _drift(float(total.squares) * to_mean, float(mean.norm()) ** 2)
         if self._config.outer_stretch:
-            mean.mul_(min(math.hypot(1, news.drift), math.sqrt(self.comm.size)))  # at most as for unrelated changes
-        self._outer_step(mean)
-        if trip.left_from is None:
+            mean.mul_(min(math.hypot(1, stats.drift), math.sqrt(self.comm.size)))  # at most as for unrelated changes
+        self._outer.step(self._anchor, mean)
+        self._anchored = average.shares[-1]
+        self._unreported.add(stats)
+        if average.left_from is None:
             self.flat.weights.copy_(self._anchor)
         else:  # what this rank has learnt meanwhile stays on top
-            self.flat.weights.sub_(trip.left_from).add_(self._anchor)
-        return news
-
-    def _outer_step(self, mean: Tensor) -> None:
-        """Nesterov momentum on the mean change. With none, and a rate of 1, this is plain averaging."""
-        if self._velocity is not None:
-            self._velocity.mul_(self._config.outer_momentum).add_(mean)
-            mean.add_(self._velocity, alpha=self._config.outer_momentum)
-        self._anchor.add_(mean, alpha=self._config.outer_lr)
+            self.flat.weights.sub_(average.left_from).add_(self._anchor)
 
 
 def _planned_tokens(shares: list[Share]) -> int:

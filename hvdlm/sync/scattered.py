@@ -10,15 +10,15 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from hvdlm.checkpoint.state import Spread
+from hvdlm.checkpoint.state import Placement
 from hvdlm.cluster.communicator import Communicator, Pending
 from hvdlm.optim.flat import FlatParameters, total_norm
 from hvdlm.optim.optimizer import Scope
 from hvdlm.optim.shards import Bucket
-from hvdlm.sync.base import Wishes
+from hvdlm.sync.base import StopRequests
+from hvdlm.sync.device_stats import DeviceStats
 from hvdlm.sync.grad import GradientSum
-from hvdlm.sync.news import News
-from hvdlm.sync.tally import Tally
+from hvdlm.sync.stats import StepStats
 
 _IN_FLIGHT = 2  # buckets; each holds copies of its gradients, at a time when activations fill the memory
 
@@ -49,9 +49,9 @@ class _Parts:
 
 class _ScatteredSum(GradientSum):
     def __init__(
-        self, comm: Communicator, flat: FlatParameters, wishes: Wishes, buckets: list[Bucket], wire: torch.dtype
+        self, comm: Communicator, flat: FlatParameters, requests: StopRequests, buckets: list[Bucket], wire: torch.dtype
     ) -> None:
-        super().__init__(comm, flat, wishes, [bucket.weights for bucket in buckets])
+        super().__init__(comm, flat, requests, [bucket.weights for bucket in buckets])
         self._wire = wire
         self._grad_parts = [_Parts(bucket, flat.grads) for bucket in buckets]
         self._outward: deque[tuple[int, Pending]] = deque()
@@ -84,9 +84,9 @@ class NarrowSum(_ScatteredSum):
         pending = self.comm.start_gather(summed.to(self._wire), f"sum.{index}")
         self._homeward.append((self._grad_parts[index], pending))
 
-    def _complete(self, mine: Tally) -> tuple[Tally, Tensor]:
+    def _complete(self, mine: DeviceStats) -> tuple[DeviceStats, Tensor]:
         self._wait_for_sums()
-        summed = self._sum_tally(mine)
+        summed = self._sum_stats(mine)
         self._wait_for_returns()
         return summed, self.gradient_norm()
 
@@ -95,28 +95,28 @@ class ShardedSum(_ScatteredSum):
     """`shard_optimizer`. A bucket's new weights travel while the optimizer works on the next."""
 
     def __init__(
-        self, comm: Communicator, flat: FlatParameters, wishes: Wishes, buckets: list[Bucket], wire: torch.dtype
+        self, comm: Communicator, flat: FlatParameters, requests: StopRequests, buckets: list[Bucket], wire: torch.dtype
     ) -> None:
-        super().__init__(comm, flat, wishes, buckets, wire)
-        self.scope = Scope([bucket.owned[comm.rank] for bucket in buckets], Spread.SHARDED)
+        super().__init__(comm, flat, requests, buckets, wire)
+        self.scope = Scope([bucket.owned[comm.rank] for bucket in buckets], Placement.SHARDED)
         self._weight_parts = [_Parts(bucket, flat.weights) for bucket in buckets]
         self._my_grads = [piece.of(flat.grads) for stage in self.scope.stages for piece in stage]
 
     def _take_sum(self, index: int, summed: Tensor) -> None:
         self._grad_parts[index].unpack(self.comm.rank, summed)
 
-    def _complete(self, mine: Tally) -> tuple[Tally, Tensor]:
+    def _complete(self, mine: DeviceStats) -> tuple[DeviceStats, Tensor]:
         self._wait_for_sums()
         if self._my_grads:
             mine = replace(mine, squares=total_norm(self._my_grads).double() ** 2)
-        summed = self._sum_tally(mine)
+        summed = self._sum_stats(mine)
         return summed, summed.squares.sqrt().float()
 
     def after_stage(self, stage: int) -> None:
         parts = self._weight_parts[stage]
         self._homeward.append((parts, self.comm.start_gather(parts.pack(self.comm.rank), f"weights.{stage}")))
 
-    def after_step(self, applied: Tensor | None) -> News:
+    def after_step(self, applied: Tensor | None) -> StepStats:
         self._wait_for_returns()
         return super().after_step(applied)
 

@@ -98,7 +98,7 @@ class RelayedSum(RoundedSum):
         return self._without_padding(self._quantizer.read(self._pending()))
 
 
-def rounded_sum(comm: Communicator, name: str, quantizer: Quantizer, like: Tensor, relay: bool) -> RoundedSum:
+def rounded_sum(comm: Communicator, name: str, quantizer: Quantizer, like: Tensor) -> RoundedSum:
     """Between two ranks, a relay would save no bytes."""
-    kind = RelayedSum if relay and comm.size > 2 else GatheredSum
+    kind = RelayedSum if comm.size > 2 else GatheredSum
     return kind(comm, name, quantizer, like)

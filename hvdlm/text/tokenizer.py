@@ -233,12 +233,9 @@ class Tokenizer(ABC):
         parts = [" ".join("<unk>" for _ in run) if unknown else self._decode(list(run)) for unknown, run in runs]
         return " ".join(" ".join(parts).split())
 
-    def has_ids_of(self, other: "Tokenizer") -> bool:
-        return (self.kind, self.ids, self.data) == (other.kind, other.ids, other.data)
-
     def require_same(self, name: str, other: "Tokenizer", other_name: str) -> None:
-        """`other` may normalise more: that is how text of another style is brought to this tokenizer's."""
-        if not (self.has_ids_of(other) and other.normalizer.includes(self.normalizer)):
+        """Only the ids count. How each normalises its text says nothing of what they mean."""
+        if (self.kind, self.ids, self.data) != (other.kind, other.ids, other.data):
             raise UserError(
                 f"{other_name} and {name} have different tokenizers ({other}, against {self}); "
                 f"dump the text again with --tokenizer {name}"

@@ -59,6 +59,11 @@ def choose_for_cpu(model: ModelConfig, has_bf16: bool, tokens: int, ranks: int =
     return CpuChoice(compile=not linear.ONEDNN and work / ranks >= _WORTH_COMPILING)
 
 
+def agree_on_cpu(config: Config, epoch_tokens: int, comm: Communicator) -> CpuChoice:
+    has_bf16 = all(comm.gather_json(cpu_has_bf16(), "bf16"))
+    return choose_for_cpu(config.model, has_bf16, round(config.train.epochs * epoch_tokens), comm.size)
+
+
 def choose_arithmetic(config: Config, device: torch.device, cpu: CpuChoice) -> Arithmetic:
     """For one rank alone."""
     setting, compiles = config.train.precision, config.train.compile

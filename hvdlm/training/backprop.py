@@ -1,9 +1,10 @@
 """One rank's forward and backward pass, by the fastest means that work on its device."""
 
+import functools
 import logging
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,8 +14,8 @@ from hvdlm.data.batches import Batch, made_up
 from hvdlm.model.kernels.attention import Lengths
 from hvdlm.model.kernels.choice import choose_attention
 from hvdlm.model.kernels.linear import padding_rows
-from hvdlm.model.kernels.loss import SoftmaxGradient, softmax_gradient, summed_loss
-from hvdlm.model.transformer import BlockRunner, Transformer
+from hvdlm.model.kernels.loss import Loss, SoftmaxGradient, gradient_of, softmax_gradient
+from hvdlm.model.transformer import Transformer, eagerly
 from hvdlm.training.arithmetic import Arithmetic
 from hvdlm.training.cuda_graph import RecordedPass
 from hvdlm.training.packed import Packed
@@ -30,49 +31,47 @@ _COMPILER_NEEDS = {
 
 
 class _Code(NamedTuple):
-    blocks: BlockRunner
+    #: Calls each half of a block.
+    run: Callable[..., Any]
     softmax_gradient: SoftmaxGradient
 
 
 class Backprop:
-    """Compiled code has a single static size. A batch that fills over half of it is padded; others run eagerly."""
+    """It starts eager. Compiled code has a single static size: a batch that fills over half of that is padded."""
 
-    def __init__(
-        self,
-        model: Transformer,
-        config: TrainConfig,
-        arithmetic: Arithmetic,
-        fraction: float = 1,
-        lengths: Lengths | None = None,
-    ) -> None:
-        """`fraction` is this rank's part of a step's tokens, and `lengths` are those of a real step's sequences."""
-        self._model = model
+    def __init__(self, model: Transformer, config: TrainConfig, arithmetic: Arithmetic, loss: Loss | None = None):
+        self.model = model
+        self.arithmetic = arithmetic
+        #: The most tokens that a pass may have.
+        self.cap = config.pass_cap
         self._config = config
-        self._dtype = arithmetic.dtype
         self._device = model.device
-        self._eager = _Code(BlockRunner(recompute=config.activation_checkpointing), softmax_gradient)
+        self._eager = _Code(eagerly, gradient_of(loss, model.vocab_size) if loss else softmax_gradient)
         self._fast = self._eager
         self._graph: RecordedPass | None = None
         self._static: int | None = None
+        self._plan = choose_attention(model.config, self._device, arithmetic.dtype, None)
 
-        size = static_size(config.batch_tokens, fraction, config.pass_cap)
-        # A graph can only hold variable-length attention, so then there is nothing to time.
-        sample = None if lengths is None or config.cuda_graphs else _one_pass_of(lengths, size)
-        self._plan = choose_attention(model.config, self._device, self._dtype, sample)
-        if arithmetic.compile:
+    def speed_up(self, fraction: float = 1, lengths: Lengths | None = None) -> None:
+        """`fraction` is this rank's part of a step's tokens, and `lengths` are those of a real step's sequences."""
+        size = static_size(self._config.batch_tokens, fraction, self.cap)
+        if lengths is not None and not self._config.cuda_graphs:  # a graph holds only variable-length attention
+            sample = _one_pass_of(lengths, size)
+            self._plan = choose_attention(self.model.config, self._device, self.arithmetic.dtype, sample)
+        if self.arithmetic.compile:
             self._try("compilation", self._compile, size, _COMPILER_NEEDS[self._device.type])
-        if config.cuda_graphs:
+        if self._config.cuda_graphs:
             self._try("a CUDA graph", self._record, size, "Set train.cuda_graphs=false")
 
     @property
     def capacity(self) -> int | None:
-        """The most tokens in one pass."""
-        return self._static or self._config.pass_cap
+        """The tokens that a pass is filled up to."""
+        return self._static or self.cap
 
     def expect(self, fraction: float) -> None:
         """This rank's part of the steps that are packed from now on. Another size is compiled when it first runs."""
         if self.compiled:
-            self._static = static_size(self._config.batch_tokens, fraction, self._config.pass_cap)
+            self._static = static_size(self._config.batch_tokens, fraction, self.cap)
 
     @property
     def compiled(self) -> bool:
@@ -86,12 +85,12 @@ class Backprop:
         return self._forward_and_backward(packed, scale)
 
     def _forward_and_backward(self, packed: Packed, scale: Tensor) -> Tensor:
-        model, dtype = self._model, self._dtype
+        dtype = self.arithmetic.dtype
         code = self._fast if packed.static else self._eager
+        recompute = self._config.activation_checkpointing
         with torch.autocast(self._device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
-            hidden = model(packed.inputs, packed.positions, packed.attention, code.blocks)
-        weight, bias = model.output_weight, model.output_bias
-        loss = summed_loss(hidden, weight, bias, packed.targets, scale, dtype, code.softmax_gradient)
+            hidden = self.model(packed.inputs, packed.positions, packed.attention, code.run, recompute)
+        loss = self.model.head.summed_loss(hidden, packed.targets, scale, dtype, code.softmax_gradient)
         loss.backward()
         return loss.detach()
 
@@ -108,33 +107,42 @@ class Backprop:
         with torch.cuda.device(self._device):  # a new thread starts on GPU 0
             return packed.moved(Tensor.pin_memory)
 
+    def trial(self, tokens: int, run: Callable[[Packed, Tensor], object] | None = None) -> None:
+        """Make a pass over made-up sentences, or `run` something else on them, and leave no gradients."""
+        batch = made_up(tokens, min(64, self.model.config.max_len), self.model.vocab_size)
+        try:
+            packed = self.pack(batch).moved(lambda tensor: tensor.to(self._device))
+            (run or self._forward_and_backward)(packed, torch.full((), 1 / tokens, device=self._device))
+        finally:
+            self.model.zero_grad(set_to_none=False)
+
     def _try(self, what: str, attempt: Callable[[Packed, Tensor], None], size: int, remedy: str) -> None:
-        """Set a fast path up on a made-up batch, so that its failure costs speed and not the run."""
+        """Set a fast path up in a trial, so that its failure costs speed and not the run."""
         before = self._fast, self._static
-        batch = made_up(size, min(64, self._model.config.max_len), self._model.vocab_size)
         try:
             self._static = size
-            packed = self.pack(batch).moved(lambda tensor: tensor.to(self._device))
-            attempt(packed, torch.full((), 1 / size, device=self._device))
+            self.trial(size, attempt)
         except torch.OutOfMemoryError:
             raise
         except Exception as error:
             self._fast, self._static = before
             cause = " ".join(str(error).split())
             log.warning("%s does not work here, so training goes on without it (%.200s). %s", what, cause, remedy)
-        self._model.zero_grad(set_to_none=False)
 
     def _compile(self, packed: Packed, scale: Tensor) -> None:
-        log.info("Compiling the model for %d tokens a pass", len(packed))
-        blocks = self._eager.blocks
-        before = torch.compile(blocks.before, dynamic=False)
-        after = torch.compile(blocks.after, dynamic=False)
-        self._fast = _Code(BlockRunner(before, after, blocks.recompute), torch.compile(softmax_gradient, dynamic=False))
+        log.info("Compiling the model for %d tokens per pass", len(packed))
+        compiled = functools.cache(functools.partial(torch.compile, dynamic=False))
+
+        def run(method: Any, *arguments: Any) -> Any:
+            return compiled(method.__func__)(method.__self__, *arguments)
+
+        gradient = self._eager.softmax_gradient
+        self._fast = _Code(run, compiled(gradient) if gradient is softmax_gradient else gradient)
         if not self._forward_and_backward(packed, scale).isfinite():
             raise ArithmeticError("its loss is not finite")
 
     def _record(self, packed: Packed, scale: Tensor) -> None:
-        self._graph = RecordedPass(self._model, self._forward_and_backward, packed, scale)
+        self._graph = RecordedPass(self.model, self._forward_and_backward, packed, scale)
 
 
 def _one_pass_of(lengths: Lengths, size: int) -> Lengths:

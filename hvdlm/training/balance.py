@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.config import SyncConfig
 from hvdlm.data.batches import PREFETCHED
-from hvdlm.errors import UserError
 
 log = logging.getLogger(__name__)
 
@@ -25,9 +24,7 @@ class Balance:
         self._comm = comm
         self._follows_speed = config.rank_weights == "auto" and comm.size > 1
         stated = [] if isinstance(config.rank_weights, str) else config.rank_weights
-        if stated and len(stated) != comm.size:
-            raise UserError(f"sync.rank_weights has {len(stated)} entries for {comm.size} ranks; give one a rank")
-        self._before = self._weights = stated or [1.0] * comm.size
+        self._before = self._weights = stated if len(stated) == comm.size else [1.0] * comm.size
         self._from_step = 0
         self._changes = 0
         self._interval = _FEWEST_STEPS

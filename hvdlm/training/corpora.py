@@ -7,23 +7,18 @@ from pathlib import Path
 from typing import Any
 
 from hvdlm.cluster.communicator import Communicator, shared
-from hvdlm.config import Config, flatten
+from hvdlm.config import Config
 from hvdlm.data import builtin
 from hvdlm.data.corpus import Corpus
 from hvdlm.errors import UserError
+from hvdlm.runs.state import RunState
+from hvdlm.settings import AnotherRun, for_all_ranks
 from hvdlm.text.form import Form
+from hvdlm.text.normalizing import Normalizer
 from hvdlm.text.tokenizer import Tokenizer
 from hvdlm.version import VERSION
 
 log = logging.getLogger(__name__)
-
-#: Paths, and settings that affect one rank only or that only rank 0 acts on.
-_MAY_DIFFER = (
-    *("run_dir", "init_from", "data.train", "data.dev", "log.", "sync.timeout_seconds", "sync.backend"),
-    *("checkpoint.every_minutes", "checkpoint.keep_"),
-    *(f"train.{name}" for name in ("micro_batch_tokens", "compile", "cuda_graphs", "activation_checkpointing")),
-    *("train.precision", "train.max_minutes"),
-)
 
 
 @dataclass(frozen=True)
@@ -31,35 +26,34 @@ class Corpora:
     train: list[Corpus]
     weights: list[float]
     dev: list[Corpus]
+    vocab_size: int
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
-        """In the form of the training text, which the model records."""
-        return self.train[0].tokenizer.in_form(reduce(Form.joined, (corpus.form for corpus in self.train)))
-
-    @property
-    def vocab_size(self) -> int:
-        return self.tokenizer.ids.size
+        """It reads text as all the training corpora have it, which the model records."""
+        steps = set.intersection(*(set(corpus.tokenizer.normalizer.steps) for corpus in self.train))
+        form = reduce(Form.joined, (corpus.form for corpus in self.train))
+        return self.train[0].tokenizer.normalizing(Normalizer.of(steps)).in_form(form)
 
     @property
     def epoch_tokens(self) -> int:
         return round(sum(len(corpus.tokens) * weight for corpus, weight in zip(self.train, self.weights, strict=True)))
 
-    @property
-    def train_identity(self) -> list[list[Any]]:
-        """By which a resumed run knows its corpora again."""
-        return [[corpus.fingerprint, weight] for corpus, weight in zip(self.train, self.weights, strict=True)]
-
-    @property
-    def dev_identity(self) -> str | None:
-        return self.dev[0].fingerprint if self.dev else None
-
-    @property
-    def dev_text(self) -> str | None:
-        return f"{len(self.dev[0])}:{self.dev[0].words}:{self.dev[0].bytes}" if self.dev else None
+    def enter_into(self, state: RunState, run_dir: str) -> None:
+        """A new run notes its corpora. A resumed one must know them again, under whatever paths."""
+        train = [[corpus.fingerprint, weight] for corpus, weight in zip(self.train, self.weights, strict=True)]
+        dev = self.dev[0] if self.dev else None
+        if state.corpora and state.corpora != train:
+            names = ", ".join(corpus.path for corpus in self.train)
+            raise AnotherRun(run_dir, f"cannot resume with another corpus or other weights in data.train ({names})")
+        if state.dev and not (dev and dev.fingerprint == state.dev):
+            raise AnotherRun(run_dir, "cannot resume with another first set in data.dev, which picks the best model")
+        state.corpora = train
+        state.dev = dev.fingerprint if dev else None
+        state.dev_text = f"{len(dev)}:{dev.words}:{dev.bytes}" if dev else None
 
     def check_unchanged(self) -> None:
-        for corpus in self.train:
+        for corpus in self.train + self.dev:
             corpus.check_unchanged()
 
     def require_tokenizer(self, owner: str, tokenizer: Tokenizer) -> None:
@@ -74,11 +68,9 @@ def open_corpora(config: Config, comm: Communicator, scratch: Path) -> Corpora:
     with comm.together():
         if not train:
             raise UserError("data.train is set on other ranks, but not on this one; give all the same settings")
-        corpora = Corpora(
-            [Corpus(Path(path).expanduser()) for path in train],
-            [source.weight for source in config.data.train] or [1.0],
-            [Corpus(Path(path).expanduser()) for path in dev],
-        )
+        opened, dev_sets = ([Corpus(Path(path).expanduser()) for path in paths] for paths in (train, dev))
+        weights = [entry.weight for entry in config.data.train] or [1.0]
+        corpora = Corpora(opened, weights, dev_sets, opened[0].tokenizer.ids.size)
         for other in corpora.train[1:] + corpora.dev:
             corpora.tokenizer.require_same(train[0], other.tokenizer, other.path)
     _compare_ranks(config, corpora, comm)
@@ -93,7 +85,7 @@ def _share_builtin(config: Config, comm: Communicator, scratch: Path) -> tuple[P
             raise UserError("init_from needs text to fine-tune on; set data.train")
         if comm.rank == 0:
             log.info("No data.train is given, so this run trains on the built-in corpus: Python's reference manual")
-            paths = builtin.ensure(Path(config.run_dir).expanduser() / "builtin")
+            paths = builtin.ensure(config.run_path / "builtin")
     for path in paths:
         content = comm.broadcast_bytes(path.read_bytes() if comm.rank == 0 else b"", "builtin")
         if comm.rank:
@@ -110,7 +102,7 @@ def _compare_ranks(config: Config, corpora: Corpora, comm: Communicator) -> None
         "the corpus in data.train": [summary(corpus) for corpus in corpora.train],
         "the weights in data.train": corpora.weights,
         "the corpus in data.dev": [summary(corpus) for corpus in corpora.dev],
-        **{key: value for key, value in flatten(config).items() if not key.startswith(_MAY_DIFFER)},
+        **for_all_ranks(config),
     }
     first, *others = comm.gather_json(mine, "settings")
     for rank, theirs in enumerate(others, 1):

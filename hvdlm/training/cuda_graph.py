@@ -23,7 +23,7 @@ class RecordedPass:
         if not isinstance(first.attention, Varlen):
             raise NotImplementedError("it needs a GPU with variable-length attention")
         self._model = model
-        self._deepest = model.input_weight  # its gradient has passed through all others
+        self._deepest = model.embedding.weight  # its gradient has passed through all others
         self._scale = scale
         self._bounds = first.attention.bounds.new_empty(len(first) // _SHORTEST_MEAN + 2)
         self._static = replace(first, attention=Varlen(self._bounds, model.config.max_len))

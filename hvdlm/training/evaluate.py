@@ -3,29 +3,27 @@
 import torch
 
 from hvdlm.cluster.communicator import Communicator
-from hvdlm.model.transformer import Transformer
 from hvdlm.reporting.metrics import Record
 from hvdlm.reporting.progress import rates
 from hvdlm.runs.state import RunState
 from hvdlm.scoring.packed import token_log_probs
 from hvdlm.scoring.perplexity import add_up
+from hvdlm.training.backprop import Backprop
 from hvdlm.training.corpora import Corpora
 
 
-def evaluate(
-    model: Transformer, corpora: Corpora, comm: Communicator, dtype: torch.dtype, batch_tokens: int | None
-) -> list[Record]:
-    """Each rank scores its part of each corpus, and all get the totals."""
+def evaluate(backprop: Backprop, corpora: Corpora, comm: Communicator) -> list[Record]:
+    """Each rank scores its part of each dev set, in the precision and the passes of training. All get the totals."""
+    model, dtype, tokenizer = backprop.model, backprop.arithmetic.dtype, corpora.tokenizer
     results = []
     model.eval()
     with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
         for corpus in corpora.dev:
-            ids, blocks = corpora.tokenizer.ids, corpus.blocks_for(corpora.tokenizer, comm.rank, comm.size)
-            scored = ((b, token_log_probs(model, b.tokens, b.lengths, ids.bos, batch_tokens)) for b in blocks)
+            blocks = corpus.blocks_for(tokenizer, comm.rank, comm.size)
+            scored = ((b, token_log_probs(model, b.tokens, b.lengths, tokenizer.ids.bos, backprop.cap)) for b in blocks)
             total = add_up(scored, comm)
-            results.append(
-                {"file": corpus.path, "ppl": total.ppl, "word_ppl": total.word_ppl, "unknown": total.unknown}
-            )
+            figures = {"ppl": total.ppl, "word_ppl": total.word_ppl, "unknown": total.unknown}
+            results.append({"file": corpus.path, **figures})
     model.train()
     return results
 

@@ -1,31 +1,54 @@
 """Training from Python."""
 
 import os
-import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from hvdlm.cluster import retries
 from hvdlm.cluster.hosts import keep_freed_memory
+from hvdlm.cluster.launch import detect
 from hvdlm.console import notes
+from hvdlm.errors import RunError
+from hvdlm.model.kernels.loss import Loss
+from hvdlm.model.transformer import Block
 from hvdlm.overrides import build, from_file, from_mapping
+from hvdlm.reporting.metrics import Callback
+from hvdlm.training.job import Job, OwnCode
 from hvdlm.training.signals import Signals
 from hvdlm.training.start import train
+from hvdlm.training.stopping import Ending
 
 
-def fit(config: str | os.PathLike[str] | None = None, overrides: Mapping[str, Any] | None = None) -> Path:
-    """Train or resume as `hvdlm-train` does, and return the run directory.
+def fit(
+    config: str | os.PathLike[str] | None = None,
+    overrides: Mapping[str, Any] | None = None,
+    *,
+    block: type[Block] = Block,
+    loss: Loss | None = None,
+    callbacks: Sequence[Callback] = (),
+) -> Path:
+    """Train or resume as `hvdlm-train` does, alone or under any launcher, and return the run directory.
 
-    `config` is a YAML file, and `overrides` holds dotted or nested keys. An interrupt saves and returns.
+    `config` is a YAML file, and `overrides` holds dotted or nested keys. `block` is a subclass of `hvdlm.Block`.
+    `loss(logits, targets)` returns a sum over the tokens. Each callback gets each record of `metrics.jsonl`.
+    Ctrl-C saves the run, and then raises KeyboardInterrupt.
     """
-    given = {**(from_file(Path(config)) if config else {}), **from_mapping(overrides or {})}
+    code, signals = OwnCode(block, loss, callbacks), Signals()
+    given = {**(from_file(Path(config)) if config else {}), **from_mapping(overrides or {}), **code.settings}
+    if detect(os.environ).launcher == "torchrun":
+        signals.watch_parent()
     threads = torch.get_num_threads()
     try:
-        with notes():
-            train(given, os.environ, Signals(), time.time())
+        with notes(), retries.never_repeating(os.environ):
+            ending = train(Job(given, os.environ, signals, code))
     finally:
         torch.set_num_threads(threads)
         keep_freed_memory(1 << 26)  # as much as glibc would keep by itself
-    return Path(build(given).run_dir).expanduser()
+    if ending is Ending.HAND_OVER:
+        raise SystemExit(RunError.status)  # with 0, the launcher would end the whole job
+    if ending is Ending.SIGNAL or signals.told_to_stop or signals.told_to_leave:
+        signals.raise_again()
+    return build(given).run_path

@@ -2,17 +2,14 @@
 
 import logging
 import math
-from dataclasses import replace
 
 import torch
 from torch import Tensor
 
+from hvdlm.cluster.cores import memory_limit
 from hvdlm.config import Config, TrainConfig
-from hvdlm.data.batches import made_up
-from hvdlm.data.readahead import memory_limit
 from hvdlm.errors import UserError
-from hvdlm.model.transformer import Transformer, outline
-from hvdlm.training.arithmetic import Arithmetic
+from hvdlm.model.transformer import outline
 from hvdlm.training.backprop import Backprop
 
 log = logging.getLogger(__name__)
@@ -39,65 +36,51 @@ def require_room(config: Config, vocab_size: int, device: torch.device, ranks: i
         )
 
 
-def fit_passes(
-    model: Transformer, config: TrainConfig, arithmetic: Arithmetic, fraction: float, sharers: int
-) -> TrainConfig:
-    """With a `micro_batch_tokens` that fits. `fraction` is this rank's part of a step, and `sharers` use its device."""
+def fit_passes(backprop: Backprop, config: TrainConfig, fraction: float, sharers: int) -> None:
+    """Lower its cap until a pass fits. `fraction` is this rank's part of a step, and `sharers` use its device.
+
+    The trials are eager, and compiled passes need less.
+    """
+    model = backprop.model
     is_auto, on_gpu = config.micro_batch_tokens == "auto", model.device.type == "cuda"
     if not (is_auto or on_gpu):
-        return config
-    trial = _Trial(model, config, arithmetic)
+        return
     share = math.ceil(config.batch_tokens * fraction)
     size = wanted = min(share, config.pass_cap or share)
-    if not on_gpu:  # a host that runs out kills instead of refusing, so it is not tried
-        room = 0.7 * capacity(model.device) / sharers - (_HELD + 2 * _TO_COME) * model.parameter_count
-        size = max(_FEWEST, min(size, int(room / trial.bytes_a_token())))
-    while on_gpu and size > _FEWEST and not trial.fits(size):
-        size = size * 3 // 4
     if on_gpu:
+        while size > _FEWEST and not _fits(backprop, size):
+            size = size * 3 // 4
         torch.cuda.reset_peak_memory_stats(model.device)
+    else:  # a host that runs out kills instead of refusing, so it is not tried
+        room = 0.7 * capacity(model.device) / sharers - (_HELD + 2 * _TO_COME) * model.parameter_count
+        size = max(_FEWEST, min(size, int(room / _bytes_per_token(backprop))))
     if size < wanted:
         tell = log.info if is_auto else log.warning
         tell("a pass of %d tokens does not fit the memory, so it takes %d; the result stays the same", wanted, size)
-    return config.model_copy(update={"micro_batch_tokens": size if size < wanted else config.pass_cap})
+        backprop.cap = size
 
 
-class _Trial:
-    """Eager passes over made-up sentences. Compiled ones need less."""
+def _fits(backprop: Backprop, tokens: int) -> bool:
+    model = backprop.model
+    spare = _TO_COME * model.parameter_count + capacity(model.device) // 20
+    try:
+        _ballast = torch.empty(spare, dtype=torch.uint8, device=model.device)
+        backprop.trial(tokens)
+    except torch.OutOfMemoryError:
+        return False
+    return True
 
-    def __init__(self, model: Transformer, config: TrainConfig, arithmetic: Arithmetic) -> None:
-        self._model = model
-        plain = config.model_copy(update={"cuda_graphs": False})
-        self._backprop = Backprop(model, plain, replace(arithmetic, compile=False))
 
-    def _run(self, tokens: int) -> None:
-        model = self._model
-        packed = self._backprop.pack(made_up(tokens, min(64, model.config.max_len), model.vocab_size))
-        try:
-            self._backprop(packed, torch.zeros((), device=model.device))
-        finally:
-            model.zero_grad(set_to_none=False)
+def _bytes_per_token(backprop: Backprop) -> float:
+    """Twice what the backward pass keeps, for the gradients and temporaries beside it."""
+    weights = {weight.untyped_storage().data_ptr() for weight in backprop.model.parameters()}
+    kept = {}
 
-    def fits(self, tokens: int) -> bool:
-        model = self._model
-        spare = _TO_COME * model.parameter_count + capacity(model.device) // 20
-        try:
-            _ballast = torch.empty(spare, dtype=torch.uint8, device=model.device)
-            self._run(tokens)
-        except torch.OutOfMemoryError:
-            return False
-        return True
+    def note(tensor: Tensor) -> Tensor:
+        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
+            kept[storage.data_ptr()] = storage.nbytes()
+        return tensor
 
-    def bytes_a_token(self) -> float:
-        """Twice what the backward pass keeps, for the gradients and temporaries beside it."""
-        weights = {weight.untyped_storage().data_ptr() for weight in self._model.parameters()}
-        kept = {}
-
-        def note(tensor: Tensor) -> Tensor:
-            if (storage := tensor.untyped_storage()).data_ptr() not in weights:
-                kept[storage.data_ptr()] = storage.nbytes()
-            return tensor
-
-        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-            self._run(_SAMPLE)
-        return 2 * sum(kept.values()) / _SAMPLE
+    with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        backprop.trial(_SAMPLE)
+    return 2 * sum(kept.values()) / _SAMPLE

@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from types import FrameType
+from typing import NoReturn
 
 #: These say that this host must leave. SIGINT and SIGUSR1 say that the job must stop.
 _LEAVE = {signal.SIGTERM, signal.SIGHUP}
@@ -33,6 +34,12 @@ class Signals:
     @property
     def told_to_stop(self) -> bool:
         return bool(self._received - _LEAVE)
+
+    def raise_again(self) -> NoReturn:
+        """For a script, which must not go on as if the run had finished. Another rank may have had the signal."""
+        if signal.SIGINT in self._received or not self._received:
+            raise KeyboardInterrupt
+        raise SystemExit(128 + min(self._received))
 
     def caught_while_training(self) -> AbstractContextManager[None]:
         return self.caught(*ending_signals())

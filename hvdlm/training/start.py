@@ -1,182 +1,245 @@
-"""One start of a job, from the user's settings to its last message."""
+"""One start of a job, from the user's settings to its last message. `_start` has the order of things."""
 
-import gc
 import logging
 import shlex
-import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+import uuid
+from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 
 from hvdlm import overrides
 from hvdlm.checkpoint import store
-from hvdlm.checkpoint.format import Contents
-from hvdlm.cluster.communicator import RankLost
+from hvdlm.checkpoint.format import WEIGHTS
+from hvdlm.checkpoint.models import load_weights
+from hvdlm.cluster.communicator import Communicator
 from hvdlm.cluster.connect import Cluster, connect
 from hvdlm.cluster.launch import detect
+from hvdlm.config import Config
+from hvdlm.data.permutation import derive
 from hvdlm.errors import UserError
-from hvdlm.overrides import Settings
-from hvdlm.reporting import metrics
-from hvdlm.runs import disks, resume
+from hvdlm.model.transformer import Transformer, blank_model, new_model
+from hvdlm.optim.average import MovingAverage
+from hvdlm.optim.flat import FlatParameters
+from hvdlm.optim.optimizer import Optimizer
+from hvdlm.reporting import summary
+from hvdlm.reporting.choice import make_reports
+from hvdlm.reporting.meter import Meter, peak_rate
+from hvdlm.runs import disks, lengthening
+from hvdlm.runs.catalog import Catalog, Origin
 from hvdlm.runs.directory import RunDirectory
-from hvdlm.training.plan import Plan, make_plan
-from hvdlm.training.signals import Signals
-from hvdlm.training.stopping import Ending, Watch, deadline, ending_of, meaning_of_signal
+from hvdlm.runs.stored import read_stored, timeout_for_joining
+from hvdlm.settings import Machine, Stored, resolve
+from hvdlm.sync.base import StopRequests
+from hvdlm.sync.choice import make_sync
+from hvdlm.training.arithmetic import agree_on_arithmetic, agree_on_cpu
+from hvdlm.training.backprop import Backprop
+from hvdlm.training.checkpointer import Checkpointer
+from hvdlm.training.corpora import Corpora, open_corpora
+from hvdlm.training.elastic import Elasticity
+from hvdlm.training.feed import Feed
+from hvdlm.training.job import Job, OwnCode
+from hvdlm.training.memory import fit_passes, require_room
+from hvdlm.training.stopping import Ending, Watch, deadline, ending_of, say_farewell, say_nothing_to_do
 from hvdlm.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
 
-_STOPPED_FOR = {
-    Ending.STEP_LIMIT: "train.stop_after_steps",
-    Ending.STOP_FILE: "the STOP file",
-    Ending.SIGNAL: "a signal",
-    Ending.TIME: "the time limit",
-}
+
+def train(job: Job) -> Ending:
+    """Join the other ranks, then train or resume."""
+    backend, timeout = overrides.build(job.given).sync.backend, timeout_for_joining(job.given)
+    elasticity = Elasticity(detect(job.env), job.signals)
+    with ExitStack() as lasting:
+
+        def join_and_train() -> Ending:
+            with connect(job.env, backend, timeout) as cluster, _memory_advice(), ExitStack() as stack:
+                lasting.enter_context(job.signals.caught_while_training())
+                return _start(job, cluster, elasticity, stack)
+
+        return elasticity.repeat(join_and_train)
 
 
-def train(given: Settings, env: Mapping[str, str], signals: Signals, started: float) -> Ending:
-    """Join the other ranks, then train or resume. `started` is when the time limit began to run.
+def _start(job: Job, cluster: Cluster, elasticity: Elasticity, stack: ExitStack) -> Ending:
+    """All ranks call it. A refusal comes on all of them, and leaves the run directory as it was."""
+    comm, path = cluster.comm, overrides.build(job.given).run_path
+    run_dir = _claim(cluster, path, stack, comm.rank == 0)
+    catalog = Catalog(comm, path, elasticity.memory)
+    config, origin = _resolve(job, comm, path, catalog, elasticity.machine(comm))
+    state = origin.state
+    comm.set_timeout(config.sync.timeout_seconds)
+    if config.checkpoint.every_host is True:
+        run_dir = _claim(cluster, path, stack, disks.leads_disk(comm, path) and not run_dir) or run_dir
 
-    Under elastic Horovod the ranks join anew whenever one is lost or gained, and go on from what they have in memory.
-    """
-    backend, timeout = overrides.build(given).sync.backend, resume.timeout_for_joining(given)
-    job = _Job(given, env, signals, started)
-    with ExitStack() as stack, _memory_advice():
-        while True:
-            try:
-                with connect(env, backend, timeout) as cluster:
-                    stack.enter_context(signals.caught_while_training())
-                    ending = job.train_with(cluster)
-                if ending is not Ending.REGROUP:
-                    return ending
-            except RankLost:
-                if not detect(env).regroups:
-                    raise
-            _drop_the_old_trainer()
+    ending = None if catalog.has_memory or state.needs_evaluation else ending_of((), state, config)
+    names_data = any(comm.gather_json(bool(job.given.keys() & {"data.train", "data.dev"}), "names_data"))
+    if names_data or not ending:  # the corpus of a finished run may be long gone
+        corpora = open_corpora(config, comm, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hvdlm-"))))
+        origin = with_corpora(origin, config, corpora, comm)
+    if ending:
+        _bring_up_to_date(comm, run_dir, catalog, config, origin)
+        if run_dir:
+            say_nothing_to_do(ending, config, state)
+        return ending
 
+    if cluster.leads_host:
+        cluster.introduce()
+    watch = Watch(job.signals, run_dir, deadline(config.train.max_minutes, job.started, job.env))
+    with _settings_noted(comm, run_dir, config, origin):
+        trainer = build_trainer(
+            config, origin, corpora, cluster, job.code, run_dir, lambda: watch.requests() | elasticity.requests(comm)
+        )
+    stack.callback(trainer.sync.close)
+    with comm.together():
+        if run_dir:
+            _begin(trainer, run_dir, job.code, stack)
+    catalog.share_out(config, state, keeps_run=run_dir is not None, with_newest=False)
 
-class _Job:
-    """What outlives one group of ranks."""
-
-    def __init__(self, given: Settings, env: Mapping[str, str], signals: Signals, started: float) -> None:
-        self._given = given
-        self._env = env
-        self._signals = signals
-        self._started = started
-        self._path = Path(overrides.build(given).run_dir).expanduser()
-        self._memory: Contents | None = None
-
-    def train_with(self, cluster: Cluster) -> Ending:
-        comm = cluster.comm
-        with ExitStack() as stack:
-            scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hvdlm-")))
-            run_dir = self._claim(cluster, stack, comm.rank == 0)
-            plan = make_plan(self._given, comm, scratch, cluster.elastic, self._memory)
-            config = plan.config
-            comm.set_timeout(config.sync.timeout_seconds)
-            just_the_run = shlex.quote(f"run_dir={config.run_dir}")
-            comm.remedy = f"run the same command again, or with just {just_the_run}, to resume"
-            if config.checkpoint.every_host:
-                leads = disks.leads_disk(comm, self._path)
-                run_dir = self._claim(cluster, stack, leads and not run_dir) or run_dir
-            with comm.together():
-                if run_dir:
-                    resume.check_same_run(run_dir.path, config, plan.state)
-            if ending := _nothing_to_do(plan, run_dir):
-                return ending
-            _introduce(cluster, plan, run_dir)
-            with comm.together():
-                if run_dir:
-                    run_dir.note_settings(config)
-            ending = self._train(plan, cluster, run_dir)
-            if run_dir and ending in (Ending.STOP_FILE, Ending.FINISHED):
-                run_dir.remove_stop_file()
-            if cluster.leads_host:
-                _say_farewell(plan, ending, comm.remedy)
-            return ending
-
-    def _claim(self, cluster: Cluster, stack: ExitStack, mine: bool) -> RunDirectory | None:
-        run_dir = None
-        with cluster.comm.together():
-            if mine:
-                run_dir = stack.enter_context(closing(RunDirectory(self._path, cluster.job)))
-        return run_dir
-
-    def _train(self, plan: Plan, cluster: Cluster, run_dir: RunDirectory | None) -> Ending:
-        config = plan.config
-        end = deadline(config.train.max_minutes, self._started, self._env)
-        watch = Watch(self._signals, cluster, run_dir, end)
-        try:
-            trainer = Trainer(plan, cluster, run_dir, watch.wishes)
-        except UserError:
-            if run_dir:
-                run_dir.withdraw_settings()
-            raise
-        try:
-            ending = trainer.run()
-            if ending is Ending.SIGNAL:
-                ending = meaning_of_signal(self._signals, cluster)
-            if cluster.regroups and ending in (Ending.REGROUP, Ending.HAND_OVER):
-                self._memory = trainer.whole_state()
-            return ending
-        except RankLost:
-            last = trainer.last_whole_step()
-            if last:
-                self._memory = last
-                disks.save_last(self._path, cluster.job, last, keeps_it=run_dir is not None)
-            raise
-
-
-def _drop_the_old_trainer() -> None:
-    """Its tensors fill the GPU, and its compiled sizes would count against torch's limit."""
-    if "torch._dynamo" in sys.modules:
-        torch.compiler.reset()
-    gc.collect()
-
-
-def _introduce(cluster: Cluster, plan: Plan, run_dir: RunDirectory | None) -> None:
-    if not cluster.leads_host:
-        return
-    cluster.introduce()
-    config = plan.config
-    if not run_dir:
-        log.info("Another rank shows the progress and keeps the checkpoints")
-    elif cluster.elastic and cluster.host_count > 1 and not config.checkpoint.every_host:
-        log.warning("unless the hosts share a disk, set checkpoint.every_host=true, or the run is lost with this one")
-
-
-def _nothing_to_do(plan: Plan, run_dir: RunDirectory | None) -> Ending | None:
-    config, state = plan.config, plan.state
-    if plan.from_memory or state.owes_record:
-        return None
-    ending = ending_of((), state, config)
-    if ending and run_dir:
-        if store.is_run(run_dir.path):  # else the run is on another host
-            metrics.restore(run_dir.path, state.step, state.records)
-        finished = ending is Ending.FINISHED
-        what = "is finished; raise train.epochs" if finished else "is there already; raise train.stop_after_steps"
-        log.info("Nothing to do: at step %d, %s %s to go on", state.step, run_dir.path, what)
+    ending = elasticity.run(trainer, catalog.has_memory)
+    if run_dir and ending in (Ending.STOP_FILE, Ending.FINISHED):
+        run_dir.remove_stop_file()
+    if cluster.leads_host:
+        say_farewell(ending, config, state, comm.remedy)
     return ending
 
 
-def _say_farewell(plan: Plan, ending: Ending, how_to_resume: str) -> None:
-    config, state = plan.config, plan.state
-    if ending is Ending.FINISHED:
-        log.info("Finished at step %d. The model is in %s", state.step, config.run_dir)
-        if state.start_ppl and (best := min(state.dev_ppls, default=0)) >= state.start_ppl:
-            log.warning(
-                "the run never beat its start: its best dev perplexity is %.2f, and %s had %.2f. So its best "
-                "checkpoint is that of step 0; fine-tune again with optim.name=%s and an optim.lr below %.3g",
-                *(best, config.init_from, state.start_ppl, config.optim.name, config.optim.lr),
-            )
-    elif ending in (Ending.REGROUP, Ending.HAND_OVER):
-        log.info("Saved at step %d, since the hosts change; the launcher goes on with those that are left", state.step)
-    else:
-        remedy = "raise it or set it to null to go on" if ending is Ending.STEP_LIMIT else how_to_resume
-        log.info("Saved and stopped at step %d for %s; %s", state.step, _STOPPED_FOR[ending], remedy)
+def _resolve(job: Job, comm: Communicator, path: Path, catalog: Catalog, machine: Machine) -> tuple[Config, Origin]:
+    """The config of this start, and the state that it goes on from."""
+    newest, stored = catalog.newest(), Stored()
+    with comm.together():
+        if comm.rank == newest.root:
+            stored = read_stored(path, newest.config, newest.state, job.given)
+    stored = comm.broadcast_record(stored, "stored", newest.root)
+    with comm.together():
+        resolved = resolve(job.given, stored, machine)
+        job.code.require_for(resolved.config)
+    config = resolved.config
+    if newest.source:
+        summary.describe_changes(config, stored)
+
+    origin = lengthening.starting_point(catalog, newest, config)
+    state = origin.state
+    state.id = state.id or comm.broadcast_json(uuid.uuid4().hex, "id")
+    state.asked, state.starts = resolved.asked, stored.starts + 1
+    if config.optim.schedule != "newbob":
+        state.lr_factor = 1.0
+    return config, origin
+
+
+def with_corpora(origin: Origin, config: Config, corpora: Corpora, comm: Communicator) -> Origin:
+    """Check the corpora against the run, or against the model that a new run fine-tunes."""
+    if not origin.config:
+        origin.state.cpu = agree_on_cpu(config, corpora.epoch_tokens, comm)
+    with comm.together():
+        if not origin.config and config.init_from and comm.rank == origin.root:
+            origin = replace(origin, source=store.find(config.init_from))
+        if origin.source:
+            owner = config.run_dir if origin.config else str(config.init_from)
+            corpora.require_tokenizer(owner, origin.source.tokenizer())
+    with comm.together():
+        corpora.enter_into(origin.state, config.run_dir)
+    return origin
+
+
+def build_trainer(
+    config: Config,
+    origin: Origin,
+    corpora: Corpora,
+    cluster: Cluster,
+    code: OwnCode,
+    run_dir: RunDirectory | None,
+    requests: StopRequests,
+) -> Trainer:
+    comm, device, state = cluster.comm, cluster.device, origin.state
+    arithmetic = agree_on_arithmetic(config, device, state.cpu, comm)
+    with comm.together():
+        feed = Feed(config, corpora, state, cluster)
+        require_room(config, corpora.vocab_size, device, comm.size)
+        model = _build_model(config, corpora.vocab_size, origin, code, cluster)
+    flat = _distribute(model, comm, origin.root)
+
+    backprop = Backprop(model, config.train, arithmetic, code.loss)
+    with comm.together():
+        fit_passes(backprop, config.train, feed.balance.fraction(0), cluster.ranks_on_device)
+    backprop.speed_up(feed.balance.fraction(0), feed.first_lengths())
+
+    average = MovingAverage(flat, config.optim.average)
+    sync = make_sync(config, comm, flat, lambda: requests() | feed.requests())
+    optimizer = Optimizer(flat, config.optim, sync.scope, arithmetic.scale_loss, arithmetic.muon_dtype)
+    checkpointer = Checkpointer(cluster, run_dir, config, corpora.tokenizer, state, model, optimizer, sync, average)
+    checkpointer.restore(origin)
+    meter = Meter(comm, device, peak_rate(cluster.device_names, model.flops_per_token))
+    return Trainer(config, state, comm, feed, backprop, optimizer, sync, average, checkpointer, meter)
+
+
+def _build_model(config: Config, vocab_size: int, origin: Origin, code: OwnCode, cluster: Cluster) -> Transformer:
+    """Only the root's has the right weights."""
+    seed = derive("weights", config.seed)
+    if cluster.comm.rank == origin.root and not origin.source:
+        return new_model(config.model, vocab_size, seed, code.block).to(cluster.device)
+    model = blank_model(config.model, vocab_size, seed, code.block, cluster.device)
+    if source := origin.source:
+        log.info("%s %s, step %d", "Resuming from" if origin.config else "Fine-tuning", source.path, source.step)
+        is_new_block = source.config.model.block != config.model.block
+        load_weights(model, source.tensors(WEIGHTS), str(source.path), may_add=is_new_block)
+    return model
+
+
+def _distribute(model: Transformer, comm: Communicator, root: int) -> FlatParameters:
+    """Flatten the trainable weights, and give every rank the root's."""
+    flat = FlatParameters(model)
+    others = [tensor for name, tensor in model.state_dict().items() if name not in flat.named]
+    comm.broadcast([flat.weights, *(tensor.view(-1).view(torch.uint8) for tensor in others)], "weights", root)
+    return flat
+
+
+def _claim(cluster: Cluster, path: Path, stack: ExitStack, mine: bool) -> RunDirectory | None:
+    run_dir = None
+    with cluster.comm.together():
+        if mine:
+            run_dir = stack.enter_context(closing(RunDirectory(path, cluster.job)))
+    return run_dir
+
+
+@contextmanager
+def _settings_noted(comm: Communicator, run_dir: RunDirectory | None, config: Config, origin: Origin) -> Iterator[None]:
+    """From here on, `run_dir` alone resumes with this start's settings, unless they are refused after all."""
+    with comm.together():
+        if run_dir:
+            run_dir.note_settings(config, origin.state)
+    just_the_run = shlex.quote(f"run_dir={config.run_dir}")
+    comm.remedy = f"run the same command again, or with just {just_the_run}, to resume"
+    try:
+        yield
+    except UserError:
+        if run_dir:
+            run_dir.withdraw_settings()
+        raise
+
+
+def _begin(trainer: Trainer, run_dir: RunDirectory, code: OwnCode, stack: ExitStack) -> None:
+    """On the ranks that keep the run: make the directory ready, say what will be trained, and open the reports."""
+    config, state, backprop, order = trainer.config, trainer.state, trainer.backprop, trainer.feed.order
+    run_dir.begin(config, state, backprop.model.parameter_count)
+    summary.describe_model(config, backprop.model, str(backprop.arithmetic), backprop.compiled)
+    summary.describe_sync(config.sync, trainer.comm.size, trainer.sync.scope)
+    summary.describe_data(config, order, trainer.feed.corpora.weights)
+    reports = make_reports(config, run_dir.path, trainer.meter, state.step, order.done(state.position), code.callbacks)
+    trainer.reports += [stack.enter_context(closing(report)) for report in reports]
+
+
+def _bring_up_to_date(
+    comm: Communicator, run_dir: RunDirectory | None, catalog: Catalog, config: Config, origin: Origin
+) -> None:
+    """A host that missed the end of the run gets it now. One that never had the run gets nothing."""
+    holds_run = bool(run_dir and store.is_run(run_dir.path))
+    with comm.together():
+        if run_dir and holds_run:
+            run_dir.go_to(config, origin.state)
+    catalog.share_out(config, origin.state, keeps_run=holds_run, with_newest=True)
 
 
 @contextmanager

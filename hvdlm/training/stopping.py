@@ -1,5 +1,6 @@
-"""When to pause or end: what one rank wishes, and what all then decide."""
+"""When to pause or end: what one rank requests, and what all then decide."""
 
+import logging
 import math
 import time
 from collections import deque
@@ -7,12 +8,13 @@ from collections.abc import Collection, Mapping
 from enum import Enum
 from statistics import median_high
 
-from hvdlm.cluster.connect import Cluster
 from hvdlm.config import Config
 from hvdlm.runs.directory import RunDirectory
 from hvdlm.runs.state import RunState
-from hvdlm.sync.news import Request
+from hvdlm.sync.stats import Request
 from hvdlm.training.signals import Signals
+
+log = logging.getLogger(__name__)
 
 
 class Ending(Enum):
@@ -28,6 +30,14 @@ class Ending(Enum):
     HAND_OVER = "hand_over"
 
 
+_STOPPED_FOR = {
+    Ending.STEP_LIMIT: "train.stop_after_steps",
+    Ending.STOP_FILE: "the STOP file",
+    Ending.SIGNAL: "a signal",
+    Ending.TIME: "the time limit",
+}
+
+
 def ending_of(requests: Collection[Request], state: RunState, config: Config) -> Ending | None:
     reasons = {
         Ending.FINISHED: state.is_finished(config),
@@ -35,20 +45,31 @@ def ending_of(requests: Collection[Request], state: RunState, config: Config) ->
         Ending.SIGNAL: Request.SIGNAL in requests,
         Ending.TIME: Request.TIME in requests,
         Ending.STEP_LIMIT: state.step >= (config.train.stop_after_steps or math.inf),
-        Ending.REGROUP: Request.REGROUP in requests,
+        Ending.REGROUP: Request.HOSTS_CHANGED in requests,
     }
     return next((ending for ending, holds in reasons.items() if holds), None)
 
 
-def meaning_of_signal(signals: Signals, cluster: Cluster) -> Ending:
-    """An elastic job outlives a host that is told to leave. All ranks call it."""
-    if not cluster.elastic:
-        return Ending.SIGNAL
-    leaving = signals.told_to_leave
-    all_leave = all(cluster.comm.gather_json(leaving, "leaving"))
-    if any(cluster.comm.gather_json(signals.told_to_stop, "stopping")) or all_leave:
-        return Ending.SIGNAL
-    return Ending.REGROUP if cluster.regroups and not leaving else Ending.HAND_OVER
+def say_nothing_to_do(ending: Ending, config: Config, state: RunState) -> None:
+    finished = ending is Ending.FINISHED
+    what = "is finished; raise train.epochs" if finished else "is there already; raise train.stop_after_steps"
+    log.info("Nothing to do: at step %d, %s %s to go on", state.step, config.run_dir, what)
+
+
+def say_farewell(ending: Ending, config: Config, state: RunState, how_to_resume: str) -> None:
+    if ending is Ending.FINISHED:
+        log.info("Finished at step %d. The model is in %s", state.step, config.run_dir)
+        if state.start_ppl and (best := min(state.dev_ppls, default=0)) >= state.start_ppl:
+            log.warning(
+                "the run never beat its start: its best dev perplexity is %.2f, and %s had %.2f. So its best "
+                "checkpoint is that of step 0; fine-tune again with optim.name=%s and an optim.lr below %.3g",
+                *(best, config.init_from, state.start_ppl, config.optim.name, config.optim.lr),
+            )
+    elif ending in (Ending.REGROUP, Ending.HAND_OVER):
+        log.info("Saved at step %d, since the hosts change; the launcher goes on with those that are left", state.step)
+    else:
+        remedy = "raise it or set it to null to go on" if ending is Ending.STEP_LIMIT else how_to_resume
+        log.info("Saved and stopped at step %d for %s; %s", state.step, _STOPPED_FOR[ending], remedy)
 
 
 def deadline(max_minutes: float | None, started: float, env: Mapping[str, str]) -> float | None:
@@ -64,26 +85,23 @@ def deadline(max_minutes: float | None, started: float, env: Mapping[str, str]) 
 class Watch:
     """Every rank watches for signals. One that keeps the run directory also watches that, and the clock."""
 
-    def __init__(self, signals: Signals, cluster: Cluster, run_dir: RunDirectory | None, end: float | None) -> None:
+    def __init__(self, signals: Signals, run_dir: RunDirectory | None, end: float | None) -> None:
         self._signals = signals
-        self._comm = cluster.comm
         self._run_dir = run_dir
         self._end = end
         self._looked: float | None = None
         self._gaps: deque[float] = deque([0.0], maxlen=20)
         self._longest_gap = 0.0
 
-    def wishes(self) -> set[Request]:
-        wishes = set()
+    def requests(self) -> set[Request]:
+        requests = set()
         if self._signals.told_to_leave or self._signals.told_to_stop:
-            wishes.add(Request.SIGNAL)
-        if self._comm.hosts_changed():
-            wishes.add(Request.REGROUP)
+            requests.add(Request.SIGNAL)
         if self._run_dir:
-            wishes |= self._run_dir.wishes()
+            requests |= self._run_dir.requests()
             if self._is_late(self._run_dir.save_seconds):
-                wishes.add(Request.TIME)
-        return wishes
+                requests.add(Request.TIME)
+        return requests
 
     def _is_late(self, save_seconds: float) -> bool:
         now = time.time()

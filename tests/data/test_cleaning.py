@@ -15,7 +15,7 @@ from hvdlm.errors import UserError
 from hvdlm.text.conversion import to_huggingface
 from hvdlm.text.formats import TextFormat
 from hvdlm.text.normalizing import Normalizer
-from tests.support import TINY
+from tests.support import TINY, records
 
 NORMALIZE = ["--normalize", "lower,no-punctuation"]
 EXAMPLES = [
@@ -46,10 +46,13 @@ def test_the_steps_stay_with_the_tokenizer(cli, data, corpus_of):
     cli("dump", "dev.txt", "x.h5", "--normalize", "lowercase").refused("lowercase", "nfkc")
 
 
-def test_a_corpus_may_be_normalised_more_than_the_model_asks_but_not_less(cli, data, run, corpus_of):
-    corpus_of(data.lines, "more", "--tokenizer", data.train, *NORMALIZE)
+def test_corpora_with_the_same_ids_mix_however_they_were_normalised(cli, data, run, corpus_of):
+    corpus_of(data.train_text.read_text().splitlines(), "more", "--tokenizer", data.train, *NORMALIZE)
     cli("ppl", run, "more.h5").ok()
-    cli("train", *TINY, "data.train=more.h5", f"data.dev={data.dev}").refused("normalize lower", "--tokenizer more.h5")
+    cli("train", *TINY, "data.train=more.h5", f"data.dev={data.dev}", "run_dir=alone").ok()
+    assert records("alone")[0]["dev_ppl"] == pytest.approx(hvdlm.load("alone").perplexity(data.dev_text).ppl, 1e-4)
+    cli("train", *TINY, f"data.train=[more.h5, {data.dev}]", "run_dir=mixed").ok()
+    assert hvdlm.load("mixed").encode("The value,") == data.corpus.tokenizer.encode("The value,")
 
 
 def test_a_key_set_is_a_set():

@@ -15,8 +15,9 @@ import pyarrow.parquet
 import pytest
 from xopen import xopen
 
+from hvdlm.cluster.cores import memory_limit
 from hvdlm.data.corpus import Corpus
-from hvdlm.data.readahead import memory_limit, read_ahead
+from hvdlm.data.readahead import read_ahead
 from hvdlm.text.reading import MAX_LINE
 from hvdlm.text.sampling import uniform_sample
 from tests.support import SHARED, Result, needs_shared, shell

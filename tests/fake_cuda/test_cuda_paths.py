@@ -19,6 +19,7 @@ from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.optimizer import Optimizer
 from hvdlm.runs import transfer
 from hvdlm.scoring.adapters.icefall import IcefallLM
+from hvdlm.settings import resolve
 from hvdlm.sync.base import Share
 from hvdlm.sync.choice import make_sync
 from hvdlm.training import start
@@ -128,7 +129,7 @@ def test_tiles_are_taken_if_they_are_faster_and_work(on, data):
 
 def exchange_without_waiting(card, comm, words):
     """One step's. Returns the optimizer, and the collectives that NCCL was asked for."""
-    config = overrides.build(overrides.from_words(words))
+    config = resolve(overrides.from_words(words)).config
     with torch.device("cuda", 0):
         flat = FlatParameters(Transformer(config.model, 99))
     sync = make_sync(config, comm, flat, set)

@@ -51,7 +51,7 @@ def log_probs(model, inputs):
             else F.silu(hidden[:, : config.ffn_dim]) * hidden[:, config.ffn_dim :]
         )
         x = x + linear(hidden, f"{block}.down")
-    return (norm(x, "norm") @ model.output_weight.T + w.get("output_bias", 0)).log_softmax(-1)
+    return (norm(x, "norm") @ w.get("head.weight", w["embedding.weight"]).T + w.get("head.bias", 0)).log_softmax(-1)
 
 
 class Largest(TorchDispatchMode):

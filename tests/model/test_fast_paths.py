@@ -12,7 +12,7 @@ from hvdlm.model.kernels.choice import works
 from hvdlm.model.kernels.loss import summed_loss
 from hvdlm.model.kernels.prefix_tree import PrefixTree
 from hvdlm.model.kernels.varlen import Varlen
-from hvdlm.model.transformer import Transformer
+from hvdlm.model.transformer import new_model
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.scoring.packed import token_log_probs, window_start
 from hvdlm.training.arithmetic import Arithmetic
@@ -36,10 +36,9 @@ SHAPES = {
 
 
 def make(device="cpu", vocab=2101, max_len=128, **shape):
-    model = Transformer(
-        ModelConfig(**{"layers": 2, "dim": 32, "heads": 2, "ffn_dim": 40, "max_len": max_len, **shape}), vocab
+    model = new_model(
+        ModelConfig(**{"layers": 2, "dim": 32, "heads": 2, "ffn_dim": 40, "max_len": max_len, **shape}), vocab, 0
     )
-    model.initialize(0)
     flat = FlatParameters(model.to(device))
     flat.weights += 0.1 * torch.randn(len(flat.weights), generator=torch.Generator().manual_seed(1)).to(device)
     return model, flat
@@ -130,6 +129,7 @@ def test_compiled_once_for_fifty_length_patterns():
     model, flat = make()
     names = list(model.state_dict())
     backprop = Backprop(model, TrainConfig(batch_tokens=320), COMPILED)
+    backprop.speed_up()
     compiled, random = counters["stats"]["unique_graphs"], np.random.default_rng(0)
     assert backprop.capacity == 320 and 3 <= compiled <= 6
     for seed in range(50):
@@ -146,6 +146,7 @@ def test_what_does_not_work_falls_back_and_says_so(caplog):
     model, flat = make(qk_norm=False)
     with config.patch({"cpp.cxx": ("/no/compiler",), "force_disable_caches": True}):
         backprop = Backprop(model, TrainConfig(cuda_graphs=True), COMPILED)
+        backprop.speed_up()
     assert not works("variable-length", Varlen.plan, model.config, model.device, torch.float32)
     for what in ("compilation", "a CUDA graph", "variable-length attention"):
         assert f"{what} does not work here" in caplog.text
@@ -201,6 +202,7 @@ def test_cuda_paths_equal_the_plain_one_and_never_wait(shape, compiled, graphs, 
         TrainConfig(cuda_graphs=graphs, batch_tokens=320),
         Arithmetic(torch.bfloat16 if ampere else torch.float16, compiled),
     )
+    backprop.speed_up()
     packed, scale = backprop.pack(batch_of(LENGTHS)), torch.ones((), device="cuda")
     assert "does not work" not in caplog.text and isinstance(packed.attention, Varlen) == ampere
     assert_matches_plain(model, flat, backprop, batch_of(LENGTHS), 1e-2)

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from hvdlm.config import ModelConfig, OptimConfig
-from hvdlm.model.transformer import Transformer
+from hvdlm.model.transformer import new_model
 from hvdlm.optim import muon
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.optimizer import Optimizer, Scope
@@ -13,8 +13,7 @@ from hvdlm.optim.schedule import learning_rate, newbob
 
 def make(**options):
     torch.manual_seed(0)
-    model = Transformer(ModelConfig(layers=2, dim=16, heads=2, ffn_dim=40), 30)
-    model.initialize(0)
+    model = new_model(ModelConfig(layers=2, dim=16, heads=2, ffn_dim=40), 30, 0)
     twin, flat = copy.deepcopy(model), FlatParameters(model)
     return twin, flat, Optimizer(flat, OptimConfig(**options), Scope([flat.pieces]), scale_loss=True)
 
@@ -24,12 +23,11 @@ def step(optimizer, flat, loss=1.0):
 
 
 def state_of(optimizer):
-    return {held.name: held.tensor.clone() for held in optimizer.state.held}
+    return {held.name: held.tensor.clone() for held in optimizer.state.entries}
 
 
 def test_weights_of_odd_sizes_start_aligned():
-    model = Transformer(ModelConfig(layers=1, dim=6, heads=1, ffn_dim=13, bias=True), 31)
-    model.initialize(0)
+    model = new_model(ModelConfig(layers=1, dim=6, heads=1, ffn_dim=13, bias=True), 31, 0)
     before = copy.deepcopy(model.state_dict())
     flat = FlatParameters(model)
     torch.testing.assert_close(model.state_dict(), before, atol=0, rtol=0)

@@ -5,7 +5,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from hvdlm.checkpoint.state import Spread
+from hvdlm.checkpoint.state import Placement
 from hvdlm.config import ModelConfig, OptimConfig
 from hvdlm.model.transformer import outline
 from hvdlm.optim.flat import FlatParameters
@@ -47,7 +47,9 @@ def test_work_and_state_are_even(name, ranks, layers, dim, vocab):
     flat, buckets = shards(ranks, layers, dim, vocab, config)
 
     def state_bytes(stages):
-        return sum(held.tensor.nbytes for held in Optimizer(flat, config, Scope(stages, Spread.SHARDED)).state.held)
+        return sum(
+            held.tensor.nbytes for held in Optimizer(flat, config, Scope(stages, Placement.SHARDED)).state.entries
+        )
 
     all_work = sum(update_cost(piece, config) for piece in flat.pieces)
     for rank in range(ranks):

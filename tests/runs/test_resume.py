@@ -6,8 +6,8 @@ import pytest
 
 import hvdlm
 from hvdlm.checkpoint import store
-from hvdlm.runs import resume
-from tests.support import Rank, free_port, records, train, wait_until
+from hvdlm.runs.stored import timeout_for_joining
+from tests.support import ROOT, TINY, Rank, free_port, records, run_ranks, train, wait_until
 
 ENDLESS = ["train.epochs=9999", "log.every_steps=1", "run_dir=run"]
 
@@ -44,10 +44,44 @@ def test_newbobs_cut_ends_with_newbob(cli, data):
     assert [record["lr"] for record in records("run")] == pytest.approx([0.01, 0.01, 0.008, 0.01, 0.01, 0.01])
 
 
-def test_another_init_from_is_warned_of(cli, run):
-    shutil.copytree(run, "run")
-    result = cli("train", "run_dir=run", f"init_from={run}", "train.epochs=5").ok()
-    assert f"warning: init_from={run} is ignored" in result.err
+@pytest.mark.parametrize("finished", [True, False])
+def test_a_sweep_in_one_directory_is_refused(cli, data, run, finished):
+    words = [*data.words, "run_dir=run", *["train.stop_after_steps=2"] * (not finished)]
+    cli("train", *words).ok()
+    cli("train", *words, "optim.lr=0.02").refused("optim.lr=0.02", "new run_dir")
+    cli("train", "run_dir=run", f"init_from={run}", "train.epochs=2").refused("init_from=", "new run_dir")
+    assert "Nothing to do" in cli("train", *words, "log.every_steps=3").ok().err
+
+
+def test_what_a_start_asked_for_outlives_its_death(cli, data):
+    train(2, *data.words, "run_dir=run", "sync.shard_optimizer=true")
+    survivor, _ = run_ranks(2, "run_dir=run", "train.epochs=2", prepare={1: ("killed_in_pass", 3)})
+    assert "just run_dir=run" in survivor.err and not cli("info", "run", "--json").json["finished"]
+    train(1, "run_dir=run")
+    assert [record["sentences"] for record in records("run")] == [300, 300]
+
+
+def test_weights_for_other_ranks_never_keep_a_run_from_resuming(data):
+    for ranks, steps in [(2, 1), (1, 2), (1, 3)]:
+        train(ranks, *data.words, "run_dir=run", "sync.rank_weights=[3,1]", f"train.stop_after_steps={steps}")
+    assert store.newest(Path("run")).step == 3 and config_of().sync.rank_weights == [3, 1]
+
+
+def test_every_command_describes_what_would_be_trained(cli, data, run):
+    words = f"init_from={run}", f"data.train={data.dev}"
+    expected = cli("info", run, "--json").json["parameters"]
+    for command in (["info"], ["info", "--plan"], ["doctor"]):
+        assert cli(*command, *words, "--json").json["parameters"] == expected
+        assert cli(*command, f"run_dir={run}", "--json").json["parameters"] == expected
+        cli(*command, *words, "--vocab-size", 5000).refused("--vocab-size", data.dev)
+    counted, planned = (cli("info", *TINY, *flag, "--vocab-size", 5000, "--json").json for flag in ([], ["--plan"]))
+    assert counted["parameters"] == planned["parameters"] > 5000 * 32
+
+
+def test_the_config_of_a_released_run_still_starts_it(cli):
+    shutil.copytree(ROOT / "tests/fixtures/format-2-2-1", ".", dirs_exist_ok=True)
+    cli("train", "grad/config.yaml", "train.stop_after_steps=18").ok()
+    assert store.newest(Path("grad")).step == 18
 
 
 def test_only_models_with_a_common_ancestor_are_averaged(cli, data):
@@ -84,7 +118,7 @@ def test_a_finished_result_outlives_a_longer_run(cli, data, schedule):
 def test_the_stored_timeout_is_known_before_the_ranks_join(cli, data):
     cli("train", *data.words, "run_dir=run", "sync.timeout_seconds=7000", "train.stop_after_steps=1").ok()
     given = [{"run_dir": "run"}, {"run_dir": "run", "sync.timeout_seconds": 5}, {"run_dir": "new"}]
-    assert list(map(resume.timeout_for_joining, given)) == [7000, 5, 1800]
+    assert list(map(timeout_for_joining, given)) == [7000, 5, 1800]
     cli("train", "run_dir=run", "sync.timeout_seconds=1", "train.stop_after_steps=2").ok()
     env = {"RANK": "0", "WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     Rank(["run_dir=run"], env).wait(30).refused("gave up after 1 s", status=1)

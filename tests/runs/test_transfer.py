@@ -7,7 +7,7 @@ import torch
 
 from hvdlm.checkpoint import format, store
 from hvdlm.checkpoint.format import TRAINING, WEIGHTS, Contents
-from hvdlm.checkpoint.state import Held, Spread, State
+from hvdlm.checkpoint.state import Placement, State, StateEntry
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.errors import UserError
 from hvdlm.runs import transfer
@@ -18,8 +18,8 @@ from tests.support import train
 def there_and_back(comm):
     stored = {"shard/w": torch.arange(6.0).view(2, 3), "same": torch.ones(2), "own": torch.tensor(5.0)}
     start, size = [(4, 2), (0, 0), (0, 4)][comm.rank]
-    held = [Held.whole("same", torch.zeros(2)), Held.whole("own", torch.zeros(()), Spread.OWN)]
-    held += [Held("shard/w", torch.zeros(size), Spread.SHARDED, (2, 3), start)] if size else []
+    held = [StateEntry.whole("same", torch.zeros(2)), StateEntry.whole("own", torch.zeros(()), Placement.OWN)]
+    held += [StateEntry("shard/w", torch.zeros(size), Placement.SHARDED, (2, 3), start)] if size else []
     transfer.restore(comm, State(held), stored if comm.rank == 2 else {}, "it", root=2)
     found = {entry.name: entry.tensor.tolist() for entry in held}
     assert found == {"same": [1, 1], "own": 5, **({"shard/w": list(range(start, start + size))} if size else {})}
@@ -41,7 +41,7 @@ def test_whole_tensors_go_to_any_spread_and_come_back_whole():
     ],
 )
 def test_a_tensor_that_does_not_fit_is_an_error_unless_its_owner_allows_it(stored, problem):
-    state = State([Held.whole("mean/w", torch.zeros(2))])
+    state = State([StateEntry.whole("mean/w", torch.zeros(2))])
     with pytest.raises(UserError, match=problem):
         transfer.restore(Communicator(), state, stored, "it")
     if problem != "shape":

@@ -23,12 +23,12 @@ def test_a_message_and_what_stays_behind_make_the_whole(bits):
     assert left.norm() < ERRORS[bits] * values.norm() and not left[1, 4].any()
 
 
-def summing(comm, relay):
+def summing(comm):
     size, rounds = 5751, 50
     vectors = torch.stack([noise(rank, rounds, size) for rank in range(comm.size)])
     found = {}
     for bits in ERRORS:
-        summer = rounded_sum(comm, f"in{bits}", Quantizer(bits, 128), vectors[0, 0], relay)
+        summer = rounded_sum(comm, f"in{bits}", Quantizer(bits, 128), vectors[0, 0])
         total, before = torch.zeros(size), comm.wire_bytes
         for vector in vectors[comm.rank]:
             summer.start(vector)
@@ -37,12 +37,12 @@ def summing(comm, relay):
         exact = vectors.sum((0, 1))
         assert (total - exact).norm() < 0.5 * ERRORS[bits] * exact.norm()  # one rounding's error, and not fifty's
         messages = (comm.wire_bytes - before) / (rounds * size * (bits + 1 / 8) / 8)
-        assert messages == pytest.approx(2 * (comm.size - 1) / comm.size if relay else comm.size - 1, rel=0.06)
+        assert messages == pytest.approx(2 * (comm.size - 1) / comm.size, rel=0.06)
         found[bits] = total.tolist()
     return found
 
 
-@pytest.mark.parametrize(("engine", "ranks", "relay"), [("horovod", 3, True), ("torch", 5, True), ("torch", 3, False)])
-def test_rounded_sums_are_the_same_on_all_ranks_and_lose_nothing_in_the_long_run(engine, ranks, relay):
-    first, *others = on_ranks(ranks, summing, relay, engine=engine)
+@pytest.mark.parametrize(("engine", "ranks"), [("horovod", 3), ("torch", 5), ("torch", 2)])
+def test_rounded_sums_are_the_same_on_all_ranks_and_lose_nothing_in_the_long_run(engine, ranks):
+    first, *others = on_ranks(ranks, summing, engine=engine)
     assert all(other == first for other in others)

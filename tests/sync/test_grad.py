@@ -5,10 +5,11 @@ import weakref
 import pytest
 
 from hvdlm.config import ModelConfig
+from hvdlm.counts import Totals
 from hvdlm.model.transformer import outline
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.sync.buckets import cut_buckets
-from hvdlm.sync.news import News, Request, Totals
+from hvdlm.sync.stats import Request, StepStats
 from tests.ranks import on_ranks
 from tests.sync.toy import Toy
 
@@ -23,16 +24,16 @@ VARIANTS = [
 def summing(comm, settings):
     toy = Toy(comm, settings, sizes=(1 << 20, 70, 1 << 20, 3))
     tokens, slope = [(1, 8.0), (3, 4.0), (0, 99.0)][comm.rank]
-    toy.wishes = {Request.SIGNAL} if comm.rank == 2 else set()
-    assert toy.step(tokens, 4, slope) == News()  # it comes a step late
+    toy.requests = {Request.SIGNAL} if comm.rank == 2 else set()
+    assert toy.step(tokens, 4, slope) == StepStats()  # it comes a step late
     assert toy.weight == -5  # by tokens; the mean of the ranks' means would be 6
-    toy.wishes = set()
+    toy.requests = set()
 
-    news = toy.step(tokens, 4, math.nan if comm.rank == 1 else slope)
-    assert news == News(Totals(nll=8, tokens=4, sentences=2), {Request.SIGNAL}, failing=0)
-    assert toy.step(tokens, 4, math.inf) == News(Totals(skipped_steps=1), failing=1)
-    assert toy.sync.settle() == News(Totals(skipped_steps=1), failing=2)
-    assert toy.sync.settle() == News() and toy.weight == -5
+    stats = toy.step(tokens, 4, math.nan if comm.rank == 1 else slope)
+    assert stats == StepStats(Totals(nll=8, tokens=4, sentences=2), {Request.SIGNAL}, failing=0)
+    assert toy.step(tokens, 4, math.inf) == StepStats(Totals(skipped_steps=1), failing=1)
+    assert toy.sync.settle() == StepStats(Totals(skipped_steps=1), failing=2)
+    assert toy.sync.settle() == StepStats() and toy.weight == -5
     toy.step(tokens, 4, slope)
     assert toy.sync.settle().failing == 0 and toy.weight == -10
 
@@ -93,7 +94,7 @@ def test_in_few_bits_a_bad_gradient_on_one_rank_costs_only_its_step(bits):
 def test_the_output_layer_leaves_first_and_the_embedding_last():
     flat = FlatParameters(outline(ModelConfig(dim=512, bias=True), 4096))
     first, *_, last = ([piece.name for piece in bucket] for bucket in cut_buckets(flat))
-    assert first == ["output_bias", "output"] and last[-1] == "embedding.weight"
+    assert first == ["head.weight"] and "embedding.weight" in last
 
 
 def closing(comm):

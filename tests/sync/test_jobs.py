@@ -116,13 +116,13 @@ def test_the_outer_step_is_nesterovs_and_survives_another_number_of_ranks(data):
     train(2, *words, "run_dir=whole")
     train(2, *words, "run_dir=cut", "train.stop_after_steps=9")
     before, velocity = (
-        tensors("cut")["output"].clone(),
-        tensors("cut", "training.safetensors")["outer_momentum/output"].clone(),
+        tensors("cut")["head.weight"].clone(),
+        tensors("cut", "training.safetensors")["outer_momentum/head.weight"].clone(),
     )
     train(3, "run_dir=cut", "train.stop_after_steps=10")
-    after = tensors("cut", "training.safetensors")["outer_momentum/output"]
+    after = tensors("cut", "training.safetensors")["outer_momentum/head.weight"]
     torch.testing.assert_close(
-        tensors("cut")["output"] - before, (after - 0.5 * velocity) + 0.5 * after, atol=1e-6, rtol=0
+        tensors("cut")["head.weight"] - before, (after - 0.5 * velocity) + 0.5 * after, atol=1e-6, rtol=0
     )
     train(3, "run_dir=cut")
     same_weights("whole", "cut")

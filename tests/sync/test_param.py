@@ -2,7 +2,8 @@ import math
 
 import pytest
 
-from hvdlm.sync.news import News, Request, Totals
+from hvdlm.counts import Totals
+from hvdlm.sync.stats import Request, StepStats
 from tests.ranks import on_ranks
 from tests.sync.toy import Toy
 
@@ -12,14 +13,16 @@ PLAIN = {"sync.reduce_type": "param", "sync.sync_step": 2, "sync.period_growth":
 def averaging(comm):
     toy = Toy(comm, PLAIN)
     tokens, slope = [(1, 8.0), (3, 4.0), (0, 0.0)][comm.rank]
-    assert toy.step(tokens, 4, slope) == News() and toy.weight == -slope
-    toy.wishes = {Request.CHECKPOINT} if comm.rank == 1 else set()
-    news = toy.step(tokens, 4, slope)
+    assert toy.step(tokens, 4, slope) == StepStats() and toy.weight == -slope
+    toy.requests = {Request.CHECKPOINT} if comm.rank == 1 else set()
+    stats = toy.step(tokens, 4, slope)
     assert toy.weight == -10
-    assert news == News(Totals(nll=16, tokens=8, sentences=4), {Request.CHECKPOINT}, 0, pytest.approx(math.sqrt(0.12)))
+    assert stats == StepStats(
+        Totals(nll=16, tokens=8, sentences=4), {Request.CHECKPOINT}, 0, pytest.approx(math.sqrt(0.12))
+    )
     toy.step(tokens, 4, slope)
     assert toy.sync.settle().totals.tokens == 4 and toy.weight == -15
-    assert toy.sync.settle() == News()
+    assert toy.sync.settle() == StepStats()
 
 
 @pytest.mark.parametrize("engine", ["torch", "horovod"])
@@ -30,8 +33,8 @@ def test_ranks_part_between_averages_which_weigh_them_by_tokens(engine):
 def skipping(comm):
     toy = Toy(comm, PLAIN)
     for _ in range(2):
-        news = toy.step(2, 4, math.nan if comm.rank else 3.0)
-    assert (news.totals.tokens, news.totals.skipped_steps, news.failing) == (4, 2, 2)
+        stats = toy.step(2, 4, math.nan if comm.rank else 3.0)
+    assert (stats.totals.tokens, stats.totals.skipped_steps, stats.failing) == (4, 2, 2)
     return toy.weight
 
 
@@ -81,18 +84,18 @@ def late(comm):
     toy = Toy(comm, {**PLAIN, "sync.sync_step": 3, "sync.overlap_steps": 2})
     slope = [1.0, 3.0][comm.rank]
     for _ in range(4):
-        assert toy.step(1, 2, slope) == News()
-    assert toy.weight == -4 * slope and toy.sync.steps_apart == 4
+        assert toy.step(1, 2, slope) == StepStats()
+    assert toy.weight == -4 * slope and toy.sync.last_agreed().last is None
     assert toy.sync.last_agreed().weights[0] == 0
 
     assert toy.step(1, 2, slope).totals.tokens == 6
     assert toy.weight == -6 - 2 * slope  # the average of three steps, and two steps of its own
-    assert toy.sync.steps_apart == 2 and toy.sync.last_agreed().weights[0] == -6
+    assert toy.sync.last_agreed().last.step == 3 and toy.sync.last_agreed().weights[0] == -6
 
     for _ in range(2):
         toy.step(1, 2, slope)
     assert toy.sync.settle().totals.tokens == 8  # one average was on its way, and one step was left
-    assert toy.weight == -14 and toy.sync.steps_apart == 0
+    assert toy.weight == -14 and toy.sync.last_agreed().last.step == 7
 
 
 @pytest.mark.parametrize("engine", ["torch", "horovod"])

@@ -3,9 +3,9 @@
 import torch
 from torch import nn
 
-from hvdlm import overrides
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.optimizer import Optimizer
+from hvdlm.settings import resolve
 from hvdlm.sync.base import Share
 from hvdlm.sync.choice import make_sync
 
@@ -14,11 +14,11 @@ class Toy:
     """Plain SGD at a rate of 1 on weights of 0. Each token's gradient is `slope` on every weight."""
 
     def __init__(self, comm, settings, sizes=(70, 3)):
-        config = overrides.build({"optim.name": "sgd", "optim.clip": None, **settings})
+        config = resolve({"optim.name": "sgd", "optim.clip": None, **settings}).config
         self.model = nn.ModuleList(nn.ParameterList([torch.zeros(size)]) for size in sizes)
         self.flat = FlatParameters(self.model)
-        self.wishes = set()
-        self.sync = make_sync(config, comm, self.flat, lambda: self.wishes)
+        self.requests = set()
+        self.sync = make_sync(config, comm, self.flat, lambda: self.requests)
         self.optimizer = Optimizer(self.flat, config.optim, self.sync.scope)
         self.steps = 0
 

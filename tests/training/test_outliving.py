@@ -71,7 +71,10 @@ def test_with_param_that_is_the_last_average(data):
 
 
 def test_with_shards_there_is_none(data):
-    run_ranks(2, *data.words, "sync.shard_optimizer=true", "run_dir=run", prepare={1: ("killed_in_pass", 5)})
+    words = *data.words, "sync.shard_optimizer=true", "log.every_steps=1", "run_dir=run"
+    survivor, victim = run_ranks(2, *words, prepare={1: ("killed_in_pass", 5)})
+    survivor.refused("another rank died", status=1)
+    assert victim.status == -signal.SIGKILL and records("run", "step")[-1]["step"] == 4
     assert not newest()
 
 
@@ -104,14 +107,14 @@ def test_every_host_keeps_checkpoints_and_the_newest_on_any_of_them_resumes(data
         assert total(host / "run", "sentences") == 300
 
 
-@pytest.mark.parametrize(("steps", "every_host", "named"), [(1, True, 1), (3, True, 0), (3, False, 1)])
-def test_another_run_on_another_host_is_not_overwritten(data, steps, every_host, named):
+@pytest.mark.parametrize(("steps", "every_host"), [(1, True), (3, True), (1, False), (3, False)])
+def test_another_run_on_another_host_is_not_overwritten(data, steps, every_host):
     folders = hosts(2)
     train(1, *data.words, "run_dir=run", "checkpoint.every_host=true", "train.stop_after_steps=2", cwds=folders)
     words = f"checkpoint.every_host={every_host}", f"train.stop_after_steps={steps}"
     train(1, *data.words, "run_dir=run", *words, cwds={0: folders[1]})
     for result in run_ranks(2, "run_dir=run", cwds=folders):
-        result.refused("different runs", f"host{named}/run")
+        result.refused("different runs", "host0/run", "host1/run")
     assert [newest(folder / "run").step for folder in folders.values()] == [2, steps]
 
 
@@ -232,7 +235,7 @@ def test_ctrl_c_that_also_closes_the_pipe(data, name):
     assert (
         "Saved and stopped" in Path("run/train.log").read_text() and newest().step == records("run", "step")[-1]["step"]
     )
-    assert job.returncode == 0 or name.endswith("run")
+    assert (job.returncode == 0) == (name in ("alone", "nproc"))  # the other launchers fail after any signal
 
 
 @pytest.mark.parametrize(

@@ -8,10 +8,11 @@ import time
 from hvdlm import overrides
 from hvdlm.checkpoint.format import Contents
 from hvdlm.data.corpus import Corpus
-from hvdlm.model.transformer import Transformer
+from hvdlm.model.transformer import new_model
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.optimizer import Optimizer, Scope
 from hvdlm.runs.saver import Saver
+from hvdlm.settings import resolve
 from tools.bench.common import ROOT, parser, report, scratch, spread
 from tools.bench.gpu import made_up_corpus
 
@@ -20,14 +21,13 @@ def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("--rounds", type=int, default=4)
     rounds = flags.parse_args().rounds
-    config = overrides.build(
+    config = resolve(
         {**overrides.from_file(ROOT / "configs/librispeech-bpe-24x512.yaml"), "optim.name": "adamw"}
-    )
-    model = Transformer(config.model, 10_025)
-    model.initialize(0)
+    ).config
+    model = new_model(config.model, 10_025, 0)
     flat = FlatParameters(model)
     optimizer = Optimizer(flat, config.optim, Scope([flat.pieces]))
-    state = {held.name: held.tensor for held in optimizer.state.held}
+    state = {held.name: held.tensor for held in optimizer.state.entries}
     stalls, writes, cpu = [], [], []
     with scratch() as folder:
         tokenizer = Corpus(made_up_corpus(folder / "corpus.h5", 10_025, 10)).tokenizer

@@ -14,6 +14,7 @@ from hvdlm.cluster.connect import connect
 from hvdlm.model.transformer import Transformer
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.optimizer import Optimizer
+from hvdlm.settings import resolve
 from hvdlm.sync.choice import make_sync
 from tools.bench.baselines import our_shape
 from tools.bench.common import report
@@ -26,7 +27,7 @@ def resident_bytes() -> int:
 
 
 def optimizer_bytes(comm: Communicator, *words: str) -> int:
-    config = overrides.build(overrides.from_words([*our_shape(512), *words]))
+    config = resolve(overrides.from_words([*our_shape(512), *words])).config
     flat = FlatParameters(Transformer(config.model, 1000))
     scope = make_sync(config, comm, flat, set).scope
     before = resident_bytes()

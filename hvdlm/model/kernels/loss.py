@@ -10,11 +10,14 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from hvdlm.errors import UserError
 from hvdlm.model.kernels.linear import linear
 
 #: The target of a padding token.
 IGNORE = -1
 
+#: From logits [tokens, vocabulary] and targets [tokens] to the sum of the tokens' losses.
+Loss = Callable[[Tensor, Tensor], Tensor]
 SoftmaxGradient = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 
 
@@ -85,8 +88,8 @@ class _ChunkedLoss(torch.autograd.Function):
         return total
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
-        grads = ctx.grads
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        grads = [None if grad is None else grad.mul_(factor) for grad in ctx.grads]
         ctx.grads = None
         return *grads, None, None, None, None
 
@@ -100,8 +103,24 @@ def summed_loss(
     dtype: torch.dtype = torch.float32,
     gradient: SoftmaxGradient = softmax_gradient,
 ) -> Tensor:
-    """The summed cross-entropy. Call `backward` on it directly: that gives the gradients of `scale` times it."""
+    """The summed cross-entropy. Its gradients are those of `scale` times it: 16 bits need that factor early."""
     return _ChunkedLoss.apply(hidden, weight, bias, targets, scale, dtype, gradient)
+
+
+def gradient_of(loss: Loss, vocab_size: int) -> SoftmaxGradient:
+    """In place of `softmax_gradient`, for a loss of the user's own, which must not see any padding."""
+
+    @torch.enable_grad()
+    def gradient(logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
+        logits, real = logits.detach().requires_grad_(), targets != IGNORE
+        if not real.any():
+            return scale.new_zeros(()), torch.zeros_like(logits)
+        total = loss(logits[real, :vocab_size].float(), targets[real])
+        if not isinstance(total, Tensor) or total.dim() or not total.requires_grad:
+            raise UserError("your loss must return one number as a tensor: the sum over the tokens that it is given")
+        return total.detach(), torch.autograd.grad(total * scale, logits)[0]
+
+    return gradient
 
 
 def log_probabilities(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, targets: Tensor) -> Tensor:

@@ -5,7 +5,6 @@ import math
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -13,8 +12,7 @@ import torch
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.cluster.connect import Cluster
 from hvdlm.config import Config
-from hvdlm.data.batches import made_up
-from hvdlm.model.transformer import Transformer
+from hvdlm.model.transformer import Transformer, new_model
 from hvdlm.reporting.advice import recommend
 from hvdlm.training.arithmetic import Arithmetic, choose_arithmetic, choose_for_cpu, cpu_has_bf16
 from hvdlm.training.backprop import Backprop
@@ -25,9 +23,7 @@ def examine(cluster: Cluster, config: Config, vocab_size: int) -> dict[str, Any]
     comm = cluster.comm
     with comm.together():
         require_room(config, vocab_size, cluster.device, comm.size)
-        with cluster.device:
-            model = Transformer(config.model, vocab_size)
-        model.initialize(0)
+        model = new_model(config.model, vocab_size, config.seed).to(cluster.device)
         arithmetic = choose_arithmetic(config, cluster.device, choose_for_cpu(config.model, cpu_has_bf16(), 0))
     seconds = max(comm.gather_json(_step_seconds(model, config, arithmetic, comm.size), "step"))
     row = {"launcher": cluster.launcher, "backend": comm.backend, "world_size": comm.size}
@@ -69,8 +65,5 @@ def _step_seconds(model: Transformer, config: Config, arithmetic: Arithmetic, ra
     """Of a rank's share of a step, uncompiled, scaled up from one pass over made-up sentences."""
     share = config.train.batch_tokens / ranks
     tokens = math.ceil(min(share, config.train.pass_cap or 4096))
-    without_graphs = config.train.model_copy(update={"cuda_graphs": False})
-    backprop = Backprop(model, without_graphs, replace(arithmetic, compile=False))
-    packed = backprop.pack(made_up(tokens, min(32, config.model.max_len), model.vocab_size))
-    scale = torch.ones((), device=model.device)
-    return _median_seconds(lambda: backprop(packed, scale), model.device, 3) * share / tokens
+    backprop = Backprop(model, config.train, arithmetic)
+    return _median_seconds(lambda: backprop.trial(tokens), model.device, 3) * share / tokens

@@ -6,6 +6,7 @@ import statistics
 import tempfile
 import time
 from collections.abc import Iterator
+from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -14,32 +15,40 @@ import torch
 
 from hvdlm import overrides
 from hvdlm.cluster.connect import connect
-from hvdlm.config import Config
-from hvdlm.data.order import Order, Position
+from hvdlm.config import Config, flatten
+from hvdlm.counts import Position
+from hvdlm.data.order import Order
+from hvdlm.errors import UserError
 from hvdlm.optim.schedule import learning_rate
-from hvdlm.overrides import Settings
 from hvdlm.reporting.meter import peak_memory
 from hvdlm.reporting.progress import duration
-from hvdlm.training.plan import make_plan
+from hvdlm.runs.catalog import Origin
+from hvdlm.training.corpora import open_corpora
+from hvdlm.training.job import OwnCode
+from hvdlm.training.start import build_trainer, with_corpora
 from hvdlm.training.trainer import Trainer
 
 _COUNTED = 5000  # steps; beyond them the rest is extrapolated
 _WARM_UP, _FEWEST, _MOST, _ENOUGH_SECONDS = 2, 3, 50, 5.0
 
 
-def forecast(given: Settings, ranks: int) -> dict[str, Any]:
-    """Of a new run, whatever is in its run_dir."""
-    batch_tokens = overrides.build(given).train.batch_tokens
+def forecast(whole: Config, ranks: int, vocab_size: int | None) -> dict[str, Any]:
+    """Of the `whole` run from its start. With a `vocab_size`, the built-in corpus stands in for one of that size."""
     alone = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "")}  # with no launcher's variables
+    OwnCode().require_for(whole)
     with tempfile.TemporaryDirectory(prefix="hvdlm-") as scratch, connect(alone) as cluster:
-        one_rank = {"run_dir": scratch, "train.batch_tokens": math.ceil(batch_tokens / ranks), "sync.rank_weights": []}
-        plan = make_plan({**given, **one_rank}, cluster.comm, Path(scratch))
-        config, corpora = plan.config, plan.corpora
-        assert corpora
-        steps, tokens = _size(Order.of(config, corpora.train, corpora.weights), batch_tokens)
-        trainer = Trainer(plan, cluster, None, set)
+        one_rank = {"run_dir": scratch, "train.batch_tokens": math.ceil(whole.train.batch_tokens / ranks)}
+        config = overrides.build({**flatten(whole), **one_rank})
+        corpora = open_corpora(config, cluster.comm, Path(scratch))
+        corpora = replace(corpora, vocab_size=vocab_size or corpora.vocab_size)
+        if corpora.vocab_size < corpora.tokenizer.ids.size:
+            raise UserError(f"--vocab-size {vocab_size} is too small for the built-in corpus; give data.train")
+        origin = with_corpora(Origin(), config, corpora, cluster.comm)
+        trainer = build_trainer(config, origin, corpora, cluster, OwnCode(), None, set)
+        parameters = trainer.backprop.model.parameter_count
+        steps, tokens = _size(trainer.feed.order, whole.train.batch_tokens)
         timed = list(_timed_steps(trainer))
-        checkpoint = 4 * trainer.model.parameter_count + sum(held.tensor.nbytes for held in trainer.tensors.held)
+        checkpoint = 4 * parameters + sum(entry.tensor.nbytes for entry in trainer.checkpointer.tensors.entries)
         saving = checkpoint if cluster.device.type == "cpu" else 0  # its copy is in the host's memory
         memory = peak_memory(cluster.device) + saving
     seconds = tokens / ranks * statistics.median(timed[_WARM_UP:] or timed)
@@ -50,7 +59,7 @@ def forecast(given: Settings, ranks: int) -> dict[str, Any]:
     if ranks > 1:
         assumed += f"; {ranks} such devices, a whole optimizer on each, and no wait for the link (see hvdlm-doctor)"
     return {
-        "parameters": trainer.model.parameter_count,
+        "parameters": parameters,
         "ranks": ranks,
         "steps": steps,
         "tokens": tokens,
@@ -73,11 +82,11 @@ def _size(order: Order, batch_tokens: int) -> tuple[int, int]:
 
 
 def _timed_steps(trainer: Trainer) -> Iterator[float]:
-    """Seconds a token."""
+    """Seconds per token."""
     start = last = time.perf_counter()
-    for count, work in enumerate(islice(trainer.feed(), _MOST), 1):
+    for count, work in enumerate(islice(trainer.feed.work(trainer.backprop), _MOST), 1):
         trainer.step(work, learning_rate(trainer.config.optim, work.step.progress, 1))
-        if trainer.model.device.type == "cuda":
+        if trainer.backprop.model.device.type == "cuda":
             torch.cuda.synchronize()
         now = time.perf_counter()
         yield (now - last) / work.step.tokens

@@ -6,11 +6,12 @@ from dataclasses import dataclass, fields, replace
 import torch
 from torch import Tensor
 
-from hvdlm.sync.news import News, Request, Totals
+from hvdlm.counts import Totals
+from hvdlm.sync.stats import Request, StepStats
 
 
 @dataclass(frozen=True)
-class Tally:
+class DeviceStats:
     """Scalars in float64. They stay on the device, so that the host need not wait for them."""
 
     loss: Tensor
@@ -25,7 +26,9 @@ class Tally:
     votes: Tensor
 
     @classmethod
-    def of(cls, device: torch.device, tokens: int = 0, sentences: int = 0, votes: Collection[Request] = ()) -> "Tally":
+    def of(
+        cls, device: torch.device, tokens: int = 0, sentences: int = 0, votes: Collection[Request] = ()
+    ) -> "DeviceStats":
         """With zeros for the rest, in one copy to the device."""
         given = {"tokens": tokens, "sentences": sentences}
         values = [given.get(name, 0) for name in _SCALARS] + [request in votes for request in Request]
@@ -39,12 +42,12 @@ class Tally:
         return torch.cat([scalars, self.votes])
 
     @classmethod
-    def unpack(cls, packed: Tensor) -> "Tally":
+    def unpack(cls, packed: Tensor) -> "DeviceStats":
         """From several ranks' [ranks, size], each field gets one entry a rank."""
         scalars, votes = packed.split([len(_SCALARS), len(Request)], dim=-1)
         return cls(**dict(zip(_SCALARS, scalars.unbind(-1), strict=True)), votes=votes)
 
-    def then(self, step: "Tally", applied: Tensor) -> "Tally":
+    def then(self, step: "DeviceStats", applied: Tensor) -> "DeviceStats":
         """With one more step, which counts only as skipped unless it was `applied`."""
         return replace(
             self,
@@ -56,11 +59,11 @@ class Tally:
             votes=self.votes + step.votes,
         )
 
-    def emptied(self) -> "Tally":
+    def emptied(self) -> "DeviceStats":
         """After it was reported. A run of non-finite steps goes on."""
         return replace(self.unpack(torch.zeros_like(self.pack())), failing=self.failing)
 
-    def news(self) -> News:
+    def stats(self) -> StepStats:
         """Call it on the host's copy."""
         totals = Totals(
             nll=float(self.loss),
@@ -69,7 +72,7 @@ class Tally:
             skipped_steps=int(self.skipped_steps),
         )
         requests = {request for request, count in zip(Request, self.votes.tolist(), strict=True) if count}
-        return News(totals, requests, int(self.failing))
+        return StepStats(totals, requests, int(self.failing))
 
 
-_SCALARS = [field.name for field in fields(Tally) if field.name != "votes"]
+_SCALARS = [field.name for field in fields(DeviceStats) if field.name != "votes"]

@@ -3,6 +3,8 @@
 from dataclasses import dataclass, field
 from enum import Enum
 
+from hvdlm.counts import Totals
+
 
 class Request(Enum):
     """A reason to pause that one rank notices, and all must act on at the same step."""
@@ -12,29 +14,11 @@ class Request(Enum):
     STOP_FILE = "stop_file"
     SIGNAL = "signal"
     TIME = "time_limit"
-    REGROUP = "regroup"
+    HOSTS_CHANGED = "hosts_changed"
 
 
 @dataclass
-class Totals:
-    """Of all ranks, over some stretch of training. Skipped steps add to `skipped_steps` only."""
-
-    nll: float = 0.0
-    tokens: int = 0
-    sentences: int = 0
-    skipped_steps: int = 0
-    seconds: float = 0.0
-    bytes_sent: int = 0
-    wire_bytes: int = 0
-    collectives: int = 0
-
-    def add(self, other: "Totals") -> None:
-        for name, value in vars(other).items():
-            setattr(self, name, getattr(self, name) + value)
-
-
-@dataclass
-class News:
+class StepStats:
     """It is the same on each rank, so they all decide alike."""
 
     totals: Totals = field(default_factory=Totals)
@@ -44,7 +28,7 @@ class News:
     #: For `param`: how far the ranks' changes were from their mean, relative to its size.
     drift: float | None = None
 
-    def add(self, later: "News") -> None:
+    def add(self, later: "StepStats") -> None:
         self.totals.add(later.totals)
         self.requests |= later.requests
         if later.failing is not None:

@@ -1,0 +1,1 @@
+"""Timing a config before it is trained: `hvdlm-doctor`, and `hvdlm-info --plan`."""

@@ -1,0 +1,217 @@
+"""Every state of a run that a job can reach: the checkpoints on any host, and what ranks still have in memory.
+
+All ranks call each method together.
+"""
+
+import logging
+import math
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from torch import Tensor
+
+from hvdlm import files, overrides
+from hvdlm.checkpoint import store
+from hvdlm.checkpoint.format import WEIGHTS, Checkpoint, Contents, Damaged
+from hvdlm.cluster.communicator import Communicator, shared
+from hvdlm.config import Config, flatten
+from hvdlm.data import order
+from hvdlm.errors import UserError
+from hvdlm.runs.state import RunState
+from hvdlm.settings import AnotherRun
+from hvdlm.text.tokenizer import Tokenizer
+
+log = logging.getLogger(__name__)
+
+_BLOCK = 1 << 26  # bytes of a file that travel at once
+
+
+class InMemory:
+    """What a survivor has kept, read like a checkpoint."""
+
+    path = "the survivors' memory"
+
+    def __init__(self, contents: Contents) -> None:
+        self._contents = contents
+        self.config = contents.config
+        self.step = contents.step
+        self.run = contents.run
+
+    def tokenizer(self) -> Tokenizer:
+        return self._contents.tokenizer
+
+    def tensors(self, name: str) -> Mapping[str, Tensor]:
+        return self._contents.weights if name == WEIGHTS else self._contents.training or {}
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a start goes on from. The default is a new run."""
+
+    config: Config | None = None
+    state: RunState = field(default_factory=RunState)
+    #: Only the rank `root` has the tensors, so hosts need no shared disk.
+    root: int = 0
+    source: Checkpoint | InMemory | None = None
+
+
+@dataclass(frozen=True)
+class _Entry:
+    rank: int
+    place: str
+    step: int
+    in_memory: bool = False
+    run_id: str | None = None
+    #: It is infinite for a checkpoint that cannot be read, which is thus tried, and reported, first.
+    epochs: float = math.inf
+    evaluations: int = 0
+    dev_ppl: float | None = None
+    in_cooldown: bool = False
+
+    @property
+    def recency(self) -> tuple[float, ...]:
+        """A run that was made longer is newer than the end of the short one, even at an earlier step."""
+        return self.epochs, self.step, self.evaluations, self.in_memory, -self.rank
+
+
+class Catalog:
+    def __init__(self, comm: Communicator, run_dir: Path, memory: Contents | None = None) -> None:
+        self._comm = comm
+        self._run_dir = run_dir
+        self._memory = memory and InMemory(memory)
+        self._place = f"{run_dir.resolve()} on {socket.gethostname()}"
+        self._places = comm.gather_json(self._place, "places")
+        is_first_here = self._places.index(self._place) == comm.rank
+        with comm.together():
+            mine = list(self._on_disk()) if is_first_here else []
+            mine += [self._entry(self._memory)] if self._memory else []
+        by_rank = comm.gather_json([vars(entry) for entry in mine], "catalog")
+        entries = [_Entry(**fields) for theirs in by_rank for fields in theirs]
+        self._entries = sorted(entries, key=lambda entry: entry.recency, reverse=True)
+        self._require_one_run()
+
+    @property
+    def has_memory(self) -> bool:
+        """Whether ranks have outlived another, so that the newest state may be on no disk."""
+        return any(entry.in_memory for entry in self._entries)
+
+    def newest(self) -> Origin:
+        origin, damage = self._first_whole(self._entries)
+        if damage and not origin:
+            remedy = "restore one from a copy, or use a new run_dir"
+            raise shared(UserError(f"{damage[0]}, and no other is whole; {remedy}"))
+        if origin and origin.source:
+            for cause in damage:
+                log.warning("%s; using step %d instead", cause, origin.state.step)
+        return origin or Origin()
+
+    def at_step(self, step: int) -> Origin | None:
+        return self._first_whole([entry for entry in self._entries if entry.step == step])[0]
+
+    def _on_disk(self) -> Iterator[_Entry]:
+        for path in store.listed(self._run_dir):
+            try:
+                yield self._entry(Checkpoint(path))
+            except Damaged:
+                yield _Entry(self._comm.rank, self._place, store.step_of(path))
+
+    def _entry(self, source: Checkpoint | InMemory) -> _Entry:
+        if not source.run:
+            raise AnotherRun(str(self._run_dir), f"cannot resume from {source.path}, which holds only weights")
+        state = RunState.from_json(source.run)
+        if state.order_version > order.VERSION:
+            raise UserError(f"{source.path} uses version {state.order_version} of the data order; upgrade hvdlm")
+        return _Entry(
+            rank=self._comm.rank,
+            place=self._place,
+            step=state.step,
+            in_memory=isinstance(source, InMemory),
+            run_id=state.id,
+            epochs=source.config.train.epochs,
+            evaluations=len(state.records),
+            dev_ppl=state.dev_ppl,
+            in_cooldown=state.step > (state.stable_step or math.inf),
+        )
+
+    def _require_one_run(self) -> None:
+        newest_by_place = {entry.place: entry.run_id for entry in reversed(self._entries) if entry.run_id}
+        places = list({run_id: place for place, run_id in newest_by_place.items()}.values())
+        if len(places) > 1:
+            raise shared(UserError(f"the hosts hold different runs, in {places[0]} and in {places[1]}; move one away"))
+
+    def _first_whole(self, entries: list[_Entry]) -> tuple[Origin | None, list[str]]:
+        """Also why those before it are of no use. Checking the files takes time, so it is done one by one."""
+        comm = self._comm
+        damage: list[str] = []
+        for entry in entries:
+            source = None
+            answer: dict[str, Any] = {}
+            with comm.together():
+                try:
+                    if comm.rank == entry.rank:
+                        source = self._open(entry)
+                        answer = {"settings": flatten(source.config), "run": source.run}
+                except Damaged as error:
+                    answer = {"damage": error.cause}
+            answer = comm.broadcast_json(answer, "origin", entry.rank)
+            if "damage" not in answer:
+                config, state = overrides.build(answer["settings"]), RunState.from_json(answer["run"])
+                return Origin(config, state, entry.rank, source), damage
+            damage.append(answer["damage"])
+        return None, damage
+
+    def _open(self, entry: _Entry) -> Checkpoint | InMemory:
+        if entry.in_memory and self._memory:
+            return self._memory
+        checkpoint = Checkpoint(store.path_for(self._run_dir, entry.step))
+        checkpoint.verify()
+        return checkpoint
+
+    def share_out(self, config: Config, state: RunState, keeps_run: bool, with_newest: bool) -> None:
+        """Copy the best checkpoint, and the one before the cool-down, to each disk that keeps the run."""
+        if len(set(self._places)) == 1:
+            return
+        of_this_run = [
+            entry
+            for entry in self._entries
+            if not entry.in_memory and entry.step <= state.step
+            if not (entry.in_cooldown and entry.epochs < config.train.epochs)
+        ]
+        evaluated = [entry for entry in of_this_run if entry.dev_ppl is not None]
+        best = min(evaluated, key=lambda entry: entry.dev_ppl or 0, default=None)
+        steps = {best.step if best else None, state.stable_step, state.step if with_newest else None}
+        for step in sorted({entry.step for entry in of_this_run} & steps):
+            holders = [entry for entry in of_this_run if entry.step == step]
+            evaluations = max(entry.evaluations for entry in holders)
+            holders = [entry for entry in holders if entry.evaluations == evaluations]
+            with self._comm.together():
+                lacks_it = keeps_run and not store.holds(store.path_for(self._run_dir, step), evaluations)
+            if any(self._comm.gather_json(lacks_it, "lacks")) and (origin := self._first_whole(holders)[0]):
+                self._copy(store.path_for(self._run_dir, step), origin.root, lacks_it)
+
+    def _copy(self, path: Path, root: int, receives: bool) -> None:
+        comm, sends = self._comm, self._comm.rank == root
+        sizes = {file.name: file.stat().st_size for file in path.iterdir()} if sends else {}
+        with ExitStack() as stack:
+            with comm.together():
+                if receives:
+                    log.info("Copying %s from rank %d's host", path, root)
+                    copy = stack.enter_context(files.atomic(path))
+                    copy.mkdir()
+            for name, size in comm.broadcast_json(sizes, "files", root).items():
+                for start in range(0, size, _BLOCK):
+                    block = comm.broadcast_bytes(_read(path / name, start) if sends else b"", "file", root)
+                    with comm.together():
+                        if receives:
+                            with open(copy / Path(name).name, "ab") as file:
+                                file.write(block)
+
+
+def _read(path: Path, start: int) -> bytes:
+    with open(path, "rb") as file:
+        file.seek(start)
+        return file.read(_BLOCK)

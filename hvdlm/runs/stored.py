@@ -1,0 +1,101 @@
+"""Reading what a run directory says of its settings, for `settings.resolve`. It needs no torch."""
+
+import json
+import logging
+from contextlib import suppress
+from dataclasses import replace
+from pathlib import Path
+
+from hvdlm import overrides
+from hvdlm.checkpoint import store
+from hvdlm.checkpoint.format import RECORDS, TOKENIZER
+from hvdlm.config import Config, flatten
+from hvdlm.data.corpus import Corpus
+from hvdlm.errors import UserError
+from hvdlm.overrides import Settings
+from hvdlm.runs.state import RunState
+from hvdlm.settings import AnotherRun, Stored, lasting, resolve
+
+log = logging.getLogger(__name__)
+
+CONFIG = "config.yaml"
+_NOTE = "# start: "
+
+
+def config_text(config: Config, state: RunState) -> str:
+    """The content of a run's config.yaml. Its second line is what a resume reads."""
+    header = f"{store.RUN_HEADER} This records its latest start; to change a setting, give key=value when you resume."
+    note = json.dumps({"number": state.starts, "asked": state.asked})
+    return f"{header}\n{_NOTE}{note}\n{overrides.to_yaml(config)}"
+
+
+def read_stored(run_dir: Path, config: Config | None, state: RunState, given: Settings) -> Stored:
+    """`config` and `state` are those of the newest checkpoint, if there is one."""
+    starts, asked = _latest_start(run_dir)
+    if config:
+        unsaved = {key: value for key, value in asked.items() if state.asked.get(key, ...) != value}
+        stored = Stored(flatten(config), state.asked, state.step, state.is_finished(config), starts=state.starts)
+        return replace(stored, unsaved=unsaved, starts=starts) if starts > state.starts else stored
+    # Nothing was trained yet, so a command that names a corpus starts afresh.
+    unsaved = {} if given.get("data.train") else lasting(asked)
+    return replace(of_new_run({**unsaved, **given}), unsaved=unsaved, starts=starts)
+
+
+def of_new_run(given: Settings) -> Stored:
+    init_from = overrides.build(given).init_from
+    return Stored(init=store.find(init_from).settings) if init_from else Stored()
+
+
+def _latest_start(run_dir: Path) -> tuple[int, Settings]:
+    """Its number, and what it asked for. Without our note, all that the file holds counts as asked."""
+    path = run_dir / CONFIG
+    if not (path.is_file() and store.is_run(run_dir)):
+        return 0, {}
+    for line in path.read_bytes().splitlines()[1:2]:
+        with suppress(ValueError, KeyError):
+            note = json.loads(line.decode().removeprefix(_NOTE))
+            return note["number"], overrides.from_mapping(note["asked"], f" in {path}")
+    return 0, {} if store.listed(run_dir) else overrides.from_file(path)
+
+
+def stored_here(given: Settings) -> Stored:
+    """For a process that looks at its own disk alone."""
+    run_dir = overrides.build(given).run_path
+    newest = store.newest(run_dir, TOKENIZER, RECORDS)
+    if newest and newest.run:
+        return read_stored(run_dir, newest.config, RunState.from_json(newest.run), given)
+    return read_stored(run_dir, None, RunState(), given)
+
+
+def config_to_describe(given: Settings) -> Config:
+    """What `hvdlm-train` would run with these settings, or else what it would run in a new run_dir."""
+    try:
+        return resolve(given, stored_here(given)).config
+    except AnotherRun as error:
+        log.info("This describes a new run, since %s", error)
+        return resolve(given, of_new_run(given)).config
+
+
+def timeout_for_joining(given: Settings) -> float:
+    """Engines need it before the ranks can tell each other the run's settings, so each rank looks for itself."""
+    run_dir = overrides.build(given).run_path
+    asked: Settings = {}
+    with suppress(UserError, OSError):  # rank 0 will report it
+        newest = store.peek(run_dir)
+        asked = {**(newest.run_summary.get("asked", {}) if newest else {}), **_latest_start(run_dir)[1]}
+    return overrides.build({**asked, **given}).sync.timeout_seconds
+
+
+def vocabulary_size(config: Config, stated: int | None) -> int | None:
+    """That of the corpus, the run or the model that is fine-tuned, whichever is here. Else the one that is `stated`."""
+    corpus = Path(config.data.train[0].path).expanduser() if config.data.train else None
+    if corpus and corpus.exists():
+        size, owner = Corpus(corpus).tokenizer.ids.size, str(corpus)
+    elif config.init_from and Path(config.init_from).expanduser().exists():
+        size, owner = store.find(config.init_from).vocab_size, config.init_from
+    else:
+        newest = store.peek(config.run_path)
+        return stated or (newest.vocab_size if newest else None)
+    if stated not in (None, size):
+        raise UserError(f"--vocab-size is {stated:,}, but training would take the {size:,} ids of {owner}; drop either")
+    return size

@@ -1,0 +1,143 @@
+"""The one place where what a user gives and what a run has stored become a complete config. It reads no file."""
+
+from dataclasses import dataclass, field
+
+from hvdlm.config import Config, Scope, flatten, is_per_host, scope_of
+from hvdlm.errors import UserError
+from hvdlm.overrides import Settings, build
+
+#: Their defaults follow from the optimizer, so null means that they are not given.
+_OF_THE_OPTIMIZER = ("optim.lr", "optim.weight_decay", "optim.momentum")
+
+
+@dataclass(frozen=True)
+class Stored:
+    """What is on disk for a run. The default describes a new run."""
+
+    #: The config of its newest checkpoint, and which of those settings were asked for.
+    trained: Settings = field(default_factory=dict)
+    asked: Settings = field(default_factory=dict)
+    step: int = 0
+    finished: bool = False
+    #: What its latest start asked for, if that start saved no checkpoint.
+    unsaved: Settings = field(default_factory=dict)
+    starts: int = 0
+    #: For a new run with `init_from`, the config of that model.
+    init: Settings = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Machine:
+    rank: int = 0
+    #: None for a command that only describes a run.
+    ranks: int | None = None
+    #: What the launcher suggests for keys that nobody asked for, and for those that are `auto`.
+    defaults: Settings = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Resolved:
+    config: Config
+    #: Everything that was given in this start or an earlier one. The run stores it beside the config.
+    asked: Settings
+
+
+class AnotherRun(UserError):
+    """The settings describe another run than the one that is in `run_dir`."""
+
+    def __init__(self, run_dir: str, what: str) -> None:
+        super().__init__(f"{run_dir} {what}; choose a new run_dir, with init_from={run_dir} to keep the weights")
+
+
+def resolve(given: Settings, stored: Stored | None = None, machine: Machine | None = None) -> Resolved:
+    """Layer the settings, fill in the defaults that depend on others, and refuse what does not fit together."""
+    stored, machine = stored or Stored(), machine or Machine()
+    wanted = _wanted(given, stored.unsaved)
+    asked = {**stored.asked, **wanted}
+    suggested = {key: value for key, value in machine.defaults.items() if asked.get(key, "auto") == "auto"}
+    # What shapes the result keeps its stored value, even where a later release has another default.
+    kept = {key: value for key, value in stored.trained.items() if scope_of(key) in (Scope.FIXED, Scope.RECIPE)}
+    shape = {key: value for key, value in stored.init.items() if key.startswith("model.")}
+    config = _with_optimizer_defaults({**shape, **asked, **kept, **wanted, **suggested})
+
+    if machine.rank == 0 and stored.trained:  # the other ranks are compared with rank 0
+        _require_same_run(config, stored)
+    if stored.init:
+        _require_shape_of_init(config, build(stored.init))
+    config.check()
+    _require_sound_changes(config, changes(config, stored), machine)
+    return Resolved(config, lasting(asked))
+
+
+def lasting(settings: Settings) -> Settings:
+    return {key: value for key, value in settings.items() if scope_of(key) is not Scope.ONE_START}
+
+
+def changes(config: Config, stored: Stored) -> Settings:
+    """The settings that differ from those of the newest checkpoint. For a new run, that is all of them."""
+    before = flatten(build(stored.trained)) if stored.trained else {}
+    return {key: value for key, value in flatten(config).items() if key not in before or value != before[key]}
+
+
+def _wanted(given: Settings, unsaved: Settings) -> Settings:
+    """What this start asks for, as the schema's types."""
+    if given.get("optim.name", unsaved.get("optim.name")) != unsaved.get("optim.name"):
+        unsaved = {key: value for key, value in unsaved.items() if key not in _OF_THE_OPTIMIZER}
+    wanted = {**unsaved, **given}
+    typed = flatten(build(wanted))
+    return {key: typed[key] for key in wanted if not (key in _OF_THE_OPTIMIZER and typed[key] is None)}
+
+
+def _with_optimizer_defaults(settings: Settings) -> Config:
+    stated = build(settings)
+    name = settings.get("optim.name", "adamw" if stated.init_from else "muon")
+    dim = stated.model.dim
+    # Muon's rate is fitted to widths from 64 to 512; see docs/benchmarks.md.
+    rates = {"muon": 0.01 * (128 / max(dim, 64)) ** 0.8, "adamw": 0.004 * 128 / max(dim, 128), "sgd": 1.0}
+    caution = 0.1 if stated.init_from else 1
+    defaults = {
+        "optim.name": name,
+        "optim.lr": caution * rates[name],
+        "optim.weight_decay": 0.0 if name == "sgd" else 0.1,
+        "optim.momentum": 0.9 if name == "muon" else 0.0,
+    }
+    return build({**defaults, **settings})
+
+
+def _require_same_run(config: Config, stored: Stored) -> None:
+    before = build(stored.trained)
+    stop = config.train.stop_after_steps
+    is_longer = config.train.epochs > before.train.epochs
+    has_nothing_to_do = not is_longer and (stored.finished or (stop is not None and stop <= stored.step))
+    for key, value in changes(config, stored).items():
+        change = f"{key}={value}, since it was trained with {flatten(before)[key]}"
+        if scope_of(key) is Scope.FIXED or (key == "train.epochs" and not is_longer):
+            raise AnotherRun(config.run_dir, f"cannot resume with {change}")
+        if scope_of(key) is Scope.RECIPE and has_nothing_to_do:
+            raise AnotherRun(config.run_dir, f"has no steps left, and is not a run with {change}")
+
+
+def _require_shape_of_init(config: Config, init: Config) -> None:
+    """A block of the user's own may be new, since it can add weights to those that are there."""
+    shape = config.model.model_copy(update={"block": init.model.block})
+    if difference := shape.shape_difference(init.model):
+        raise UserError(f"{difference} in init_from={config.init_from}; leave the model's shape out, to inherit it")
+
+
+def _require_sound_changes(config: Config, changed: Settings, machine: Machine) -> None:
+    """These are refused only when they are new, so that a run can always go on as it was."""
+    optim, weights = config.optim, config.sync.rank_weights
+    overlaps = optim.schedule == "wsd" and optim.warmup + optim.cooldown > 1
+    if overlaps and changed.keys() & {"optim.schedule", "optim.warmup", "optim.cooldown"}:
+        raise UserError(
+            f"optim.warmup={optim.warmup} and optim.cooldown={optim.cooldown} are shares of the run, and add up to "
+            "more than 1, so the rate would jump; lower one"
+        )
+    is_misfit = isinstance(weights, list) and weights and machine.ranks not in (None, len(weights))
+    if is_misfit and "sync.rank_weights" in changed:
+        raise UserError(f"sync.rank_weights has {len(weights)} entries for {machine.ranks} ranks; give one per rank")
+
+
+def for_all_ranks(config: Config) -> Settings:
+    """The settings that must be the same on every rank."""
+    return {key: value for key, value in flatten(config).items() if not is_per_host(key)}

@@ -1,0 +1,77 @@
+"""The steps to come, each divided among the ranks and packed for this rank's passes."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from hvdlm.cluster.connect import Cluster
+from hvdlm.cluster.cores import memory_limit
+from hvdlm.config import Config
+from hvdlm.data.batches import batches_of
+from hvdlm.data.corpus import Overwritten
+from hvdlm.data.order import Order, Step
+from hvdlm.data.readahead import read_ahead
+from hvdlm.model.kernels.attention import Lengths
+from hvdlm.runs.state import RunState
+from hvdlm.sync.base import Share
+from hvdlm.sync.stats import Request
+from hvdlm.training.backprop import Backprop
+from hvdlm.training.balance import Balance
+from hvdlm.training.corpora import Corpora
+from hvdlm.training.packed import Packed
+
+
+@dataclass(frozen=True)
+class Work:
+    """A step, with this rank's share of it ready to run."""
+
+    step: Step
+    share: Share
+    passes: list[Packed]
+
+
+class Feed:
+    def __init__(self, config: Config, corpora: Corpora, state: RunState, cluster: Cluster) -> None:
+        self.corpora = corpora
+        self.order = Order.of(config, corpora.train, corpora.weights)
+        self.balance = Balance(config.sync, cluster.comm)
+        self._rank = cluster.comm.rank
+        self._first_step, self._position = state.step + 1, state.position
+        self._batch_tokens = config.train.batch_tokens
+        self._verified = read_ahead(corpora.train, corpora.dev, cluster.leads_host, memory_limit(), not state.step)
+        self._runs_dry = False
+
+    def _steps(self) -> Iterator[Step]:
+        """Each is the same on any number of ranks."""
+        return self.order.steps(self._position, self._batch_tokens)
+
+    def first_lengths(self) -> Lengths | None:
+        return next((step.windows["length"] for step in self._steps()), None)
+
+    def work(self, backprop: Backprop) -> Iterator[Work]:
+        for number, step in enumerate(self._steps(), self._first_step):
+            backprop.expect(self.balance.fraction(number))
+            weights = self.balance.weights(number)
+            self._check_corpora()  # what will be read is sound
+            batches = batches_of(step, self.corpora.train, self._rank, weights, backprop.capacity)
+            self._check_corpora()  # and so is what was read
+            tokens = sum(len(batch.inputs) for batch in batches)
+            sentences = sum(batch.sentences for batch in batches)
+            share = Share(number, tokens, sentences, step.tokens, step.after)
+            yield Work(step, share, [backprop.pack(batch) for batch in batches])
+
+    def _check_corpora(self) -> None:
+        try:
+            self.corpora.check_unchanged()
+        except Overwritten:
+            self._runs_dry = True
+            raise
+        if self._verified.done():
+            self.require_verified()
+
+    def require_verified(self) -> None:
+        """Wait until the corpora have been read through, and raise if one is damaged."""
+        self._verified.result()
+
+    def requests(self) -> set[Request]:
+        """The steps that were prefetched give the ranks time to save together, which a sharded optimizer needs."""
+        return {Request.CHECKPOINT} if self._runs_dry else set()

@@ -1,0 +1,260 @@
+"""Draws settings and a fault, and checks the weights of every checkpoint against those of an undisturbed run.
+
+usage: python -m tests.combinations [COUNT [FIRST_SEED]]
+
+A new feature joins by adding its settings to `draw`.
+"""
+
+import errno
+import json
+import os
+import random
+import signal
+import sys
+import tempfile
+import traceback
+from collections import Counter
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from hvdlm.checkpoint import store
+from hvdlm.checkpoint.format import WEIGHTS, Checkpoint
+from hvdlm.cli.train import main as train_command
+from hvdlm.cluster.communicator import Communicator
+from hvdlm.data import builtin
+from hvdlm.data.dump import Recipe, dump
+from hvdlm.outputs import Output
+from hvdlm.sync.param import ParameterAverage
+from hvdlm.text.formats import TextFormat
+from hvdlm.training.trainer import Trainer
+from tests.faults import digest
+from tests.support import TINY, Process, rank_env, records, train
+
+PARAM = "sync.reduce_type=param sync.period_growth=null sync.sync_step=4"
+SYNCS = [
+    "",
+    "sync.shard_optimizer=true",
+    "sync.grad_bits=16",
+    "sync.grad_bits=1",
+    PARAM,
+    f"{PARAM} sync.overlap_steps=3",
+    f"{PARAM} sync.overlap_steps=4 sync.compress_bits=2 sync.outer_momentum=0 sync.outer_stretch=true",
+]
+
+
+@dataclass
+class Combination:
+    words: list
+    ranks: int
+    #: Whether each rank has a disk of its own.
+    apart: bool = False
+    lengthened: bool = False
+
+    @property
+    def resumes_exactly(self):
+        return not {"sync.reduce_type=param", "sync.grad_bits=1"} & set(self.words)
+
+
+def draw(choose, inputs):
+    sync = choose.choice(SYNCS).split()
+    extra = f"{{path: {inputs}/extra.h5, weight: {choose.choice([0.4, 1.5])}}}"
+    words = [
+        *sync,
+        choose.choice([f"data.train={inputs}/train.h5", f"data.train=[{inputs}/train.h5, {extra}]"]),
+        f"data.dev={inputs}/dev.h5",
+        f"data.epoch_split={choose.choice([1, 2, 3])}",
+        f"optim.schedule={choose.choice(['linear', 'wsd', 'wsd', 'newbob'])}",
+        f"optim.name={choose.choice(['muon', 'adamw', 'sgd'])}",
+        f"checkpoint.every_host={choose.choice(['true', 'false'])}",
+        f"checkpoint.keep_last={choose.choice([1, 9])}",
+        *choose.choice([[], [], [f"init_from={inputs}/base"]]),
+    ]
+    if "sync.reduce_type=param" not in sync:  # there, a checkpoint at another time brings another average
+        words += choose.choice([[], ["optim.average=0.5"]]) + choose.choice([[], ["checkpoint.every_minutes=1e-9"]])
+    return Combination(words, choose.choice([1, 2, 2, 2, 3]), choose.random() < 0.6, choose.random() < 0.4)
+
+
+def make_inputs(folder):
+    text, _ = builtin.write_text(folder)
+    lines = [line for line in text.read_text().splitlines(True) if len(line) < 100]
+    tokenizer = Recipe(vocab_size=200)
+    for name, part in [("train", lines[:130]), ("extra", lines[130:160]), ("dev", lines[160:170])]:
+        (folder / name).write_text("".join(part))
+        _, tokenizer = dump([str(folder / name)], Output(folder / f"{name}.h5"), tokenizer, TextFormat())
+    train(1, *TINY, f"data.train={folder}/extra.h5", f"run_dir={folder}/base", "log.tensorboard=false")
+    return folder
+
+
+def _rank(words, notes, fault):
+    """Runs in a rank. It notes each collective and file operation, and the weights that belong to each step."""
+    seen, file = Counter(), open(notes, "a", buffering=1)  # noqa: SIM115
+
+    def operation(what):
+        callers = [frame.f_code.co_name for frame, _ in traceback.walk_stack(sys._getframe(1))]
+        site = " < ".join([what, *callers[1:9]])
+        seen[site] += 1
+        file.write(json.dumps({"site": site, "number": seen[site], "training": "run" in callers}) + "\n")
+        if fault and fault[:2] == [site, seen[site]]:
+            file.write(json.dumps({"struck": True}) + "\n")
+            if fault[2] == "full disk":
+                raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    def on_file(event, arguments):
+        writes = event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR)
+        if writes or event in ("os.rename", "os.remove", "os.mkdir", "shutil.rmtree"):
+            path = Path(str(arguments[0]))
+            if "run" in path.parts and not path.name.startswith((".lock", "train.log")):
+                operation(event)
+
+    start, step, arrive = Communicator._start, Trainer.step, ParameterAverage._arrive
+
+    def note_weights(number, flat, weights):
+        views = flat.views(weights)
+        file.write(json.dumps({"step": number, "weights": digest(views[name] for name in sorted(views))}) + "\n")
+
+    def noting_step(self, work, lr):
+        stats = step(self, work, lr)
+        file.write(json.dumps({"step": work.share.step, "position": asdict(work.step.after)}) + "\n")
+        if not isinstance(self.sync, ParameterAverage):
+            note_weights(work.share.step, self.sync.flat, self.average.model_for(self.sync.flat.weights))
+        return stats
+
+    def noting_arrival(self):
+        number = self._pending.shares[-1].step
+        arrive(self)
+        note_weights(number, self.flat, self._anchor)
+
+    Communicator._start = lambda *arguments, **options: operation("collective") or start(*arguments, **options)
+    Trainer.step, ParameterAverage._arrive = noting_step, noting_arrival
+    sys.addaudithook(on_file)
+    return train_command(words)
+
+
+class Run:
+    def __init__(self, combination, folder):
+        self.combination = combination
+        self.folder = folder
+        self.hosts = [folder / f"host{rank * combination.apart}" for rank in range(combination.ranks)]
+        for host in self.hosts:
+            host.mkdir(parents=True, exist_ok=True)
+
+    def job(self, epochs, victim=None, fault=None):
+        """Returns each rank's result, and its notes."""
+        usual = "run_dir=run", "log.tensorboard=false", "sync.timeout_seconds=30", "train.batch_tokens=400"
+        words = [*TINY, *usual, "checkpoint.every_minutes=null", *self.combination.words, f"train.epochs={epochs}"]
+        notes = [self.folder / f"notes{rank}" for rank in range(len(self.hosts))]
+        for path in notes:
+            path.write_text("")
+        ranks = [
+            Process(_rank, (words, notes[rank], fault if rank == victim else None), env, self.hosts[rank])
+            for rank, env in enumerate(rank_env(len(self.hosts)))
+        ]
+        results = [rank.wait() for rank in ranks]
+        return results, [list(map(json.loads, path.read_text().splitlines())) for path in notes]
+
+    def finish(self, epochs):
+        results, notes = self.job(epochs)
+        for result in results:
+            result.ok()
+        return notes
+
+    def checkpoints(self):
+        return [Checkpoint(path) for host in set(self.hosts) for path in store.listed(host / "run")]
+
+
+def weights_of(checkpoint):
+    tensors = checkpoint.tensors(WEIGHTS)
+    return digest(tensors[name] for name in sorted(tensors))
+
+
+class Reference:
+    """The undisturbed run."""
+
+    def __init__(self, combination, folder):
+        self.combination = combination
+        self.folder = folder
+        self.lengths = [1, 2] if combination.lengthened else [1]
+        self.run = Run(combination, folder / "undisturbed")
+        self.notes, self.steps, self.results = {}, {}, {}
+        for epochs in self.lengths:
+            self.notes[epochs] = self.run.finish(epochs)
+            self.steps[epochs] = {step: dict(known) for step, known in self.steps.get(epochs - 1, {}).items()}
+            for note in self.notes[epochs][0]:
+                if "step" in note:
+                    self.steps[epochs].setdefault(note["step"], {}).update(note)
+            self.results[epochs] = weights_of(store.find(self.run.hosts[0] / "run"))
+
+    def draw_fault(self, choose):
+        """Each place in the code is as likely as any other, however often it is passed."""
+        epochs, victim = choose.choice(self.lengths), choose.randrange(self.combination.ranks)
+        operations = [note for note in self.notes[epochs][victim] if "site" in note]
+        if choose.random() < 0.75:
+            operations = [note for note in operations if note["training"]]
+        site = choose.choice(sorted({note["site"] for note in operations}))
+        number = choose.choice([note["number"] for note in operations if note["site"] == site])
+        kind = choose.choice(["kill", "full disk"]) if site.startswith(("open", "os.mkdir")) else "kill"
+        return epochs, victim, [site, number, kind]
+
+    def check_weights(self, run):
+        for checkpoint in run.checkpoints():
+            if checkpoint.step:
+                expected = self.steps[checkpoint.config.train.epochs][checkpoint.step]
+                assert checkpoint.run["position"] == expected["position"], f"{checkpoint.path} has another position"
+                assert weights_of(checkpoint) == expected.get("weights"), f"{checkpoint.path} has other weights"
+
+    def check_fault(self, struck_epochs, victim, fault):
+        """Returns whether the fault struck. A background save may pass a place less often than it did before."""
+        run = Run(self.combination, Path(tempfile.mkdtemp(dir=self.folder)))
+        exact = self.combination.resumes_exactly
+        for epochs in self.lengths:
+            if epochs == struck_epochs:
+                results, notes = run.job(epochs, victim, fault)
+                assert not any("Traceback" in result.err for result in results), [result.err for result in results]
+                self.check_weights(run)
+                run.hosts = run.hosts[1:] + run.hosts[:1]  # the hosts come back in another order
+            run.finish(epochs)
+            if exact:
+                self.check_weights(run)
+        every_host = "checkpoint.every_host=true" in self.combination.words
+        keepers = [host / "run" for host in run.hosts[: None if every_host else 1] if store.is_run(host / "run")]
+        for kept in keepers or [host / "run" for host in run.hosts if store.is_run(host / "run")]:
+            assert store.newest(kept).is_finished and not list(kept.glob("checkpoints/damaged-*"))
+            assert _counts(kept) == _counts(self.run.hosts[0] / "run")
+            assert not exact or weights_of(store.find(kept)) == self.results[self.lengths[-1]]
+        return {"struck": True} in notes[victim]
+
+
+def _counts(run_dir):
+    return [(record["step"], record["sentences"], record["tokens"]) for record in records(run_dir)]
+
+
+def check(seed, inputs):
+    choose = random.Random(seed)
+    combination = draw(choose, inputs)
+    with tempfile.TemporaryDirectory() as folder:
+        reference = Reference(combination, Path(folder))
+        fault = reference.draw_fault(choose)
+        print(f"seed {seed}: {combination}, {fault}", flush=True)
+        return reference.check_fault(*fault)
+
+
+def main(count=300, first=0):
+    outcomes = Counter()
+    with tempfile.TemporaryDirectory() as folder:
+        inputs = make_inputs(Path(folder))
+        for seed in range(first, first + count):
+            try:
+                outcomes["passed" if check(seed, inputs) else "passed, but the fault did not strike"] += 1
+            except Exception:
+                print(f"FAILED seed {seed}\n{traceback.format_exc()}", flush=True)
+                outcomes["failed"] += 1
+    print(dict(outcomes))
+    return bool(outcomes["failed"])
+
+
+if __name__ == "__main__":
+    os.environ.update(OMP_NUM_THREADS="1", CUDA_VISIBLE_DEVICES="", PYTHONPATH=str(Path(__file__).parents[1]))
+    from tests import combinations  # so that the ranks find their function under this name
+
+    sys.exit(combinations.main(*map(int, sys.argv[1:])))

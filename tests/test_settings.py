@@ -1,0 +1,72 @@
+"""The resolver, which is a pure function."""
+
+import pytest
+
+from hvdlm import overrides
+from hvdlm.config import Config, flatten
+from hvdlm.errors import UserError
+from hvdlm.settings import AnotherRun, Machine, Stored, resolve
+
+
+def words(text):
+    return overrides.from_words(text.split())
+
+
+def trained(text, **state):
+    resolved = resolve(words(text))
+    return Stored(flatten(resolved.config), resolved.asked, step=9, **state)
+
+
+@pytest.mark.parametrize("word", ["init_from=", "data.train=", "data.dev=", "optim.clip="])
+def test_an_empty_value_is_refused(word):
+    with pytest.raises(UserError, match=f"{word} has no value"):
+        words(word)
+
+
+def test_a_rate_changes_only_the_rate_of_a_fine_tuning():
+    base = Stored(init=flatten(resolve(words("model.dim=256")).config))
+    usual, given = (flatten(resolve(words(f"init_from=base {rate}"), base).config) for rate in ("", "optim.lr=0.5"))
+    assert given == {**usual, "optim.lr": 0.5}
+    assert (usual["optim.name"], usual["optim.lr"], usual["model.dim"]) == ("adamw", pytest.approx(0.0002), 256)
+
+
+def test_a_run_keeps_what_it_resolved_whatever_todays_defaults_are():
+    stored = trained("train.stop_after_steps=9 train.compile=false")
+    stored.trained.update({"optim.lr": 0.123, "optim.beta2": 0.9})
+    config = resolve(words("optim.lr=null"), stored).config
+    assert (config.optim.lr, config.optim.beta2) == (0.123, 0.9)
+    assert (config.train.compile, config.train.stop_after_steps) == (False, None)
+
+
+@pytest.mark.parametrize("change", ["optim.lr=0.5", "train.batch_tokens=9", "sync.reduce_type=param"])
+def test_the_recipe_changes_only_while_there_are_steps_left(change):
+    assert resolve(words(change), trained("")).asked.keys() == words(change).keys()
+    resolve(words(f"{change} train.epochs=2"), trained("", finished=True))
+    with pytest.raises(AnotherRun, match="no steps left"):
+        resolve(words(change), trained("", finished=True))
+    with pytest.raises(AnotherRun, match="no steps left"):
+        resolve(words(f"{change} train.stop_after_steps=9"), trained(""))
+
+
+def test_init_from_may_be_spelled_otherwise_but_not_be_another():
+    resolve(words("init_from=./base/"), trained("init_from=base"))
+    for other in ("other", "null"):
+        with pytest.raises(AnotherRun, match="init_from"):
+            resolve(words(f"init_from={other}"), trained("init_from=base"))
+
+
+def test_a_launchers_defaults_hold_for_one_start_and_yield_to_the_user():
+    elastic = Machine(defaults={"checkpoint.every_host": True, "sync.shard_optimizer": False})
+    first = resolve(words("sync.shard_optimizer=auto"), machine=elastic)
+    assert (first.config.checkpoint.every_host, first.config.sync.shard_optimizer) == (True, False)
+    assert resolve({}, Stored(flatten(first.config), first.asked)).config.sync == Config().sync
+    assert resolve(words("checkpoint.every_host=false"), machine=elastic).config.checkpoint.every_host is False
+
+
+def test_phases_that_overlap_are_refused_unless_a_run_has_them_already():
+    phases = words("optim.schedule=wsd optim.warmup=0.5 optim.cooldown=0.9")
+    with pytest.raises(UserError, match="more than 1"):
+        resolve(phases)
+    stored = trained("")
+    stored.trained.update(flatten(overrides.build({**stored.trained, **phases})))
+    assert resolve(phases, stored).config.optim.cooldown == 0.9

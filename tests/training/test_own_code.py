@@ -1,0 +1,186 @@
+"""A user's own block, loss and callbacks, through `hvdlm.fit`."""
+
+import os
+import re
+import shutil
+import signal
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import hvdlm
+from hvdlm import overrides
+from hvdlm.checkpoint import store
+from hvdlm.model.kernels.loss import summed_loss
+from tests.model.reference import by_steps
+from tests.support import ROOT, SGD, TINY, Process, rank_env, records, same_weights, shell, tensors
+
+
+class Odd(hvdlm.Block):
+    """It has every kind of tensor that a block can have."""
+
+    def __init__(self, config):
+        super().__init__(config)
+        self.gain = nn.Parameter(torch.tensor(0.5))
+        self.mix = nn.Linear(config.dim, config.dim)
+        self.unused = nn.Parameter(torch.ones(3))
+        self.frozen = nn.Parameter(torch.randn(config.dim, config.dim), requires_grad=False)
+        self.counts = nn.Buffer(torch.arange(config.dim))
+        self.unsaved = nn.Buffer(torch.rand(config.dim), persistent=False)
+        nn.init.zeros_(self.down.weight)
+
+    def forward(self, x, context):
+        extra = self.gain * self.mix(x) + x @ self.frozen / 50 + self.unsaved + self.counts / 99
+        return super().forward(x + extra, context)
+
+
+def plain_loss(logits, targets):
+    return F.cross_entropy(logits, targets, reduction="sum")
+
+
+@pytest.fixture
+def fit(data):
+    return lambda *words, **code: hvdlm.fit(None, overrides.from_words([*data.words, *words]), **code)
+
+
+def fit_odd(words):
+    hvdlm.fit(None, overrides.from_words(words), block=Odd)
+
+
+def test_a_block_trains_resumes_on_other_ranks_and_scores(data, fit):
+    fit(*SGD, "run_dir=whole", block=Odd)
+    words = [*data.words, *SGD, "run_dir=run", "train.stop_after_steps=5", "sync.shard_optimizer=true"]
+    for rank in [Process(fit_odd, (words,), env) for env in rank_env(2)]:
+        rank.wait().ok()
+    fit(*SGD, "run_dir=run", block=Odd)
+    same_weights("whole", "run")
+    lm = hvdlm.load("run", block=Odd)
+    assert lm.perplexity(data.dev).ppl == pytest.approx(records("run")[0]["dev_ppl"], 1e-5)
+    assert by_steps(lm, data.lines[0]) == pytest.approx(lm.score(data.lines[:1])[0], abs=1e-3)
+    assert isinstance(lm.module, nn.Module) and lm.module.blocks[0].gain != 0.5
+
+
+def test_a_frozen_weight_does_not_decay_and_a_block_keeps_its_initial_values(fit):
+    fit("run_dir=run", "optim.weight_decay=0.9", "optim.lr=1e-9", "train.stop_after_steps=1", block=Odd)
+    before = tensors("run")
+    assert before["blocks.0.down.weight"].abs().max() < 1e-6
+    fit("run_dir=run", "optim.lr=0.05", block=Odd)
+    assert tensors("run")["blocks.0.frozen"].equal(before["blocks.0.frozen"])
+    assert not tensors("run")["blocks.0.mix.weight"].equal(before["blocks.0.mix.weight"])
+
+
+def test_whatever_lacks_the_block_or_the_loss_says_so(cli, data, fit):
+    fit("run_dir=run", "train.stop_after_steps=1", block=Odd)
+    for words in (["ppl", "run", data.dev], ["export", "run", "hf"], ["sample", "run"], ["train", "run_dir=run"]):
+        cli(*words).refused("block=Odd")
+    with pytest.raises(hvdlm.UserError, match="block=Odd"):
+        hvdlm.load("run", block=type("Other", (Odd,), {}))
+    with pytest.raises(hvdlm.UserError, match=r"differ in blocks\.0"):
+        hvdlm.load("run", block=type("Odd", (hvdlm.Block,), {}))
+    assert cli("info", "run", "--json").json["block"] == "Odd"
+    fit("run_dir=other", "train.stop_after_steps=1", loss=plain_loss)
+    cli("train", "run_dir=other").refused("loss=plain_loss")
+    cli("ppl", "other", data.dev).ok()
+
+
+def test_a_block_may_add_weights_to_a_model_that_is_fine_tuned(data, run):
+    hvdlm.fit(None, {"init_from": run, "data.train": data.dev, "run_dir": "run", "optim.lr": 1e-9}, block=Odd)
+    base = store.find(run).tensors("model.safetensors")
+    torch.testing.assert_close({name: tensors("run")[name] for name in base}, base)
+    assert tensors("run")["blocks.1.gain"] == pytest.approx(0.5)
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 1e-5), ("bf16", 0.02)])
+def test_a_loss_sees_only_real_tokens_and_its_gradient_is_used(data, fit, precision, tolerance):
+    seen = []
+
+    def doubled(logits, targets):
+        seen.append(logits.shape)
+        return 2 * plain_loss(logits, targets)
+
+    words = *SGD, f"train.precision={precision}", "train.batch_tokens=600"
+    fit(*words, "run_dir=usual")
+    fit(*words, "run_dir=run", "optim.lr=0.15", loss=doubled)
+    same_weights("usual", "run", tolerance)
+    assert sum(rows for rows, _ in seen) == data.tokens and {size for _, size in seen} == {
+        data.corpus.tokenizer.ids.size
+    }
+    with pytest.raises(hvdlm.UserError, match="one number"):
+        fit("run_dir=wrong", loss=lambda logits, targets: logits.sum(1))
+
+
+def test_a_factor_on_the_summed_loss_reaches_the_gradients():
+    hidden, weight = (torch.randn(5, 3, generator=torch.Generator().manual_seed(i)).requires_grad_() for i in (0, 1))
+    ours = 3 * summed_loss(hidden, weight, None, torch.arange(5), torch.tensor(1.0))
+    plain = 3 * plain_loss(hidden @ weight.T, torch.arange(5))
+    torch.testing.assert_close(*(torch.autograd.grad(loss, [hidden, weight]) for loss in (ours, plain)))
+
+
+def test_callbacks_get_each_record_and_their_errors_lose_no_step(fit):
+    seen = []
+    fit("run_dir=whole", callbacks=[seen.append])
+    assert seen == records("whole", "step") + records("whole")
+    with pytest.raises(ZeroDivisionError):
+        fit("run_dir=run", "log.every_steps=7", callbacks=[lambda record: 1 / 0])
+    assert store.newest(Path("run")).step == 7
+    fit("run_dir=run")
+    same_weights("whole", "run", 0)
+    assert records("run")[0]["tokens"] == records("whole")[0]["tokens"]
+
+
+@pytest.mark.parametrize(("number", "raised"), [(signal.SIGINT, KeyboardInterrupt), (signal.SIGTERM, SystemExit)])
+def test_a_signal_saves_and_then_ends_the_script(fit, number, raised):
+    def interrupt(record):
+        if record["step"] == 5:
+            os.kill(os.getpid(), number)
+
+    with pytest.raises(raised):
+        fit("run_dir=run", "log.every_steps=5", callbacks=[interrupt])
+    assert 5 <= store.newest(Path("run")).step == records("run", "step")[-1]["step"] < 9
+
+
+@pytest.mark.parametrize("code", [{"block": nn.Linear}, {"loss": "mine"}, {"callbacks": print}])
+def test_code_of_the_wrong_kind_is_refused(fit, code):
+    with pytest.raises(hvdlm.UserError, match=next(iter(code))):
+        fit(**code)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "launcher",
+    [[sys.executable], ["horovodrun", "-np", 2, sys.executable], ["torchrun", "--standalone", "--nproc-per-node=2"]],
+    ids=["alone", "horovodrun", "torchrun"],
+)
+def test_the_manuals_examples(data, launcher):
+    script, scoring = re.findall(r"```python\n(.*?)```", (ROOT / "docs/extending.md").read_text(), re.DOTALL)
+    Path("gated.py").write_text(script)
+    Path("scoring.py").write_text(scoring)
+    shutil.copy(data.train, "train.h5")
+    shutil.copy(data.dev, "dev.h5")
+    settings = "".join(f"{word.replace('=', ': ')}\n" for word in TINY)
+    Path("part.yaml").write_text(settings + "train.stop_after_steps: 5\n")
+    Path("all.yaml").write_text(settings)
+    shell(*launcher, "gated.py", "part.yaml").ok()
+    result = shell(*launcher, "gated.py", "all.yaml").ok()
+    assert "step 5\n" in result.err and result.out.count("dev perplexity:") == 1
+    printed = shell(sys.executable, "scoring.py").ok().out
+    assert float(printed.split()[0]) == pytest.approx(records("runs/gated")[0]["dev_ppl"], 1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "launcher",
+    [["horovodrun", "-np", 2, sys.executable], ["torchrun", "--standalone", "--nproc-per-node=2"]],
+    ids=["horovodrun", "torchrun"],
+)
+def test_a_script_may_train_several_runs_under_a_launcher(data, launcher):
+    settings = overrides.from_words([*data.words, "train.stop_after_steps=2"])
+    Path("sweep.py").write_text(
+        f"import hvdlm\nfor name in 'ab':\n    hvdlm.load(hvdlm.fit(None, {{**{settings!r}, 'run_dir': name}}))\n"
+    )
+    assert shell(*launcher, "sweep.py").ok().err.count("2 ranks") == 2
+    same_weights("a", "b", 0)
