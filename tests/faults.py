@@ -1,6 +1,5 @@
 """Faults and probes that a test sets up inside one rank, before its command starts."""
 
-import atexit
 import hashlib
 import itertools
 import json
@@ -65,9 +64,7 @@ def killed_in_evaluation():
     Corpus.blocks = _die
 
 
-def huge_allocation(exits_as_usual=False):
-    if exits_as_usual:  # a forked test process skips the exit handlers, one of which sets a rank's status
-        atexit.register = lambda function, status: setattr(sys, "status_at_exit", status)
+def huge_allocation():
     _before_pass(lambda number, scale: torch.empty(1 << 50))
 
 

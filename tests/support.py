@@ -65,7 +65,7 @@ def _process_main(function, arguments, env, cwd, folder):
         os.dup2(os.open(Path(folder, name), os.O_WRONLY | os.O_CREAT), number)
     status = function(*arguments)
     sys.stdout.flush()
-    os._exit(getattr(sys, "status_at_exit", status) or 0)
+    os._exit(status or 0)
 
 
 class Process:

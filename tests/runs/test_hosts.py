@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import signal
+import sys
 import tempfile
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import hvdlm
 from hvdlm.checkpoint import store
 from hvdlm.reporting import metrics
 from hvdlm.runs import lock
-from tests.support import SGD, Rank, records, run_ranks, same_weights, total, train, wait_for_steps
+from tests.support import SGD, Rank, rank_env, records, run_ranks, same_weights, shell, total, train, wait_for_steps
 
 WSD = [*SGD, "optim.schedule=wsd", "optim.warmup=0", "data.epoch_split=2", "run_dir=run"]
 
@@ -77,8 +78,11 @@ def test_a_run_grows_where_its_checkpoints_are_on_another_disk(cli, data):
 
 def test_out_of_memory_on_one_of_several_ranks_is_a_final_error(data):
     words = *data.words, "run_dir=run", "--error-file", "error"
-    _, short_of_memory = run_ranks(2, *words, prepare={1: ("huge_allocation", True)})
-    short_of_memory.refused("train.micro_batch_tokens")
+    first, second = rank_env(2)
+    other = Rank(words, first)
+    command = sys.executable, "-m", "tests.faults", "huge_allocation", "--", *words  # a fork would skip exit handlers
+    shell(*command, env={**os.environ, **second}).refused("train.micro_batch_tokens", status=2)
+    other.wait().refused("another rank died", status=1)
     assert "out of memory" in Path("error").read_text()
 
 
