@@ -45,9 +45,9 @@ def load_scorers(args: argparse.Namespace, names: Sequence[str], device: "torch.
     scorers = {}
     for name in (name for name in names if not is_arpa(name)):
         _start_torch()
-        from hvdlm.scoring.lm import choose_device, load_scorer
+        from hvdlm.scoring.lm import load
 
-        scorers[name] = load_scorer(name, device or choose_device(args.device), args.precision)
+        scorers[name] = load(name, device or args.device, args.precision).scorer
     beside = next((scorer.tokenizer for scorer in scorers.values()), None)
     tokenizer = open_tokenizer(args.tokenizer) if args.tokenizer else beside
     scorers.update({name: load_arpa(name, tokenizer, bool(args.tokenizer)) for name in names if name not in scorers})

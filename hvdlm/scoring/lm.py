@@ -2,8 +2,6 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
-from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -17,8 +15,8 @@ from hvdlm.cluster.communicator import Communicator
 from hvdlm.cluster.gpus import gpu_count, require_kernels
 from hvdlm.errors import UserError
 from hvdlm.model.transformer import Block, Transformer
-from hvdlm.scoring import incremental, perplexity, sampling
-from hvdlm.scoring.incremental import State
+from hvdlm.scoring import perplexity, sampling
+from hvdlm.scoring.cache import KeyValueCache, State
 from hvdlm.scoring.packed import token_log_probs
 from hvdlm.scoring.perplexity import Perplexity
 from hvdlm.scoring.precision import computing_in, prepare
@@ -43,21 +41,7 @@ def load(
     place = choose_device(device)
     checkpoint = store.find(Path(model))
     transformer = prepare(load_model(checkpoint, block), place, precision)
-    return LanguageModel(transformer, checkpoint.tokenizer(), os.fspath(model), precision)
-
-
-def load_scorer(model: str, device: torch.device, precision: str) -> Scorer:
-    checkpoint = store.find(model)
-    transformer = prepare(load_model(checkpoint), device, precision)
-    return replace(_scorer(transformer, checkpoint.tokenizer(), model, precision), digest=checkpoint.weights_digest)
-
-
-def _scorer(model: Transformer, tokenizer: Tokenizer, name: str, precision: str) -> Scorer:
-    def log_probs(tokens: NDArray[np.int32], lengths: NDArray[np.int64]) -> Scores:
-        with computing_in(precision, model.device):
-            return token_log_probs(model, tokens, lengths, tokenizer.ids.bos)
-
-    return Scorer(name, tokenizer, log_probs, knows_context=model.config.pretrained)
+    return LanguageModel(transformer, checkpoint.tokenizer(), os.fspath(model), precision, checkpoint.weights_digest)
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -75,11 +59,17 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 class LanguageModel:
     """Made by `hvdlm.load`. All log probabilities are natural logs."""
 
-    def __init__(self, model: Transformer, tokenizer: Tokenizer, name: str, precision: str = "fp32") -> None:
-        self._model = model
-        self._tokenizer = tokenizer
-        self._scorer = _scorer(model, tokenizer, name, precision)
-        self._precision = precision
+    def __init__(self, module: Transformer, tokenizer: Tokenizer, name: str, precision: str, digest: str) -> None:
+        def log_probs(tokens: NDArray[np.int32], lengths: NDArray[np.int64]) -> Scores:
+            with computing_in(precision, module.device):
+                return token_log_probs(module, tokens, lengths, tokenizer.ids.bos)
+
+        #: The `torch.nn.Module`.
+        self.module = module
+        # These three are for hvdlm's own commands and adapters.
+        self.tokenizer = tokenizer
+        self.scorer = Scorer(name, tokenizer, log_probs, digest, knows_context=module.config.pretrained)
+        self.cache = KeyValueCache(module, precision)
         self.bos_id: int = tokenizer.ids.bos
         self.eos_id: int = tokenizer.ids.eos
         self.unk_id: int | None = tokenizer.ids.unk
@@ -88,23 +78,18 @@ class LanguageModel:
     @property
     def pieces(self) -> list[str]:
         """The name of each id."""
-        return self._tokenizer.pieces
-
-    @property
-    def module(self) -> Transformer:
-        """The `torch.nn.Module`."""
-        return self._model
+        return self.tokenizer.pieces
 
     @property
     def device(self) -> torch.device:
-        return self._model.device
+        return self.module.device
 
     def encode(self, text: str) -> list[int]:
         """With no start or end symbol."""
-        return self._tokenizer.encode(text)
+        return self.tokenizer.encode(text)
 
     def decode(self, ids: Iterable[int]) -> str:
-        return self._tokenizer.decode(self._checked(ids))
+        return self.tokenizer.decode(self._checked(ids))
 
     def score(self, sentences: Iterable[str]) -> list[float]:
         """The log probability of each sentence, its end symbol included."""
@@ -116,7 +101,7 @@ class LanguageModel:
 
     def _token_scores(self, sentences: Iterable[str]) -> Iterator[NDArray[np.float32]]:
         for chunk in chunks(_texts(sentences), 1 << 20):
-            block, scores = self._scorer.scored(chunk)
+            block, scores = self.scorer.scored(chunk)
             yield from np.split(scores, block.lengths.cumsum()[:-1])
 
     def perplexity(
@@ -132,7 +117,7 @@ class LanguageModel:
     ) -> Perplexity:
         """Of a text or `.h5` file. The result has `hvdlm-ppl`'s figures as attributes: `ppl`, `word_ppl`, ..."""
         form = TextFormat(encoding, kaldi, text_field, plain, trn, keep_empty)
-        return perplexity.of_file(self._scorer, os.fspath(file), form, Communicator())
+        return perplexity.of_file(self.scorer, os.fspath(file), form, Communicator())
 
     def start(self) -> State:
         """The state before any token. Step it with `bos_id` first."""
@@ -147,8 +132,7 @@ class LanguageModel:
             raise UserError(f"step got {len(states)} states and {len(ids)} tokens; give one token for each state")
         if not ids:
             return torch.empty(0, self.vocab_size, device=self.device), []
-        with self._computing():
-            return incremental.step(self._model, states, ids)
+        return self.cache.step(states, ids)
 
     def generate(
         self,
@@ -166,25 +150,21 @@ class LanguageModel:
         random.manual_seed(random.seed() if seed is None else seed)
         prompts = list(_texts(prompts))
         encoded, texts = [self.encode(prompt) for prompt in prompts], []
-        symbols = self._tokenizer.ids
+        symbols = self.tokenizer.ids
         for first in range(0, len(encoded), 64):
             batch = encoded[first : first + 64]
-            with self._computing():
-                texts += sampling.complete(self._model, symbols, batch, max_tokens, temperature, top_p, random)
+            texts += sampling.complete(self.cache, symbols, batch, max_tokens, temperature, top_p, random)
         return [self._as_typed(prompt, self.decode(ids)) for prompt, ids in zip(prompts, texts, strict=True)]
 
     def _as_typed(self, prompt: str, sentence: str) -> str:
         """The model has read the prompt in its own form, and the user gets theirs back."""
         typed, read = " ".join(prompt.split()), self.decode(self.encode(prompt))
         rest = sentence.removeprefix(read)
-        if self._tokenizer.form.case and typed.upper() == typed != read:
+        if self.tokenizer.form.case and typed.upper() == typed != read:
             rest = rest.upper()
-        elif self._tokenizer.form.case and typed != read:
+        elif self.tokenizer.form.case and typed != read:
             rest = rest.lower()
         return typed + rest
-
-    def _computing(self) -> AbstractContextManager[None]:
-        return computing_in(self._precision, self.device)
 
     def _checked(self, ids: Iterable[int]) -> list[int]:
         result = [int(i) for i in ids]

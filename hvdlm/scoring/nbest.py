@@ -130,7 +130,7 @@ def _refuse_more_columns(head: list[str], name: str) -> None:
 def _tsv_rows(lines: Iterable[str], name: str) -> Iterator[_Row]:
     for number, line in enumerate(lines, 1):
         where = f"{name}, line {number}"
-        fields = [field.strip() for field in _cells(line.replace("\ufeff", ""))]
+        fields = [field.strip() for field in _cells(line)]
         if not any(fields) or [field.lower() for field in fields[1:3]] == ["rank", "score"]:
             continue
         if len(fields) < 3 or len(fields[0].split()) != 1 or '"' in fields[0]:

@@ -5,8 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hvdlm.model.transformer import Transformer
-from hvdlm.scoring import incremental
+from hvdlm.scoring.cache import KeyValueCache
 from hvdlm.scoring.packed import window_start
 from hvdlm.text.tokenizer import Ids
 
@@ -22,7 +21,7 @@ def draw(log_probs: Tensor, temperature: float, top_p: float, random: torch.Gene
 
 
 def complete(
-    model: Transformer,
+    cache: KeyValueCache,
     ids: Ids,
     prompts: Sequence[list[int]],
     max_tokens: int,
@@ -32,13 +31,13 @@ def complete(
 ) -> list[list[int]]:
     """Each prompt with its continuation, up to the end symbol."""
     texts = [[ids.bos, *prompt] for prompt in prompts]
-    starts = [window_start(len(prompt), model.config.max_len) for prompt in prompts]
-    states = {i: incremental.read(model, texts[i][start:-1], start) for i, start in enumerate(starts)}
+    starts = [window_start(len(prompt), cache.model.config.max_len) for prompt in prompts]
+    states = {i: cache.read(texts[i][start:-1], start) for i, start in enumerate(starts)}
     banned = [i for i in (ids.bos, ids.unk) if i is not None and i != ids.eos]
     for _ in range(max_tokens):
         if not states:
             break
-        log_probs, after = incremental.step(model, list(states.values()), [texts[i][-1] for i in states])
+        log_probs, after = cache.step(list(states.values()), [texts[i][-1] for i in states])
         log_probs[:, banned] = -torch.inf
         drawn = draw(log_probs.cpu(), temperature, top_p, random)
         for i, token in zip(states, drawn, strict=True):

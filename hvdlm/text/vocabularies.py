@@ -6,7 +6,8 @@ import unicodedata
 from array import array
 from collections import Counter
 from collections.abc import Iterable
-from itertools import pairwise
+
+from subword_nmt import apply_bpe
 
 from hvdlm.errors import UserError
 from hvdlm.text.tokenizer import UNKNOWN_WORDS, Ids, Specials, Tokenizer
@@ -111,7 +112,7 @@ class SubwordNmt(Tokenizer):
     def __init__(self, data: bytes, ids: Ids | Specials) -> None:
         content = json.loads(data)
         super().__init__(data, content["vocabulary"], ids)
-        self._end_is_symbol = content["version"] == "0.1"
+        self._version = (0, 1) if content["version"] == "0.1" else (0, 2)
         merges = [(left, right) for left, right in content["merges"]]
         self._ranks = {pair: rank for rank, pair in reversed(list(enumerate(merges)))}
         self._halves = {left + right: (left, right) for left, right in self._ranks}
@@ -134,28 +135,10 @@ class SubwordNmt(Tokenizer):
         return cls(json.dumps(content, ensure_ascii=False).encode(), specials)
 
     def _encode(self, text: str) -> list[int]:
-        symbols = [*text, "</w>"] if self._end_is_symbol else [*text[:-1], text[-1] + "</w>"]
-        while pairs := [pair for pair in pairwise(symbols) if pair in self._ranks]:
-            left, right = min(pairs, key=self._ranks.__getitem__)
-            merged: list[str] = []
-            for symbol in symbols:
-                if symbol == right and merged and merged[-1] == left:
-                    merged[-1] += symbol
-                else:
-                    merged.append(symbol)
-            symbols = merged
-        if symbols[-1] == "</w>":
-            symbols[-2:] = ["".join(symbols[-2:])]
-        return [i for symbol in symbols for i in self._ids(symbol)]
-
-    def _ids(self, symbol: str) -> list[int]:
-        """A merge that the vocabulary lacks is undone, as subword-nmt does."""
         assert self.ids.unk is not None
-        if _piece(symbol) in self.table:
-            return [self.table[_piece(symbol)]]
-        if symbol not in self._halves or self._halves[symbol][1] == "</w>":
-            return [self.ids.unk]
-        return [i for half in self._halves[symbol] for i in self._ids(half)]
+        *inner, last = apply_bpe.encode(text, self._ranks, self._halves, self.table, "@@", self._version, cache={})
+        pieces = [*(f"{piece}@@" for piece in inner), last]
+        return [self.table.get(piece, self.ids.unk) for piece in pieces if piece]
 
     def _decode(self, ids: list[int]) -> str:
         return re.sub(r"@@( |$)", "", " ".join(self.pieces[i] for i in ids))

@@ -51,10 +51,10 @@ def test_a_tensor_that_does_not_fit_is_an_error_unless_its_owner_allows_it(store
 def test_a_run_whose_checkpoint_lacks_a_tensor_is_refused(cli, run):
     shutil.copytree(run, "run")
     old = store.newest(Path("run"))
-    training = {name: tensor for name, tensor in old.tensors(TRAINING).items() if name != "mean/output"}
+    training = {name: tensor for name, tensor in old.tensors(TRAINING).items() if name != "mean/head.weight"}
     contents = Contents(old.config, old.tokenizer(), old.tensors(WEIGHTS), old.step + 1, None, old.run, training)
     format.write(store.path_for(Path("run"), old.step + 1), contents)
-    cli("train", "run_dir=run", "train.epochs=5").refused("mean/output", "init_from")
+    cli("train", "run_dir=run", "train.epochs=5").refused("mean/head.weight", "init_from")
 
 
 def test_a_resume_may_change_the_settings_that_optional_state_depends_on(data):

@@ -15,8 +15,8 @@ from hvdlm.scoring.adapters.flashlight import FlashlightLM
 from hvdlm.scoring.adapters.icefall import IcefallLM
 from hvdlm.scoring.adapters.mapping import model_ids
 from hvdlm.scoring.adapters.prefixes import PrefixCache
+from hvdlm.scoring.cache import KeyValueCache
 from hvdlm.scoring.packed import token_log_probs
-from hvdlm.scoring.pool import TokenPool
 from hvdlm.text.form import Form
 
 GOOD, BAD = "the value of the name", "the value of the of"
@@ -127,7 +127,7 @@ def test_a_bar_as_the_word_boundary(cli, data, corpus_of):
 
 @pytest.mark.parametrize("max_len", [512, 6])
 def test_the_cache_gives_whole_sentences_scores_while_it_forgets_and_slides(lm, max_len):
-    lm._model.config = lm._model.config.model_copy(update={"max_len": max_len})
+    lm.module.config = lm.module.config.model_copy(update={"max_len": max_len})
     cache, random = PrefixCache(lm, 20), np.random.default_rng(0)
     beam, totals = [()], [0.0]
     for _ in range(14):
@@ -135,14 +135,14 @@ def test_the_cache_gives_whole_sentences_scores_while_it_forgets_and_slides(lm, 
         parents, tokens = random.integers(len(beam), size=90), random.integers(3, 40, size=90)
         beam = [(*beam[parent], int(token)) for parent, token in zip(parents, tokens, strict=True)]
         totals = [totals[parent] + log_probs[parent, t].item() for parent, t in zip(parents, tokens, strict=True)]
-    expected = token_log_probs(lm._model, np.array(beam, np.int32).ravel(), np.full(90, 14), lm.bos_id)
+    expected = token_log_probs(lm.module, np.array(beam, np.int32).ravel(), np.full(90, 14), lm.bos_id)
     assert totals == pytest.approx(expected.reshape(90, 14).sum(1), abs=1e-3)
-    assert len(cache._known) < 14 * 90 / 2 and cache._pool._size < 14 * 90 / 1.5
+    assert len(cache._known) < 14 * 90 / 2 and lm.cache._size < 14 * 90 / 1.5
 
 
 def test_flashlight_works_ahead_for_the_words_in_its_beam(lm, monkeypatch):
-    words, passes, read = ["the", "value", "of", "name"], [], TokenPool.read
-    monkeypatch.setattr(TokenPool, "read", lambda *arguments: passes.append(1) or read(*arguments))
+    words, passes, read = ["the", "value", "of", "name"], [], KeyValueCache.log_probs
+    monkeypatch.setattr(KeyValueCache, "log_probs", lambda *arguments: passes.append(1) or read(*arguments))
     adapter = FlashlightLM(lm, words, words=True)
     states = [adapter.start(False)]
     for _ in range(3):
@@ -173,7 +173,7 @@ def test_pieces_in_another_case_are_read_in_the_models(lm, pieces):
     indices = [capitals.index(piece.upper()) for piece in spelled(lm, GOOD)]
     assert total_of(FlashlightLM(lm, capitals), indices) == pytest.approx(lm.score([GOOD])[0], abs=1e-3)
     with pytest.raises(hvdlm.UserError, match="letter case"):
-        model_ids(lm._tokenizer.in_form(Form("lower")), pieces + capitals)
+        model_ids(lm.tokenizer.in_form(Form("lower")), pieces + capitals)
 
 
 def test_letters_and_words_for_a_model_that_spells_the_space(cli, data, corpus_of):

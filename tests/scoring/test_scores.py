@@ -1,3 +1,4 @@
+import copy
 import math
 import os
 import subprocess
@@ -18,7 +19,7 @@ from tests.support import records, train
 def test_a_score_ignores_neighbours_and_later_words(run, data):
     lm, sentence = hvdlm.load(run), "the value of the name"
     ids = [lm.bos_id, *lm.encode(sentence), lm.eos_id]
-    plain = reference.log_probs(lm._model, ids[:-1])[range(len(ids) - 1), ids[1:]].tolist()
+    plain = reference.log_probs(lm.module, ids[:-1])[range(len(ids) - 1), ids[1:]].tolist()
     crowd = [" ".join(data.lines[:9]), sentence, "the value of the object", "the value", "", sentence]
     together = lm.score_tokens(crowd)
     assert together[1] == pytest.approx(plain, abs=1e-4) and together[2][:4] == pytest.approx(plain[:4], abs=1e-4)
@@ -55,7 +56,7 @@ def test_states_fork_and_differ_in_length(run):
     before = long.cache.clone()
     log_probs, _ = lm.step([long, lm.start(), short, long], [301, lm.bos_id, 302, 303])
     for row, prefix in zip(log_probs, [[300, 301], [], [302], [300, 303]], strict=True):
-        torch.testing.assert_close(row, reference.log_probs(lm._model, [lm.bos_id, *prefix])[-1], atol=1e-4, rtol=0)
+        torch.testing.assert_close(row, reference.log_probs(lm.module, [lm.bos_id, *prefix])[-1], atol=1e-4, rtol=0)
     assert torch.equal(long.cache, before)
     with pytest.raises(hvdlm.UserError, match="vocabulary"):
         lm.step([short], [lm.vocab_size])
@@ -148,3 +149,14 @@ def test_precisions(cli, data, run):
     cli("ppl", run, data.dev, "--precision", "fp16").refused("--precision", "bf16")
     with pytest.raises(hvdlm.UserError, match="fp32, tf32, bf16"):
         hvdlm.load(run, precision="half")
+
+
+def test_states_free_their_rows_and_survive_a_copy(run):
+    lm = hvdlm.load(run)
+    _, (state,) = lm.step([lm.start()], [lm.bos_id])
+    expected, _ = lm.step([state], [5])
+    for _ in range(20):
+        lm.step([state] * 100, range(100))
+    assert lm.cache._size == 256
+    for other, copied in [(lm, copy.deepcopy(state)), (hvdlm.load(run), state), (lm, state)]:
+        torch.testing.assert_close(other.step([copied], [5])[0], expected, atol=1e-5, rtol=0)

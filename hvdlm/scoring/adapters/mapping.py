@@ -84,7 +84,7 @@ def _longer_than_a_letter(pieces: Sequence[str]) -> list[str]:
 
 class PieceMap:
     def __init__(self, lm: LanguageModel, pieces: Sequence[str]) -> None:
-        self.ids = model_ids(lm._tokenizer, pieces)
+        self.ids = model_ids(lm.tokenizer, pieces)
         self._columns = torch.tensor([i or 0 for i in self.ids], device=lm.device)
         self._absent = torch.tensor([i is None for i in self.ids], device=lm.device)
 

@@ -5,13 +5,12 @@ from collections.abc import Container, Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from hvdlm.scoring.cache import State
 from hvdlm.scoring.lm import LanguageModel
 from hvdlm.scoring.packed import window_start
-from hvdlm.scoring.pool import Path, TokenPool
 
 #: The model's ids, without the start symbol.
 Prefix = tuple[int, ...]
@@ -20,7 +19,7 @@ _Window = tuple[int, ...]
 
 
 class _Known(NamedTuple):
-    path: Path
+    state: State
     #: Its log probabilities are that row of that pass's.
     batch: Tensor
     row: int
@@ -35,8 +34,7 @@ class PrefixCache:
         self._capacity = capacity
         self._limit = capacity
         self._device = device or lm.device
-        self._max_len = lm._model.config.max_len
-        self._pool = TokenPool(lm._model)
+        self._max_len = lm.module.config.max_len
         self._known: OrderedDict[_Window, _Known] = OrderedDict()
 
     def __call__(self, prefixes: Sequence[Prefix]) -> Tensor:
@@ -66,19 +64,16 @@ class PrefixCache:
         return (self._lm.bos_id, *prefix)[window_start(len(prefix), self._max_len) :]
 
     def _read(self, windows: list[_Window]) -> None:
-        paths: dict[_Window, Path] = {}
+        states: dict[_Window, State] = {(): State()}
         for window in windows:
-            paths[window] = path = np.empty(len(window), np.int64)
-            path[-1] = self._pool.new_row()
-            if before := window[:-1]:
-                path[:-1] = paths[before] if before in paths else self._known[before].path
-        with self._lm._computing():
-            log_probs = self._pool.read([window[-1] for window in windows], list(paths.values()))
-        self._remember(paths, log_probs.to(self._device))
+            before = states.get(window[:-1]) or self._known[window[:-1]].state
+            states[window] = self._lm.cache.extended(before, window[-1])
+        del states[()]
+        self._remember(states, self._lm.cache.log_probs(list(states.values())).to(self._device))
 
-    def _remember(self, paths: dict[_Window, Path], log_probs: Tensor) -> None:
-        for row, (window, path) in enumerate(paths.items()):
-            self._known[window] = _Known(path, log_probs, row)
+    def _remember(self, states: dict[_Window, State], log_probs: Tensor) -> None:
+        for row, (window, state) in enumerate(states.items()):
+            self._known[window] = _Known(state, log_probs, row)
 
     def _forget_all_but(self, windows: list[_Window]) -> None:
         wanted = _beginnings(windows, ())
@@ -86,8 +81,7 @@ class PrefixCache:
         self._known.clear()
         if kept:  # copied, or each would keep its whole pass alive
             batch = torch.stack([known.batch[known.row] for known in kept.values()])
-            self._remember({window: known.path for window, known in kept.items()}, batch)
-        self._pool.keep_only(int(known.path[-1]) for known in kept.values())
+            self._remember({window: known.state for window, known in kept.items()}, batch)
         self._limit = len(kept) + self._capacity // 2
 
 

@@ -1,0 +1,139 @@
+"""The key-value cache, for reading one token at a time. Each token has one row, which all states after it share."""
+
+import threading
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from hvdlm.model.kernels.attention import attend
+from hvdlm.model.transformer import Transformer
+from hvdlm.scoring.packed import window_start
+from hvdlm.scoring.precision import computing_in
+
+#: This many states attend together.
+_GROUP = {"cpu": 64, "cuda": 1024}
+
+
+@dataclass(eq=False, slots=True)
+class _Claim:
+    """A row is free again once no state holds its claim, or that of a later token."""
+
+    row: int
+    before: "_Claim | None"
+    free: list[int]
+
+    def __del__(self) -> None:
+        self.free.append(self.row)
+
+
+@dataclass(frozen=True, eq=False)
+class State:
+    """What the model has read. It never changes, so a beam may fork it freely."""
+
+    #: The tokens in the current window, and how many came before it.
+    tokens: tuple[int, ...] = ()
+    start: int = 0
+    #: Each token's row in the cache.
+    rows: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
+    claim: _Claim | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has no rows, so its tokens are read again."""
+        return State, (self.tokens, self.start)
+
+
+class KeyValueCache:
+    def __init__(self, model: Transformer, precision: str) -> None:
+        self.model = model
+        self._precision = precision
+        self._size = 0
+        self._free: list[int] = []
+        #: [layers, rows, keys and values, kv_heads, head_dim]
+        self._rows: Tensor | None = None
+        self._lock = threading.RLock()
+
+    def step(self, states: Sequence[State], tokens: Sequence[int]) -> tuple[Tensor, list[State]]:
+        """Read one token in each state. Returns [states, vocabulary] for the next token, and the new states."""
+        after = [self.extended(self._slid(state), token) for state, token in zip(states, tokens, strict=True)]
+        return self.log_probs(after), after
+
+    def _slid(self, state: State) -> State:
+        """At `max_len`, drop the older half and read the rest again, as scoring a whole sentence does."""
+        start = window_start(state.start + len(state.tokens), self.model.config.max_len)
+        is_ours = state.claim is not None and state.claim.free is self._free
+        return state if is_ours and start == state.start else self.read(state.tokens[start - state.start :], start)
+
+    def read(self, tokens: Sequence[int], start: int = 0) -> State:
+        """The state after one window of tokens."""
+        state, group = State(start=start), _GROUP[self.model.device.type]
+        for first in range(0, len(tokens), group):
+            self._fill([state := self.extended(state, token) for token in tokens[first : first + group]])
+        return state
+
+    def extended(self, state: State, token: int) -> State:
+        """Its new row is empty until it is given to `log_probs`."""
+        with self._lock:
+            if not self._free:
+                before, self._size = self._size, self._size + max(256, self._size // 2)
+                self._free += range(before, self._size)
+            claim = _Claim(self._free.pop(), state.claim, self._free)
+        return State((*state.tokens, token), state.start, np.concatenate([state.rows, [claim.row]]), claim)
+
+    @torch.no_grad()
+    def log_probs(self, states: Sequence[State]) -> Tensor:
+        """Fill the last row of each state, all in one pass. Returns [states, vocabulary] for the next token."""
+        hidden = self._fill(states)
+        with computing_in(self._precision, self.model.device):
+            return self.model.head(hidden).log_softmax(-1, dtype=torch.float32)
+
+    @torch.inference_mode()
+    def _fill(self, states: Sequence[State]) -> Tensor:
+        device = self.model.device
+        size = _GROUP[device.type]
+        groups = [_visible(states[first : first + size], device) for first in range(0, len(states), size)]
+        table = np.array([(state.tokens[-1], len(state.rows) - 1, state.rows[-1]) for state in states]).T
+        inputs, positions, rows = torch.from_numpy(table.copy()).to(device)
+
+        def attention(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
+            cache = self._with_room(k)[layer]
+            cache.index_copy_(0, rows, torch.stack([k, v], 1))
+            results = []
+            for queries, (seen, mask) in zip(q.split(size), groups, strict=True):
+                keys, values = cache.index_select(0, seen.flatten()).unflatten(0, seen.shape).unbind(2)
+                results.append(attend(queries.unflatten(0, (len(seen), -1)), keys, values, mask))
+            return torch.cat(results)
+
+        with self._lock, computing_in(self._precision, device):
+            return self.model(inputs, positions, attention)
+
+    def _with_room(self, keys: Tensor) -> Tensor:
+        if self._rows is None or self._rows.shape[1] < self._size:
+            larger = keys.new_empty(self.model.config.layers, self._size, 2, *keys.shape[1:])
+            if self._rows is not None:
+                larger[:, : self._rows.shape[1]] = self._rows
+            self._rows = larger
+        return self._rows
+
+
+def _visible(states: Sequence[State], device: torch.device) -> tuple[Tensor, Tensor]:
+    """The rows to attend over, as [batch, keys], and which of them each state sees, as [batch, 1, states, keys].
+
+    A beam shares most of its rows, so it is one batch over all of them. Unrelated states each take their own.
+    """
+    lengths = np.array([len(state.rows) for state in states])
+    rows = np.concatenate([state.rows for state in states])
+    used = np.bincount(rows) > 0
+    if len(rows) > 1.25 * used.sum():
+        seen = np.flatnonzero(used)[None]
+        mask = np.zeros((1, len(states), seen.size), bool)
+        mask[0, np.arange(len(states)).repeat(lengths), (used.cumsum() - 1)[rows]] = True
+    else:
+        mask = np.arange(lengths.max()) < lengths[:, None, None]
+        seen = np.full((len(states), lengths.max()), rows[0])  # a row that is filled, since NaNs would pass the mask
+        seen[mask[:, 0]] = rows
+    return torch.from_numpy(seen).to(device), torch.from_numpy(mask[:, None]).to(device)
