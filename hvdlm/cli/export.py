@@ -64,7 +64,7 @@ def _is_run_finished(checkpoint: Checkpoint) -> bool | None:
     """None for an import or an average. The best checkpoint of a finished run need not be its last."""
     if not checkpoint.run_summary:
         return None
-    newest = store.glimpse(checkpoint.path.absolute().parent.parent)
+    newest = store.peek(checkpoint.path.absolute().parent.parent)
     if newest and newest.run_summary.get("id") == checkpoint.run_summary.get("id"):
         return newest.is_finished
     return checkpoint.is_finished

@@ -13,7 +13,7 @@ from hvdlm.config import ModelConfig
 from hvdlm.errors import UserError
 from hvdlm.interop import original, reference, settings
 from hvdlm.interop.weights import parts
-from hvdlm.model.transformer import Transformer
+from hvdlm.model.transformer import Transformer, require_block
 from hvdlm.outputs import Kind, Output
 from hvdlm.text import conversion
 from hvdlm.text.huggingface import HuggingFace
@@ -29,6 +29,7 @@ _NAME = "the export"
 
 def export_hf(checkpoint: Checkpoint, output: Output) -> None:
     config, tokenizer = checkpoint.config.model, checkpoint.tokenizer()
+    require_block(config)
     families = settings.families(config)
     converted = conversion.to_huggingface(tokenizer)
     with output.written() as folder:
