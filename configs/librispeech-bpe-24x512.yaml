@@ -1,6 +1,6 @@
-# A 2019 LibriSpeech transformer (Irie, Zeyer, Schlüter, Ney): 10,025 pieces, 82M parameters.
-# We have not trained it to the end. Its authors' dev perplexity is 41.2 a piece.
-# Set data.train, and data.dev to dev-clean and dev-other together; tools/librispeech.sh does it all.
+# A 2019 LibriSpeech transformer (Irie, Zeyer, Schlüter, Ney) with 10,025 pieces and 82M parameters.
+# Its authors report a dev perplexity of 41.2 per piece. We have not trained it to the end.
+# Set data.train, and set data.dev to dev-clean and dev-other together. tools/librispeech.sh does both for you.
 run_dir: runs/librispeech-bpe-24x512
 data:
   epoch_split: 4
@@ -16,7 +16,7 @@ model:
   qk_norm: false
   bias: true
 train:
-  epochs: 8 # our choice; it may be raised later
+  epochs: 8 # this number is our choice, and you can raise it when you resume
   batch_tokens: 1350 # over all ranks
 optim:
   name: sgd

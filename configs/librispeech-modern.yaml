@@ -1,5 +1,5 @@
-# The LibriSpeech LM corpus on 8 GPUs, with about 10,000 pieces: the size of the 2019 24 x 1,024 model in today's
-# shape. We have not trained it, and its rate and batch are not tuned.
+# For the LibriSpeech LM corpus on 8 GPUs, with about 10,000 pieces. It has the size of the 2019 model with 24 layers
+# of 1,024, in Llama's shape. We have not trained it, and its learning rate and batch size are not tuned.
 run_dir: runs/librispeech-modern
 data:
   epoch_split: 10

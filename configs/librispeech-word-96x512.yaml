@@ -1,6 +1,6 @@
-# A 2019 LibriSpeech transformer (Irie, Zeyer, Schlüter, Ney): 200,002 words, 431M parameters.
-# We have not trained it to the end. The original took a month on one GPU.
-# Set data.train, and data.dev to dev-clean and dev-other together; tools/librispeech.sh does it all.
+# A 2019 LibriSpeech transformer (Irie, Zeyer, Schlüter, Ney) with 200,002 words and 431M parameters.
+# The original took a month on one GPU. We have not trained it to the end.
+# Set data.train, and set data.dev to dev-clean and dev-other together. tools/librispeech.sh does both for you.
 run_dir: runs/librispeech-word-96x512
 data:
   epoch_split: 10
@@ -16,7 +16,7 @@ model:
   qk_norm: false
   bias: true
 train:
-  epochs: 3 # our choice; it may be raised later
+  epochs: 3 # this number is our choice, and you can raise it when you resume
   batch_tokens: 900 # over all ranks
 optim:
   name: sgd

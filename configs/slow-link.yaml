@@ -1,4 +1,5 @@
-# small.yaml's model and optimizer, for hosts on Ethernet: frequent averages in few bits beat rare exact ones.
+# The model and optimizer of small.yaml, for hosts on a slow link such as Ethernet.
+# The ranks average often and in few bits, which gives a better model than rare exact averages.
 run_dir: runs/slow-link
 model: {layers: 4, dim: 128, heads: 4, ffn_dim: 344}
 train: {epochs: 1, batch_tokens: 2048}
