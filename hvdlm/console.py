@@ -14,13 +14,13 @@ COLUMNS = 80
 
 class _Console(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
-        if not getattr(record, "beside_bar", False):  # a progress bar says the same
+        if not getattr(record, "beside_bar", False):  # the progress bar already shows this
             prefix = "warning: " if record.levelno == logging.WARNING else ""
             say(prefix + record.getMessage())
 
 
 def say(line: str) -> None:
-    """On standard error. A closed pipe or terminal is no reason to lose a run, nor to change its exit status."""
+    """Print to standard error. A closed pipe or terminal must not end a run or change its exit status."""
     try:
         tqdm.write(f"{line}\n", file=sys.stderr, end="")
         sys.stderr.flush()
@@ -47,13 +47,13 @@ def aligned(rows: Sequence[Sequence[str]]) -> list[str]:
 
 
 def wrapped(text: str, indent: str = "") -> str:
-    """Paths and flags stay whole."""
+    """Wrap text to the terminal's width, without breaking paths or flags."""
     wrapper = textwrap.TextWrapper(COLUMNS, indent, indent, break_long_words=False, break_on_hyphens=False)
     return wrapper.fill(text)
 
 
 def table(names: Sequence[str], rows: Sequence[Sequence[str]]) -> list[str]:
-    """A line for each row if that fits the terminal, else a column for each, else one list after another."""
+    """Lay out a table. If it is too wide, transpose it, and if it is still too wide, list each row separately."""
     if len(rows) == 1:
         return _listed(names, rows[0])
     for cells in ([names, *rows], list(zip(names, *rows, strict=True))):

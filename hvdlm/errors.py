@@ -20,7 +20,7 @@ class UserError(Error):
 
 
 class RunError(Error):
-    """Work that began well could not go on: a lost rank, a full disk, a diverged model."""
+    """A failure during the work, such as a lost rank, a full disk or a diverged model."""
 
 
 class Diverged(RunError):
@@ -51,7 +51,7 @@ def from_os_error(error: OSError) -> UserError:
 
 
 def no_address_space(path: object) -> UserError:
-    return UserError(f"cannot map {path} into memory, though it may be whole; raise the limit of `ulimit -v`")
+    return UserError(f"cannot map {path} into memory, though the file may be intact; raise the limit of `ulimit -v`")
 
 
 def require(module: str, extra: str, package: str | None = None) -> ModuleType:

@@ -1,4 +1,4 @@
-"""Writing files so that a crash leaves the old state or the new one, never a part."""
+"""Atomic writes: a crash leaves either the old file or the new one, never a partial one."""
 
 import hashlib
 import json
@@ -73,6 +73,6 @@ def _sync(path: Path) -> None:
 
 
 def json_line(row: Mapping[str, Any]) -> str:
-    """With null for numbers that JSON lacks."""
+    """Format one line of JSONL. NaN and infinity become null, since JSON cannot represent them."""
     finite = {k: None if isinstance(v, float) and not math.isfinite(v) else v for k, v in row.items()}
     return json.dumps(finite) + "\n"

@@ -24,7 +24,7 @@ class Kind:
 
     @classmethod
     def folder(cls, name: str, *contents: str) -> "Kind":
-        """A folder that holds anything but `contents` is the user's own, and is never replaced."""
+        """A kind of output folder. One that holds anything besides `contents` is the user's, and is never replaced."""
         return cls(name, lambda path: path.is_dir() and set(os.listdir(path)) <= set(contents), is_folder=True)
 
 
@@ -32,7 +32,7 @@ FILE = Kind("a file", Path.is_file)
 
 
 class Output:
-    """Making one refuses a path that may not be written, so make it before the work that fills it."""
+    """An output path. The constructor checks that it may be written, so create it before doing the work."""
 
     def __init__(self, path: Path, force: bool = False, inputs: Iterable[str | Path | None] = (), kind: Kind = FILE):
         """`inputs` are the files and folders that the command reads."""
@@ -57,7 +57,7 @@ class Output:
 
     def _require_unchanged(self) -> None:
         if _identity(self.path) != self._found:
-            raise UserError(f"another process wrote {self.path} meanwhile, and its file is kept; choose another name")
+            raise UserError(f"another process wrote {self.path} in the meantime, so it was not replaced; choose another name")
 
 
 def _require_replaceable(path: Path, force: bool, inputs: Iterable[str | Path], kind: Kind) -> None:
@@ -74,7 +74,7 @@ def _require_replaceable(path: Path, force: bool, inputs: Iterable[str | Path], 
 
 
 def _is_within(inner: Path, outer: Path) -> bool:
-    """Under any name, since links give a file several."""
+    """Compare files rather than names, since links give one file several names."""
     return any(place.samefile(outer) for place in [inner, *inner.resolve().parents] if place.exists())
 
 

@@ -56,7 +56,7 @@ class _Loader(yaml.SafeLoader):
     }
 
     def construct_document(self, node: yaml.Node) -> Any:
-        """Aliases may form a loop, or multiply without end."""
+        """Reject YAML aliases that form a loop or expand to a huge document."""
         unvisited, count = [node], 0
         while unvisited:
             value = unvisited.pop().value
@@ -85,7 +85,7 @@ def from_words(words: Sequence[str]) -> Settings:
             settings.update(from_file(Path(word)))
         elif not equals:
             raise UserError(f"'{word}' is not key=value; only the first argument may be a config file")
-        elif not text.strip() and key in FIELDS:  # as from a shell variable that is not set
+        elif not text.strip() and key in FIELDS:  # usually an unset shell variable
             raise UserError(f"{key}= has no value; give one, or write {key}=null if you mean none")
         elif text.lstrip().startswith(("[", "{")) and key not in ("run_dir", "init_from"):
             settings.update(from_mapping({key: _parse(text, word)}))
@@ -121,7 +121,7 @@ def _with_paths(settings: Settings, change: Callable[[str], str]) -> Settings:
 
 
 def _expanded(path: str, config: Path) -> str:
-    """With `$NAME` and `${NAME}` taken from the environment, as a shell would on a command line. `$$` is `$`."""
+    """Expand `$NAME` and `${NAME}` from the environment, as a shell would. `$$` stands for `$`."""
 
     def value(match: re.Match[str]) -> str:
         if match[0] == "$$":
@@ -182,20 +182,19 @@ def _suggest(key: str) -> str:
     if key == "sync.relay":
         return "remove it, since sums in a few bits are now always relayed"
     by_leaf = {field.rpartition(".")[2]: field for field in FIELDS}
-    for guess in difflib.get_close_matches(leaf, by_leaf, n=1, cutoff=0.8):  # a slip of the finger, and no more
+    for guess in difflib.get_close_matches(leaf, by_leaf, n=1, cutoff=0.8):  # only close enough to be a typo
         return f"did you mean {by_leaf[guess]}? (--help lists every key)"
     return "--help lists every key"
 
 
 def build(settings: Mapping[str, Any]) -> Config:
-    """The defaults, with `settings` on top."""
+    """Validate `settings`, and fill in the defaults for all other keys."""
     try:
         return Config.model_validate(_nested(settings))
     except ValidationError as error:
         first = error.errors()[0]
-        key = ".".join(
-            str(part) for part in first["loc"] if not re.search(r"\[|constrained", str(part))
-        )  # without a union's branch
+        # pydantic's location also names the branch of a union, which is not part of the key.
+        key = ".".join(part for part in map(str, first["loc"]) if not re.search(r"\[|constrained", part))
         problem = first["msg"].replace("Input should", "it should").partition(", unable to")[0]
         if key.startswith("data.") and first["type"] in ("extra_forbidden", "missing", "model_type"):
             problem = "an entry should be a path or {path: ..., weight: ...}"

@@ -1,1 +1,1 @@
-"""One small module a command: parse, call, print."""
+"""One small module per command, which parses the arguments, calls the library and prints the result."""

@@ -1,4 +1,4 @@
-"""Average the weights of checkpoints. The result serves as a MODEL and for init_from, but cannot be resumed."""
+"""Average the weights of checkpoints. The result can be used as a MODEL or for init_from, but cannot be resumed."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -12,7 +12,7 @@ from hvdlm.outputs import Output
 def parser() -> Parser:
     result = Parser("hvdlm-average", __doc__, "hvdlm-average runs/small/checkpoints/step-* averaged")
     result.add_argument("checkpoints", nargs="+", metavar="CHECKPOINT", help=MODEL_HELP)
-    result.add_argument("output", type=Path, metavar="OUT", help="a new directory")
+    result.add_argument("output", type=Path, metavar="OUT", help="the directory to create")
     result.add_force("OUT")
     result.add_json()
     return result

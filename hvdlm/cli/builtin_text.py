@@ -11,7 +11,7 @@ from hvdlm.data.builtin import write_text
 @command
 def main(argv: Sequence[str] | None) -> None:
     parser = Parser("python -m hvdlm.cli.builtin_text", __doc__, "python -m hvdlm.cli.builtin_text text")
-    parser.add_argument("folder", type=Path, metavar="DIR")
+    parser.add_argument("folder", type=Path, metavar="DIR", help="the directory to write to")
     parser.add_force("the text")
     args = parser.parse_args(argv)
     print(*write_text(args.folder, args.force), sep="\n")

@@ -24,7 +24,7 @@ from hvdlm.text.normalizing import STEPS, Normalizer
 from hvdlm.text.reading import known_encoding
 from hvdlm.version import VERSION
 
-MODEL_HELP = "a run directory (its best checkpoint, else its newest) or one checkpoint"
+MODEL_HELP = "a checkpoint, or a run directory (uses its best checkpoint, or the newest if none was evaluated)"
 
 
 class Parser(argparse.ArgumentParser):
@@ -44,7 +44,7 @@ class Parser(argparse.ArgumentParser):
         raise UserError(f"{message}; see {self.prog} --help")
 
     def add_json(self) -> None:
-        self.add_argument("--json", action="store_true", help="print one JSON object a line instead of a table")
+        self.add_argument("--json", action="store_true", help="print one JSON object per line instead of a table")
 
     def add_force(self, output: str) -> None:
         self.add_argument("--force", action="store_true", help=f"replace {output} if it exists")
@@ -53,31 +53,37 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("model", metavar="MODEL", help=help)
         self.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
         self.add_argument(
-            "--precision", choices=PRECISIONS, default="fp32", help="faster and less exact (default: fp32)"
+            "--precision", choices=PRECISIONS, default="fp32",  help="tf32 and bf16 trade accuracy for speed (default: fp32)"
         )
 
     def add_scored_model(self) -> None:
         self.add_model(f"{MODEL_HELP}, or an ARPA file")
         add = self.add_argument
-        add("--tokenizer", type=Path, metavar="FILE", help="what made the pieces of an ARPA model")
-        add("--context", type=number(int, 0), default=0, metavar="N", help="score after the N sentences before")
-        add("--document", metavar="REGEX", help="finds the document in an id (default: all but its last part)")
+        add("--tokenizer", type=Path, metavar="FILE", help="the tokenizer of an ARPA model over subword units")
+        add("--context", type=number(int, 0), default=0, metavar="N", help="use the previous N sentences of the same document as context (default: 0)")
+        add(
+            "--document",
+            metavar="REGEX",
+            help="with --context: a regular expression that extracts the document's name from an utterance id, as its "
+            "first group or else its whole match. By default, the last part of the id is dropped (84-121-0003 is in "
+            "document 84-121), or the start and end times of a Kaldi segment",
+        )
 
     def add_encoding(self) -> None:
-        self.add_argument("--encoding", type=known_encoding, default="utf-8", help="of the text (default: utf-8)")
+        self.add_argument("--encoding", type=known_encoding, default="utf-8", help="text encoding (default: utf-8)")
 
     def add_text_format(self) -> None:
         self.add_argument("--kaldi", action="store_true", help="each line starts with an utterance id")
-        self.add_argument("--trn", action="store_true", help="each line ends with (id), as sclite's do")
+        self.add_argument("--trn", action="store_true", help="each line ends with (id), as in sclite's trn files")
         self.add_argument(
-            "--text-field", metavar="NAME", help="take this field of JSONL, Parquet or a table; NAME may be a.b"
+            "--text-field", metavar="NAME", help="read this field of JSONL, Parquet or a table (a.b if nested)"
         )
-        self.add_argument("--plain", action="store_true", help="take lines as text even if they look like markup")
-        self.add_argument("--keep-empty", action="store_true", help="a blank line is a sentence")
+        self.add_argument("--plain", action="store_true", help="read lines as text even if they look like markup")
+        self.add_argument("--keep-empty", action="store_true", help="treat blank lines as empty sentences")
         self.add_encoding()
 
-    def add_normalize(self, purpose: str) -> None:
-        help = f"any of {', '.join(STEPS)}; {purpose}"
+    def add_normalize(self, purpose: str = "they are stored with the tokenizer and applied to all text that it reads") -> None:
+        help = f"text normalization steps, from {', '.join(STEPS)}; {purpose}"
         self.add_argument("--normalize", type=Normalizer.parse, metavar="STEP,...", help=help)
 
 
@@ -136,7 +142,7 @@ def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[...,
             say(f"error: {from_os_error(error)}")
             return UserError.status
         except MemoryError:
-            say("error: out of memory; ask for more, or raise the limit of `ulimit -v`")
+            say("error: out of memory; request more memory, or raise the limit of `ulimit -v`")
             return UserError.status
         except KeyboardInterrupt:
             say("interrupted")
@@ -146,7 +152,7 @@ def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[...,
 
 
 def _report(error: Error) -> None:
-    """Print once a host what all its ranks have met."""
+    """Print an error. One that all ranks share is printed only once per host."""
     try:
         launch = detect(os.environ)
     except UserError:
@@ -156,11 +162,11 @@ def _report(error: Error) -> None:
     if launch.speaks or not error.shared:
         say(f"error: {error}")
     else:
-        time.sleep(2)  # for the rank that prints to get there
+        time.sleep(2)  # give the printing rank time before the launcher ends it
 
 
 def import_torch() -> None:
-    """The collector would scan torch's many lasting objects again and again, while importing and ever after."""
+    """Import torch, and keep the garbage collector from repeatedly scanning its many long-lived objects."""
     if "torch" not in sys.modules:
         gc.disable()
         import torch  # noqa: F401

@@ -1,4 +1,4 @@
-"""Check a launch: who joined, over which interface, how fast the link is, and how to sync over it.
+"""Check a multi-rank job: report its ranks, network interfaces and link speed, and recommend sync settings.
 
 Start it exactly as you would start training, with the same config.
 """
@@ -16,7 +16,7 @@ from hvdlm.runs.stored import config_to_describe, vocabulary_size
 def parser() -> Parser:
     result = Parser("hvdlm-doctor", __doc__, "horovodrun -np 2 hvdlm-doctor configs/small.yaml")
     add_launch_flags(result)
-    help = "for a config whose corpus is not here (default: 8000)"
+    help = "the vocabulary size to assume if the corpus is not on this host (default: 8000)"
     result.add_argument("--vocab-size", type=number(int, 1), metavar="N", help=help)
     result.add_json()
     return result
@@ -37,7 +37,7 @@ def main(argv: Sequence[str] | None) -> int:
             cluster.introduce()
         vocab_size = 0
         with cluster.comm.together():
-            if cluster.comm.rank == 0:  # as in training, only its disk needs to hold the run or the model
+            if cluster.comm.rank == 0:  # as in training, only rank 0 needs the run or the model on its disk
                 config = config_to_describe(given)
                 vocab_size = vocabulary_size(config, args.vocab_size) or 8000
         described = cluster.comm.broadcast_json([flatten(config), vocab_size], "config")

@@ -1,7 +1,7 @@
-"""Turn text, one sentence a line, into the HDF5 corpus that training reads.
+"""Tokenize text with one sentence per line, and write the HDF5 corpus that training reads.
 
-TEXT may be compressed (gzip, bzip2, xz, zstd), `-` for standard input, or a RETURNN HDF file. A tokenizer
-is trained unless --tokenizer gives one; dump dev text with `--tokenizer TRAIN.h5`.
+TEXT may be compressed (gzip, bzip2, xz, zstd), `-` for standard input, or a RETURNN HDF file. A new tokenizer
+is trained unless you pass --tokenizer. For dev and test text, pass `--tokenizer TRAIN.h5` to reuse the training one.
 """
 
 import argparse
@@ -24,19 +24,19 @@ from hvdlm.text.tokenizer import Specials, Tokenizer
 def parser() -> Parser:
     result = Parser("hvdlm-dump", __doc__, "hvdlm-dump train.txt.gz train.h5 --vocab-size 10000")
     add = result.add_argument
-    add("text", nargs="+", metavar="TEXT")
-    add("output", type=Path, metavar="OUT.h5")
-    add("--tokenizer", type=Path, help="a .model, a vocabulary file, a tokenizer.json, another .h5, or a MODEL")
+    add("text", nargs="+", metavar="TEXT", help="the text files to read")
+    add("output", type=Path, metavar="OUT.h5", help="the corpus to write")
+    add("--tokenizer", type=Path, help="the tokenizer: a .model, vocabulary file, tokenizer.json, .h5 corpus or MODEL")
     add("--bpe-codes", type=Path, metavar="FILE", help="subword-nmt codes, for the vocabulary in --tokenizer")
     for role, name in [("bos", "start"), ("eos", "end"), ("unk", "unknown")]:
         add(f"--{role}", metavar="PIECE", help=f"the {name} symbol of a vocabulary file")
-    add("--vocab-size", type=number(int, 4, 1 << 24), help=f"an upper bound (default: {Recipe.vocab_size})")
-    add("--model-type", choices=["bpe", "unigram", "char", "word"], help=f"(default: {Recipe.model_type})")
+    add("--vocab-size", type=number(int, 4, 1 << 24), help=f"maximum vocabulary size (default: {Recipe.vocab_size})")
+    add("--model-type", choices=["bpe", "unigram", "char", "word"], help=f"the kind of tokenizer to train (default: {Recipe.model_type})")
     result.add_text_format()
-    result.add_normalize("stored with the tokenizer, for all later text")
-    add("--dedup", action="store_true", help="keep only the first of equal sentences")
-    add("--exclude", action="append", default=[], metavar="FILE", help="drop the sentences of this text or .h5")
-    add("--workers", type=number(int, 1, 1024), help="processes that encode (default: one for each core)")
+    result.add_normalize()
+    add("--dedup", action="store_true", help="drop repeated sentences, keeping the first")
+    add("--exclude", action="append", default=[], metavar="FILE", help="drop sentences found in this text or .h5")
+    add("--workers", type=number(int, 1, 1024), help="number of encoding processes (default: one per core)")
     add("--force", action="store_true", help="replace OUT.h5 if it is an HDF5 file")
     result.add_json()
     return result
@@ -48,7 +48,7 @@ def main(argv: Sequence[str] | None) -> None:
     inputs = [*args.text, *args.exclude, args.tokenizer, args.bpe_codes]
     output = Output(args.output, args.force, inputs, Kind("an HDF5 file", is_hdf5))
     workers = args.workers or usable_cores()
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # so that it cleans up
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # remove temporary files
     try:
         form, owner = text_format(args), str(args.tokenizer)
         totals, tokenizer = dump(args.text, output, _tokenizer(args), form, workers, owner, args.dedup, args.exclude)
@@ -76,5 +76,5 @@ def _tokenizer(args: argparse.Namespace) -> Tokenizer | Recipe:
     tokenizer = open_tokenizer(path, specials, args.bpe_codes)
     normalizer = args.normalize or tokenizer.normalizer
     if not normalizer.includes(tokenizer.normalizer):
-        raise UserError(f"{path} has --normalize {tokenizer.normalizer} stored, which applies by itself; drop the flag")
+        raise UserError(f"{path} has --normalize {tokenizer.normalizer} stored, which is always applied; drop the flag")
     return tokenizer.normalizing(normalizer)

@@ -1,4 +1,4 @@
-"""Write a model for stock transformers or for sherpa-onnx, or write out the tokenizer of a model or an .h5 corpus."""
+"""Export a model for transformers or sherpa-onnx, or export the tokenizer of a model or an .h5 corpus."""
 
 import logging
 from collections.abc import Sequence
@@ -20,9 +20,9 @@ log = logging.getLogger(__name__)
 
 def parser() -> Parser:
     result = Parser("hvdlm-export", __doc__, "hvdlm-export runs/small small-hf --format hf")
-    result.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP}; for a tokenizer, also an .h5")
-    result.add_argument("output", type=Path, metavar="OUT", help="a new directory for hf, else a new file")
-    result.add_argument("--format", choices=["hf", "onnx", "tokenizer"], help="(default: onnx for OUT.onnx, else hf)")
+    result.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP}; with --format tokenizer, also an .h5")
+    result.add_argument("output", type=Path, metavar="OUT", help="the directory (for hf) or the file to create")
+    result.add_argument("--format", choices=["hf", "onnx", "tokenizer"], help="the output format (default: onnx if OUT ends in .onnx, otherwise hf)")
     result.add_argument("--tokens", metavar="FILE", help="for onnx: the recogniser's tokens.txt (default: MODEL's ids)")
     result.add_force("OUT")
     result.add_json()
@@ -34,7 +34,7 @@ def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
     args.format = args.format or ("onnx" if args.output.suffix == ".onnx" else "hf")
     if args.tokens and args.format != "onnx":
-        raise UserError("--tokens is for --format onnx; drop it, or add that")
+        raise UserError("--tokens is for --format onnx; drop --tokens, or add --format onnx")
     row: dict[str, Any] = {"output": str(args.output), "format": args.format}
     inputs = [*store.own_files(args.model), args.tokens]
     if args.format == "tokenizer":
@@ -61,7 +61,7 @@ def main(argv: Sequence[str] | None) -> None:
 
 
 def _is_run_finished(checkpoint: Checkpoint) -> bool | None:
-    """None for an import or an average. The best checkpoint of a finished run need not be its last."""
+    """Return None for an imported or averaged model. A finished run's best checkpoint need not be its last."""
     if not checkpoint.run_summary:
         return None
     newest = store.peek(checkpoint.path.absolute().parent.parent)

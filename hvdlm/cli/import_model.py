@@ -1,6 +1,7 @@
-"""Make a checkpoint of a Hugging Face model: Llama, Mistral, SmolLM2, Qwen2, Qwen3, or an export of ours.
+"""Import a Hugging Face model as a checkpoint: Llama, Mistral, SmolLM2, Qwen2, Qwen3, or an hvdlm export.
 
-For a recogniser's text, `--normalize lower --eos .` makes every command read HELLO THERE as `hello there.`
+To score a speech recogniser's output, pass `--normalize lower --eos .`, so that every command reads
+HELLO THERE as `hello there.`
 """
 
 from collections.abc import Sequence
@@ -15,11 +16,11 @@ from hvdlm.text.tokenizer import Specials
 
 def parser() -> Parser:
     result = Parser("hvdlm-import", __doc__, "hvdlm-import HuggingFaceTB/SmolLM2-135M smol --normalize lower --eos .")
-    result.add_argument("source", metavar="SOURCE", help="a name on the hub, or a folder")
-    result.add_argument("output", type=Path, metavar="OUT", help="a new directory")
-    result.add_normalize("stored with the tokenizer, for all later text")
-    result.add_argument("--bos", metavar="PIECE", help="the start symbol (default: that of a document)")
-    result.add_argument("--eos", metavar="PIECE", help="the end symbol (default: that of a document)")
+    result.add_argument("source", metavar="SOURCE", help="a model name on the Hugging Face Hub, or a local folder")
+    result.add_argument("output", type=Path, metavar="OUT", help="the directory to create")
+    result.add_normalize()
+    result.add_argument("--bos", metavar="PIECE", help="the start symbol (default: the model's start of text)")
+    result.add_argument("--eos", metavar="PIECE", help="the end symbol (default: the model's end of text)")
     result.add_force("OUT")
     result.add_json()
     return result

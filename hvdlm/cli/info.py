@@ -1,6 +1,6 @@
 """Describe .h5 corpora, checkpoints, runs or configs. Plan a run, or compare several.
 
-A config may be followed by key=value words, as for training.
+A config may be followed by key=value overrides, as in hvdlm-train.
 """
 
 import logging
@@ -30,14 +30,14 @@ Row = dict[str, Any]
 
 def parser() -> Parser:
     result = Parser("hvdlm-info", __doc__, "hvdlm-info runs/small runs/large --plot curves.png")
-    result.add_argument("paths", nargs="+", metavar="PATH")
+    result.add_argument("paths", nargs="+", metavar="PATH", help="a corpus, checkpoint, run directory or YAML config")
     result.add_argument(
-        "--overlap", type=Path, metavar="TRAIN.h5", help="count the sentences that this corpus holds too"
+        "--overlap", type=Path, metavar="TRAIN.h5", help="count the sentences of PATH that also occur in TRAIN.h5"
     )
-    result.add_argument("--plot", type=Path, metavar="FILE.png", help="draw the runs' curves")
-    result.add_argument("--plan", action="store_true", help="time a few steps of a config, and foretell its run")
-    result.add_argument("--ranks", type=number(int, 1), metavar="N", help="plan for so many devices like this one")
-    result.add_argument("--vocab-size", type=number(int, 1), metavar="N", help="for a config whose corpus is not here")
+    result.add_argument("--plot", type=Path, metavar="FILE.png", help="plot the training curves of the runs")
+    result.add_argument("--plan", action="store_true", help="time a few steps, and estimate the run's time and memory")
+    result.add_argument("--ranks", type=number(int, 1), metavar="N", help="plan for N devices like this one")
+    result.add_argument("--vocab-size", type=number(int, 1), metavar="N", help="the vocabulary size to assume if the corpus is not on this host")
     result.add_force("the plot")
     result.add_json()
     return result
@@ -87,14 +87,14 @@ def _print_comparison(comparison: Comparison, rows: list[Row], as_json: bool) ->
     if comparison.by_word:
         log.info("The runs have different tokenizers, so they are compared per word")
     if any(map(comparison.dev_mark, comparison.runs)):
-        log.warning("the runs have different dev sets, so only those with the same letter compare")
+        log.warning("the runs have different dev sets, so only those with the same letter are comparable")
     own = rows if as_json else [{key: row[key] for key in ("path", "parameters", "finished")} for row in rows]
     joined = [{**first, **rest} for first, rest in zip(own, comparison.rows(), strict=True)]
     print_rows(joined if as_json else [_with_short_corpora(row) for row in joined], as_json)
 
 
 def _with_short_corpora(row: Row) -> Row:
-    """Written out in full, they would leave no room for the runs to stand side by side."""
+    """Abbreviate the lists of corpora, so that the runs fit side by side."""
     short = {}
     if "data.train" in row:
         short["data.train"] = ", ".join(

@@ -1,4 +1,4 @@
-"""Build and install Horovod for the PyTorch in this environment, and prove it with a two-rank allreduce.
+"""Build and install Horovod for the PyTorch in this environment, and test it with a two-rank allreduce.
 
 The wheel is cached in $XDG_CACHE_HOME/hvdlm (by default ~/.cache/hvdlm), so only the first run compiles.
 CC and CXX choose the compilers.
@@ -14,7 +14,7 @@ from hvdlm.cluster import horovod_build
 
 def parser() -> Parser:
     result = Parser("hvdlm-install-horovod", __doc__, "hvdlm-install-horovod")
-    result.add_argument("--source", type=Path, metavar="ARCHIVE", help="Horovod's source, where no index is in reach")
+    result.add_argument("--source", type=Path, metavar="ARCHIVE", help="Horovod's source archive, for offline use")
     result.add_argument("--force", action="store_true", help="build again, even if a wheel is cached")
     return result
 

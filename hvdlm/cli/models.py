@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 
 def _start_torch() -> None:
-    """A command may tune its process, which `hvdlm.load` must leave alone."""
+    """Import torch and tune the allocator. Only commands do this: `hvdlm.load` leaves the process alone."""
     import_torch()
     from hvdlm.cluster.hosts import keep_freed_memory
 
@@ -33,7 +33,7 @@ def _start_torch() -> None:
 
 
 def load_lm(args: argparse.Namespace) -> "LanguageModel":
-    """Of `Parser.add_model`."""
+    """Load the model named by the arguments of `Parser.add_model`."""
     _start_torch()
     from hvdlm.scoring.lm import load
 
@@ -41,7 +41,7 @@ def load_lm(args: argparse.Namespace) -> "LanguageModel":
 
 
 def load_scorers(args: argparse.Namespace, names: Sequence[str], device: "torch.device | None" = None) -> list[Scorer]:
-    """Of `Parser.add_scored_model`. An ARPA model of pieces takes --tokenizer, or else that of a model beside it."""
+    """Load the named models. A subword ARPA model uses --tokenizer, or else the first neural model's tokenizer."""
     scorers = {}
     for name in (name for name in names if not is_arpa(name)):
         _start_torch()
@@ -72,7 +72,7 @@ def documents(args: argparse.Namespace) -> Documents:
 
 
 def holds_tokenizer(path: Path) -> bool:
-    """Whether it is a corpus, a run or a checkpoint of ours."""
+    """Whether `path` is an hvdlm corpus, run or checkpoint, rather than a tokenizer file."""
     return is_hdf5(path) or (path.is_dir() and not (path / "tokenizer.json").is_file())
 
 
@@ -82,7 +82,7 @@ def open_tokenizer(path: Path, specials: Specials | None = None, codes: Path | N
     if not path.is_dir():
         corpus = Corpus(path)
         return corpus.tokenizer.in_form(corpus.form)
-    from hvdlm.checkpoint import store  # its imports take as long as a small dump
+    from hvdlm.checkpoint import store  # importing it takes as long as a small dump
 
     return store.find(path).tokenizer()
 

@@ -1,4 +1,4 @@
-"""Measure perplexity on text or .h5 files, by token and by word. Under a launcher the ranks share the work."""
+"""Measure perplexity per token and per word on text or .h5 files. Under a launcher, the ranks share the work."""
 
 import os
 from collections.abc import Sequence
@@ -11,7 +11,7 @@ from hvdlm.errors import UserError
 def parser() -> Parser:
     result = Parser("hvdlm-ppl", __doc__, "hvdlm-ppl runs/small dev.h5 test.txt.gz")
     result.add_scored_model()
-    result.add_argument("files", nargs="+", metavar="FILE")
+    result.add_argument("files", nargs="+", metavar="FILE", help="a text file, an .h5 corpus, or - for standard input")
     result.add_text_format()
     result.add_json()
     return result

@@ -1,8 +1,8 @@
 """Choose each utterance's best hypothesis by score + lm_weight * lm + word_bonus * words.
 
 NBEST is tab-separated (id, rank, score, words), RETURNN's search output, JSON, or an ESPnet decoding directory. Give
-each model's weight, or tune them. The choice is printed. With --ref, error rates are printed instead, and the choice
-goes to --output only.
+each model's weight, or tune them. The chosen hypotheses are printed. With --ref, error rates are printed instead, and
+you need --output to get the hypotheses.
 """
 
 import argparse
@@ -28,7 +28,7 @@ from hvdlm.text.normalizing import Normalizer
 
 log = logging.getLogger(__name__)
 
-#: With --context, tuning needs some weights first, to choose the hypotheses that make the contexts.
+#: With --context, the chosen hypotheses form the contexts, so tuning needs an initial weight to choose them.
 _FIRST_GUESS = 0.3
 _LOOSELY = Normalizer(("lower", "no-punctuation"))
 
@@ -38,20 +38,20 @@ def parser() -> Parser:
     result = Parser("hvdlm-rescore", __doc__, example)
     result.add_scored_model()
     add = result.add_argument
-    add("nbest", metavar="NBEST")
+    add("nbest", metavar="NBEST", help="the n-best lists to rescore")
     add("--lm-weight", type=number(float), help="MODEL's weight, unless it is tuned")
-    add("--lm", type=_weighted, action="append", default=[], metavar="MODEL[=WEIGHT]", help="add a model")
-    add("--word-bonus", type=number(float), help="(default: 0)")
-    add("--scores", choices=["log", "cost"], help="whether higher or lower is better in NBEST (default: log)")
+    add("--lm", type=_weighted, action="append", default=[], metavar="MODEL[=WEIGHT]", help="add another model")
+    add("--word-bonus", type=number(float), help="the score added per word (default: 0)")
+    add("--scores", choices=["log", "cost"], help="log if higher scores in NBEST are better (default), cost if lower")
     add("--ref", metavar="TEXT", help="the references, as a Kaldi `text` or a trn file")
     tuning = result.add_mutually_exclusive_group().add_argument
-    tuning("--tune", action="store_true", help="search the weights and the bonus, where not given")
-    tuning("--tune-on", nargs=2, metavar=("NBEST", "REF"), help="the same, on other lists")
-    add("--unit", choices=["word", "char"], default="word", help="char leaves out spaces (default: word)")
-    result.add_normalize("for both sides, before errors are counted")
-    add("--verbatim", action="store_true", help="count tags, brackets and all differences in form as errors")
-    add("--output", type=Path, metavar="FILE", help="write the chosen hypotheses there")
-    add("--trn", action="store_true", help="write them for sclite, as for a FILE.trn, and not for Kaldi")
+    tuning("--tune", action="store_true", help="tune any weights and word bonus that are not given, on NBEST and --ref")
+    tuning("--tune-on", nargs=2, metavar=("NBEST", "REF"), help="like --tune, but on separate dev lists")
+    add("--unit", choices=["word", "char"], default="word", help="count errors in words (default), or in characters without spaces")
+    result.add_normalize("they are applied to references and hypotheses before errors are counted")
+    add("--verbatim", action="store_true", help="count tags, brackets and differences in case or punctuation as errors")
+    add("--output", type=Path, metavar="FILE", help="write the chosen hypotheses to FILE")
+    add("--trn", action="store_true", help="write sclite's trn format instead of Kaldi's (implied by FILE.trn)")
     result.add_force("--output")
     result.add_encoding()
     result.add_json()
@@ -70,7 +70,7 @@ def _weighted(text: str) -> tuple[str, float | None]:
 
 @dataclass(frozen=True)
 class _Set:
-    """Lists, and with references their errors."""
+    """N-best lists, with their references and error counts if references were given."""
 
     nbest: NBest
     references: list[str]
@@ -114,7 +114,7 @@ def main(argv: Sequence[str] | None) -> None:
 
 
 def _require_weights(args: argparse.Namespace) -> None:
-    """No default would do, since a weight that helps one recogniser harms a better one."""
+    """There is no default weight, since one that helps a weak recogniser harms a better one."""
     flags = ["--lm-weight WEIGHT"] if args.lm_weight is None else []
     flags += [f"--lm {name}=WEIGHT" for name, weight in args.lm if weight is None]
     if flags:
@@ -148,7 +148,11 @@ def _tuned(lists: Lists, errors: Errors, given: Sequence[float | None]) -> Weigh
 
 
 def _shared_utterances(test: _Set, dev: _Set) -> int:
-    """Those with the same reference, and the same id or the same hypotheses. Ids alone may be mere numbers."""
+    """Count the test utterances that were also tuned on.
+
+    They have the same reference, and either the same id or the same hypotheses. An id alone proves nothing, since it
+    may be just a number.
+    """
 
     def identities(data: _Set) -> Iterator[set[object]]:
         for (name, hypotheses), reference in zip(data.nbest.items(), data.references, strict=True):

@@ -1,4 +1,4 @@
-"""Draw sentences from a model, one a line."""
+"""Sample sentences from a model, and print one per line."""
 
 from collections.abc import Sequence
 
@@ -11,11 +11,11 @@ def parser() -> Parser:
     result.add_model()
     add = result.add_argument
     add("prompt", nargs="?", default="", metavar="PROMPT", help="how each sentence begins")
-    add("--count", type=number(int, 1), default=1, help="(default: 1)")
-    add("--temperature", type=number(float, 0), default=1.0, help="0 takes the most likely token (default: 1)")
-    add("--top-p", type=number(float, 0, 1), default=1.0, help="draw from this share of the probability (default: 1)")
-    add("--max-tokens", type=number(int, 1), default=200, help="(default: 200)")
-    add("--seed", type=number(int, 0, 2**63), help="(default: a new one each time)")
+    add("--count", type=number(int, 1), default=1, help="the number of sentences (default: 1)")
+    add("--temperature", type=number(float, 0), default=1.0, help="sampling temperature; 0 is greedy (default: 1)")
+    add("--top-p", type=number(float, 0, 1), default=1.0, help="nucleus sampling threshold (default: 1)")
+    add("--max-tokens", type=number(int, 1), default=200, help="maximum new tokens per sentence (default: 200)")
+    add("--seed", type=number(int, 0, 2**63), help="the random seed (default: a new one each time)")
     result.add_json()
     return result
 

@@ -1,4 +1,4 @@
-"""Print the natural-log probability of each line, in order. An empty line gets that of the end symbol."""
+"""Print the natural-log probability of each line, in order. An empty line is scored as the end symbol alone."""
 
 import json
 import os
@@ -19,8 +19,8 @@ from hvdlm.text.streaming import arriving
 def parser() -> Parser:
     result = Parser("hvdlm-score", __doc__, "echo 'HELLO WORLD' | hvdlm-score runs/small")
     result.add_scored_model()
-    result.add_argument("text", nargs="?", default="-", metavar="TEXT", help="(default: standard input)")
-    result.add_argument("--per-token", action="store_true", help="one number for each token, the end symbol last")
+    result.add_argument("text", nargs="?", default="-", metavar="TEXT", help="the text to score (default: stdin)")
+    result.add_argument("--per-token", action="store_true", help="print each token's score, ending with the end symbol")
     result.add_text_format()
     result.add_json()
     return result
@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None) -> None:
     form = text_format(args)
     records = documents(args).with_contexts(read_with_ids(args.text, form))
     (scorer,) = load_scorers(args, [args.model])
-    piped = not os.path.isfile(0 if args.text == "-" else args.text)  # then its writer may be waiting for each answer
+    piped = not os.path.isfile(0 if args.text == "-" else args.text)  # the writer may be waiting for each answer
     batches = arriving(records, size_with_context) if piped else chunks(records, length=size_with_context)
     for index, chunk in enumerate(batches):
         names, texts, contexts = zip(*chunk, strict=True)

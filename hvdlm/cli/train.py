@@ -1,7 +1,7 @@
 """Train a language model, or resume the one in run_dir.
 
-The same command runs alone and under horovodrun, torchrun, mpirun and srun. Settings are the defaults,
-then the YAML file, then each key=value. With no data.train, a new run trains on a built-in corpus.
+The same command runs alone and under horovodrun, torchrun, mpirun and srun. The YAML file overrides the
+defaults, and each key=value overrides the file. Without data.train, a new run trains on a built-in corpus.
 """
 
 import argparse
@@ -34,16 +34,16 @@ def parser() -> Parser:
     result = Parser("hvdlm-train", __doc__, example, f"\n\nkeys, with their defaults:\n{keys}")
     add_launch_flags(result)
     add = result.add_argument
-    add("--max-restarts", type=number(int, 0), metavar="K", help="with --nproc: start again after a rank is lost")
-    add("--print-config", action="store_true", help="show the resulting config, and do not train")
-    add("--status-file", type=Path, metavar="FILE", help="write why the job ended there, for scripts")
-    add("--error-file", type=Path, metavar="FILE", help="write an error there that a new start would only repeat")
+    add("--max-restarts", type=number(int, 0), metavar="K", help="with --nproc: restart up to K times if a rank fails")
+    add("--print-config", action="store_true", help="print the resolved config and exit")
+    add("--status-file", type=Path, metavar="FILE", help="write the reason why the job ended to FILE, for scripts")
+    add("--error-file", type=Path, metavar="FILE", help="write the error to FILE if a restart cannot fix it")
     return result
 
 
 @command
 def main(argv: Sequence[str] | None) -> int:
-    signals = Signals(leave=lambda: os._exit(128 + signal.SIGINT))  # not even waiting for a checkpoint
+    signals = Signals(leave=lambda: os._exit(128 + signal.SIGINT))  # exit without saving a checkpoint
     with signals.caught(signal.SIGUSR1):  # a scheduler's warning must not kill a job that is still starting
         args, given = parse_job(parser(), argv)
         if args.print_config:
@@ -63,7 +63,7 @@ _STATUS_FILE = Kind("a file that --status-file wrote", _holds_a_status)
 
 
 def _clear(status: Path | None, error: Path | None) -> None:
-    """Or a failure would leave an earlier job's word there."""
+    """Remove an earlier job's status and error files, so that they are not mistaken for this job's."""
     kinds = [(status, _STATUS_FILE), (error, retries.ERROR_FILE)]
     for output in [Output(path, force=True, kind=kind) for path, kind in kinds if path]:
         output.path.unlink(missing_ok=True)
@@ -84,12 +84,12 @@ def _be_a_rank(args: argparse.Namespace, given: overrides.Settings, signals: Sig
         signals.ignored_afterwards.add(signal.SIGTERM)
     if launch.launcher == "torchrun":
         signals.watch_parent()
-    once_a_host = launch.launcher == "torchrun" or launch.elastic
-    tells = (launch.local_rank if once_a_host else launch.rank) == 0
-    # The time limit is the job's, and torchrun's ranks may be a later attempt's.
+    once_per_host = launch.launcher == "torchrun" or launch.elastic
+    writes_status = (launch.local_rank if once_per_host else launch.rank) == 0
+    # The time limit covers the whole job. torchrun may have restarted this rank, so use torchrun's start time.
     started = psutil.Process(os.getppid() if launch.launcher == "torchrun" else None).create_time()
     with retries.never_repeating(os.environ, args.error_file):
-        if tells:
+        if writes_status:
             _clear(args.status_file, args.error_file)
         import_torch()
         from hvdlm.training.job import Job
@@ -99,6 +99,6 @@ def _be_a_rank(args: argparse.Namespace, given: overrides.Settings, signals: Sig
         ending = train(Job(given, os.environ, signals, started=started))
     if ending is Ending.HAND_OVER:
         return RunError.status  # with 0, the launcher would end the whole job
-    if tells and args.status_file:
+    if writes_status and args.status_file:
         Output(args.status_file, force=True, kind=_STATUS_FILE).write_text(ending.value + "\n")
     return 0
