@@ -19,7 +19,7 @@ PREFETCHED = 4
 
 @dataclass(frozen=True)
 class Batch:
-    """Sequences end to end. `targets[i]` follows `inputs[i]`."""
+    """Concatenated sequences. `targets[i]` is the token after `inputs[i]`."""
 
     inputs: NDArray[np.int64]
     targets: NDArray[np.int64]
@@ -31,7 +31,7 @@ class Batch:
 def batches_of(
     step: Step, corpora: Sequence[Corpus], rank: int, weights: Sequence[float], capacity: int | None
 ) -> list[Batch]:
-    """A rank's share of a step, by its weight among all ranks': a batch for each pass, and none if nothing is left."""
+    """A rank's share of a step, in proportion to its weight: one batch per forward pass, and possibly none."""
     owners = divide(step.windows["length"], weights)
     passes = fill(step.windows[owners == rank], capacity)
     tokenizer = corpora[0].tokenizer
@@ -44,20 +44,20 @@ def even_lengths(tokens: int, longest: int) -> NDArray[np.int64]:
 
 
 def made_up(tokens: int, longest: int, vocab_size: int) -> Batch:
-    """For trying or timing a pass."""
+    """A batch of dummy tokens, for trial passes and timing."""
     ids = np.arange(tokens) % vocab_size
     return Batch(ids, ids, even_lengths(tokens, longest), 0)
 
 
 def _runs(longest_first: NDArray[np.int64]) -> list[tuple[int, slice]]:
-    """Each distinct length, with its place. A step has thousands of sequences, but only about a hundred lengths."""
+    """Each distinct length with its slice. A step has thousands of sequences, but only about a hundred lengths."""
     starts = np.flatnonzero(np.diff(longest_first, prepend=0)).tolist()
     stops = [*starts[1:], len(longest_first)]
     return [(int(longest_first[start]), slice(start, stop)) for start, stop in zip(starts, stops, strict=False)]
 
 
 def divide(lengths: NDArray[np.int64], weights: Sequence[float]) -> NDArray[np.int64]:
-    """The rank of each sequence: longest first, each to the rank that would be done with it soonest."""
+    """Assign each sequence to a rank: longest first, each to the rank that would finish it soonest."""
     owners = np.zeros(len(lengths), np.int64)
     if len(weights) == 1:
         return owners
@@ -76,7 +76,10 @@ def divide(lengths: NDArray[np.int64], weights: Sequence[float]) -> NDArray[np.i
 
 
 def fill(windows: Windows, capacity: int | None) -> list[Windows]:
-    """Passes of at most `capacity` tokens (or one longer window): longest first, each into the first with room."""
+    """Pack windows into passes of at most `capacity` tokens (first-fit decreasing).
+
+    A longer window gets a pass of its own.
+    """
     windows = windows[np.argsort(-windows["length"], kind="stable")]
     if capacity is None or windows["length"].sum() <= capacity:
         return [windows] if len(windows) else []
@@ -114,7 +117,7 @@ class _End:
 
 
 def prefetch(items: Iterable[T]) -> Generator[T, None, None]:
-    """Produce `items` in a thread, a few ahead. Its errors surface here."""
+    """Produce `items` a few ahead in a background thread. Its errors are raised in the caller."""
     ready: queue.Queue[T | _End] = queue.Queue(PREFETCHED)
     closed = threading.Event()
 

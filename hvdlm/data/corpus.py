@@ -26,7 +26,7 @@ VERSION = 2
 TOTALS = ("words", "bytes", "unknown", "longest")
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _BLOCK = 1 << 22
-#: A sample of a corpus is this many stretches, evenly spaced, of this many tokens each.
+#: A corpus is sampled in this many evenly spaced stretches, of this many tokens each.
 _STRETCHES = _STRETCH = 256
 
 
@@ -57,7 +57,7 @@ def open_hdf5(path: str | Path) -> Iterator[tuple[h5py.File, BinaryIO]]:
 
 
 class Overwritten(UserError):
-    """What was read before it is sound."""
+    """A corpus was overwritten while in use. Everything read before this error is valid."""
 
 
 def damaged(path: str | Path) -> UserError:
@@ -65,12 +65,12 @@ def damaged(path: str | Path) -> UserError:
 
 
 def fingerprint(tokenizer: str, offsets: str, tokens: str) -> str:
-    """Of a corpus, from the SHA-256 digests of its three parts."""
+    """A corpus's fingerprint, computed from the SHA-256 digests of its three parts."""
     return hashlib.sha256(f"{tokenizer}:{offsets}:{tokens}".encode()).hexdigest()
 
 
 def totals_checksum(corpus_fingerprint: str, totals: Sequence[int]) -> str:
-    """Apart from the fingerprint, so that a run of format 1 knows its text again when that is dumped anew."""
+    """The totals have their own checksum, so that the same text has the same fingerprint in every format version."""
     return hashlib.sha256(json.dumps([corpus_fingerprint, *totals]).encode()).hexdigest()
 
 
@@ -156,12 +156,12 @@ class Corpus:
         self.tokens = self.tokens.copy()
 
     def verify(self) -> None:
-        """Read the file in sequence, offsets first, against its fingerprint. This also fills the page cache."""
+        """Read the whole file and check it against its fingerprint. This also fills the page cache."""
         if not self._is_whole():
             raise damaged(self.path)
 
     def check_unchanged(self) -> None:
-        """Call it before reading. A file that is written over in place gives other tokens, or a bus error."""
+        """Call this before reading: a file overwritten in place would give wrong tokens or a bus error."""
         now = os.fstat(self._descriptor)
         if now.st_mtime_ns != self._written and (now.st_size != self.file_size or not self._is_whole()):
             raise Overwritten(
@@ -180,7 +180,7 @@ class Corpus:
         return fingerprint(self.tokenizer.fingerprint, *digests) == self.fingerprint
 
     def blocks(self, part: int = 0, parts: int = 1, tokens: int = 1 << 16) -> Iterator[Encoded]:
-        """One of `parts` runs of sentences with equally many tokens, in blocks.
+        """Split the corpus into `parts` shares with equal token counts, and yield share number `part` in blocks.
 
         Words, bytes and unknowns are stored as totals only, so the corpus's first block carries them all.
         """
@@ -196,7 +196,7 @@ class Corpus:
             first = end
 
     def blocks_for(self, tokenizer: Tokenizer, part: int = 0, parts: int = 1) -> Iterator[Encoded]:
-        """The blocks as a model with this `tokenizer` reads them. Text in another form is spelled out and read anew."""
+        """Like `blocks`, but decoded and encoded again if `tokenizer` uses another case or punctuation."""
         as_stored = self.tokenizer.in_form(Form())
         if all(tokenizer.words(text) == as_stored.words(text) for text in self._sample):
             return self.blocks(part, parts)

@@ -1,4 +1,4 @@
-"""From text files to a corpus: the tokenizer's training, and encoding on several cores."""
+"""Turning text files into a corpus: training the tokenizer, and encoding on several cores."""
 
 import logging
 import os
@@ -38,7 +38,7 @@ Input = tuple[str, TextFormat]
 
 @dataclass(frozen=True)
 class Recipe:
-    """A tokenizer yet to be trained."""
+    """The settings for training a new tokenizer."""
 
     model_type: str = "bpe"
     vocab_size: int = 8000
@@ -137,7 +137,7 @@ def _read(path: str, form: TextFormat, action: str) -> Iterator[list[str]]:
 
 
 def _spool(path: str, form: TextFormat, output: Path, stack: ExitStack) -> tuple[str, TextFormat]:
-    """A pipe can be read once, and training a tokenizer needs two passes."""
+    """Copy a pipe to a temporary file, since training a tokenizer needs a second pass over the text."""
     spool = stack.enter_context(
         tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=output.parent, prefix=".", suffix=files.PARTIAL)  # noqa: SIM115
     )

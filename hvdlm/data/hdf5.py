@@ -9,7 +9,7 @@ from hvdlm.text.tokenizer import Encoded, Tokenizer
 
 
 def read_hdf5(path: str, tokenizer: Tokenizer, owner: str, part: int = 0, parts: int = 1) -> Iterator[Encoded]:
-    """One of `parts` shares of a corpus of ours or of RETURNN's. `owner` names the tokenizer in errors."""
+    """Read one of `parts` shares of an hvdlm or RETURNN corpus. `owner` names the tokenizer in errors."""
     with open_hdf5(path) as (file, _):
         foreign = is_returnn(file)
     if foreign:

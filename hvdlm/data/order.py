@@ -44,7 +44,7 @@ class Order:
     ) -> None:
         self.corpora, self.seed, self.split, self.max_len = corpora, seed, split, max_len
         self.sub_epochs = math.ceil(Fraction(str(epochs)) * split)
-        # A fraction, since floats make ceil(0.07 * 100) eight.
+        # Use Fraction, since ceil(0.07 * 100) is 8 with floats.
         self.slots = [math.ceil(Fraction(str(w)) * len(corpus)) for corpus, w in zip(corpora, weights, strict=True)]
         self._bounds = np.cumsum([0, *self.slots])
         self.size = sum(self.slots)
@@ -58,11 +58,11 @@ class Order:
 
     @property
     def tokens_by_corpus(self) -> list[int]:
-        """In an epoch; an average where a weight is not whole."""
+        """The tokens per epoch from each corpus. For a fractional weight, this is an average."""
         return [len(corpus.tokens) * m // len(corpus) for corpus, m in zip(self.corpora, self.slots, strict=True)]
 
     def _first_slot(self, sub_epoch: int) -> int:
-        """Counted from the start of the run."""
+        """The sub-epoch's first slot, counted from the start of the run."""
         return min(sub_epoch * self.size // self.split, self._budget)
 
     def done(self, position: Position) -> float:

@@ -25,7 +25,7 @@ _MOST_SOUGHT = 20_000
 
 
 def _shared(block: Encoded, corpus: Corpus) -> set[int]:
-    """The numbers of `block`'s sentences that the `corpus` holds too."""
+    """The indices of the sentences in `block` that also occur in `corpus`."""
     missing = defaultdict(list)
     for number, sentence in enumerate(block.sentences()):
         missing[sentence.tobytes()].append(number)
@@ -50,7 +50,10 @@ def _sketches(tokens: NDArray[np.unsignedinteger], offsets: NDArray[np.int64]) -
 
 
 def leaked(dev: Corpus, corpora: Sequence[Corpus], every: int = 1) -> list[str]:
-    """Those of `every` so many sentences of `dev` that one of the `corpora` holds, in its own form."""
+    """The sentences of `dev` that occur in any of `corpora`, in that corpus's case and punctuation.
+
+    Only one in `every` sentences is checked.
+    """
     offsets = dev.offsets
     texts = [dev.tokenizer.decode(dev.tokens[offsets[i] : offsets[i + 1]]) for i in range(0, len(dev), every)]
 

@@ -16,7 +16,7 @@ def derive(purpose: str, *numbers: int) -> int:
 
 
 def permute(indices: NDArray[np.int64], n: int, key: int) -> NDArray[np.int64]:
-    """Where a bijection on `range(n)` sends `indices`: a Feistel network, applied again until it lands below n."""
+    """Map `indices` through a permutation of `range(n)`: a Feistel network, repeated until the result is below n."""
     half = max(4, ((n - 1).bit_length() + 1) // 2)
     keys = [_U(derive("round", key, number)) for number in range(_ROUNDS)]
     values = _feistel(indices.astype(_U), half, keys)

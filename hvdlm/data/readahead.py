@@ -10,13 +10,13 @@ from hvdlm.data.overlap import check_for_leaks
 
 log = logging.getLogger(__name__)
 
-_AT_ONCE = 1 << 26  # bytes that are verified before training starts, and held in memory
+_AT_ONCE = 1 << 26  # corpora up to this total size in bytes are held in memory, and verified before training
 
 
 def read_ahead(
     train: Sequence[Corpus], dev: Sequence[Corpus], leads_host: bool, memory: int, new_run: bool
 ) -> Future[None]:
-    """Have one rank a host read the corpora once, verify them and look for leaks. The future fails for either."""
+    """Have one rank per host verify the corpora and check for dev leaks. The future holds any error."""
     corpora = [*train, *dev]
     result: Future[None] = Future()
     size = sum(corpus.file_size for corpus in corpora)
@@ -35,7 +35,7 @@ def read_ahead(
             corpus.keep_in_memory()
     if size > 0.8 * memory:
         for corpus in corpora:
-            corpus.expect_random_access()  # else each sentence drags megabytes in with it
+            corpus.expect_random_access()  # otherwise the kernel reads megabytes ahead for each sentence
         if leads_host:
             log.warning(
                 "the corpus (%.1f GB) does not fit this job's memory (%.1f GB), so sentences are read from disk one "

@@ -1,6 +1,6 @@
 """`--dedup` and `--exclude`. Sentences are compared by a 64-bit digest of their words.
 
-Duplicates are sentences that the model would read alike. A leak is one in any letter case and punctuation.
+`--dedup` compares sentences as the model would read them. `--exclude` also ignores letter case and punctuation.
 """
 
 import os
@@ -34,12 +34,12 @@ def _digests(items: Iterable[bytes]) -> Keys:
 
 
 _BLANK = _digests([b""])[0]
-#: It gets text in capitals, where the two kinds of `ß`, of sigma and of i have become one.
+#: Its input is upper-cased first, which merges the variants of `ß`, sigma and i.
 _LOOSE = Normalizer.of(["nfkc", "lower", "no-punctuation"])
 
 
 class KeySet:
-    """8 bytes a key, in a few sorted runs, each far shorter than the one before."""
+    """A set that takes 8 bytes per key. It is stored as a few sorted arrays, each far shorter than the one before."""
 
     def __init__(self) -> None:
         self._runs: list[Keys] = []
@@ -51,7 +51,7 @@ class KeySet:
         return found
 
     def add(self, keys: Keys) -> Mask:
-        """Returns which of them were new."""
+        """Add keys, and return a mask of those that were new."""
         distinct, places = np.unique(keys, return_index=True)
         fresh = ~self.holds(distinct)
         run = distinct[fresh]
@@ -79,7 +79,7 @@ class Sieve:
         self._dedup = dedup
         self._excludes = bool(exclude)
         self._banned = KeySet()
-        #: A corpus does not give all its text back, as where it has unknowns, so its ids are compared too.
+        #: Decoding a corpus can lose text, such as unknown words, so its ids are compared too.
         self._banned_ids: list[tuple[Tokenizer, KeySet]] = []
         #: For each chunk of a finished pass, its length and a bit for each line that stays.
         self._decided: list[tuple[int, NDArray[np.uint8]]] = []
@@ -109,7 +109,7 @@ class Sieve:
         return [unicodedata.normalize("NFC", " ".join(self._words(record))) for record in chunk]
 
     def judge(self, chunk: Chunk) -> _Verdict:
-        """The part of the work that needs no other chunk."""
+        """Hash a chunk and find its excluded lines. This needs no other chunk, so workers run it in parallel."""
         texts = self._texts(chunk)
         keys = _digests(text.encode() for text in texts)
         excluded = self._banned.holds(_loose_keys(texts)) if self._excludes else np.zeros(len(chunk), bool)
@@ -118,7 +118,7 @@ class Sieve:
         return _Verdict(keys, excluded)
 
     def sift(self, text: Iterable[Chunk], workers: Workers) -> Iterator[Chunk]:
-        """One pass over all the text. The first of equal sentences stays, and so do blank lines.
+        """Filter the text in one pass, keeping blank lines and the first of each set of duplicates.
 
         A second pass must be over the same text, and only repeats the first's decisions.
         """
@@ -160,7 +160,7 @@ def _id_keys(block: Encoded) -> Keys:
 
 
 def _text_to_exclude(path: str, form: TextFormat) -> Iterator[str]:
-    """It may be plain text, whatever the format of the corpus."""
+    """Read a file given to --exclude. It may be plain text, whatever the format of the corpus."""
     if form.field is not None and is_parquet(path):
         return read_records(path, form)
     head, lines = peek(read_lines(path, form.encoding))
@@ -170,13 +170,16 @@ def _text_to_exclude(path: str, form: TextFormat) -> Iterator[str]:
     given = {"--kaldi": form.kaldi, "--trn": form.trn, "--text-field": form.field is not None}
     if not (found.flag and given[found.flag]):
         raise UserError(
-            f"--exclude {path} {found}. Such flags hold for TEXT too, so dump it by itself, and exclude that .h5"
+            f"--exclude {path} {found}. Format flags also apply to TEXT, so dump this file by itself, and exclude that .h5"
         )
     return read_records(path, form)
 
 
 def _in_case_it_has_the_format(path: str, form: TextFormat, head: list[str]) -> Iterator[str]:
-    """Ids of letters alone, or a few lines, look like plain text. Such a file is excluded in both readings."""
+    """Also read the file in the corpus's format.
+
+    A short file, or one whose ids have no digits, can be mistaken for plain text.
+    """
     firsts = [words[0] for line in head if (words := line.split())]
     could_have_ids = len(set(firsts)) == len(firsts)
     if os.path.isfile(path) and (form.field is not None or form.trn or (form.kaldi and could_have_ids)):

@@ -20,7 +20,7 @@ _jobs: Sequence[Callable[[Chunk], Any]]
 
 
 class Workers:
-    """They are forked, so they inherit the `jobs` with their tokenizers, and need no imports."""
+    """A pool of forked processes, which inherit the `jobs` with their tokenizers and need no imports."""
 
     def __init__(self, count: int, jobs: Sequence[Callable[[Chunk], Any]]) -> None:
         self._jobs = list(jobs)
@@ -34,7 +34,7 @@ class Workers:
             self._pool.shutdown(cancel_futures=True)
 
     def map(self, job: Callable[[Chunk], Result], chunks: Iterable[Chunk]) -> Iterator[tuple[Chunk, Result]]:
-        """Only a few chunks are in flight."""
+        """Yield each chunk with its result, in order. Only a few chunks are in flight at a time."""
         if not self._pool:
             yield from ((chunk, job(chunk)) for chunk in chunks)
             return

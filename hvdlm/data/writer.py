@@ -50,7 +50,7 @@ class Statistics:
 
 
 class _Spool:
-    """A growing array in a nameless file: a contiguous dataset cannot grow, so its size must be known first."""
+    """A growing array in a temporary file. A contiguous HDF5 dataset cannot grow, so its size must be known first."""
 
     def __init__(self, file: IO[bytes], dtype: str) -> None:
         self.file, self.dtype, self.digest = file, np.dtype(dtype), hashlib.sha256()
@@ -61,7 +61,7 @@ class _Spool:
         self.file.write(data)
 
     def describe(self, output: h5py.File, name: str) -> int:
-        """Make room for the array in `output`, and return where."""
+        """Allocate the array in `output`, and return its byte offset."""
         options = h5py.h5p.create(h5py.h5p.DATASET_CREATE)
         options.set_alloc_time(h5py.h5d.ALLOC_TIME_EARLY)
         size = self.file.tell() // self.dtype.itemsize
@@ -113,4 +113,4 @@ def write_corpus(target: Output, blocks: Iterable[Encoded], tokenizer: Tokenizer
 
 
 def no_sentences(source: str) -> UserError:
-    return UserError(f"{source} holds no sentence: it is empty or all blank; give text with one sentence a line")
+    return UserError(f"{source} holds no sentence: it is empty or all blank; give text with one sentence per line")

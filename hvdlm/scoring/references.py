@@ -27,7 +27,7 @@ _SENTENCE_MARK = re.compile(r"[,.?!;:](?!\S)|[，。？！、؟،।]")
 
 @dataclass(frozen=True)
 class Span:
-    """A part of a reference, in which any of several texts is right."""
+    """A part of a reference, for which any of several texts is correct."""
 
     texts: tuple[str, ...]
     #: Whether it may be left out, and then still counts among the reference's words, as in `sclite -D`.
@@ -38,7 +38,7 @@ Reference = list[Span]
 
 
 def read_references(path: str, encoding: str, utterances: Collection[str], lists_name: str) -> list[str]:
-    """In the order of `utterances`. The file is Kaldi's `text`, or sclite's trn if its lines end with ids."""
+    """Read the references in the order of `utterances`, from Kaldi's `text` or sclite's trn format."""
     head, lines = peek(read_lines(path, encoding))
     last_ids = (line.strip().rpartition("(")[2].removesuffix(")") for line in head if line.rstrip().endswith(")"))
     found = markup([line.replace("\t", " ", 1) for line in head])
@@ -59,9 +59,11 @@ def _require_kaldi(head: list[str], path: str, utterances: Collection[str]) -> N
     join = joiner([text for _, text in records])
     found = markup([f"{name} {join(text)}" for name, text in records])
     if found and found.flag != "--kaldi":
-        raise UserError(f"{path} {str(found).rpartition('; ')[0]}; convert it, since {_WHAT_WE_READ}")
+        raise UserError(f"{path} {found.problem}; convert it, since {_WHAT_WE_READ}")
     if records and not found and not any(name in utterances for name, _ in records):
-        raise UserError(f"{path} starts with {records[0][0][:40]!r}, which is no id of the lists; {_WHAT_WE_READ}")
+        raise UserError(
+            f"{path} starts with {records[0][0][:40]!r}, which is not an id in the n-best lists; {_WHAT_WE_READ}"
+        )
 
 
 def punctuated_share(texts: Sequence[str]) -> float:

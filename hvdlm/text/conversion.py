@@ -1,4 +1,4 @@
-"""Our tokenizers as Hugging Face's, id for id."""
+"""Converting our tokenizers to Hugging Face tokenizers that produce the same ids."""
 
 import re
 import string
@@ -26,7 +26,7 @@ _IN_TAG = (
     r"|(?<=\])(?!\S)(?<=(?:\A|\s)\[[^\s\[\]]+\]))"
 )
 _FINAL_SIGMA = r"Σ(?!\p{Case_Ignorable}*\p{Cased})(?<=\p{Cased}\p{Case_Ignorable}*Σ)"
-#: From the planes for private use, which have no case.
+#: Placeholder characters from Unicode's private use planes, which have no case.
 _FIRST_STAND_IN, _SEPARATOR = 0xF0000, "\U0010fffd"
 
 
@@ -62,7 +62,7 @@ def _special_tokens(hf: Any, tokenizer: Tokenizer) -> list[Any]:
     tokens = [hf.AddedToken(pieces[i], normalized=False, special=True) for i in dict.fromkeys([ids.bos, ids.eos])]
     if ids.unk is None:
         return tokens
-    # Found after normalising, so that both of its spellings count. Among characters, its spaces are tokens too.
+    # Match after normalising, so that both spellings count. In a character model, the spaces around it are tokens.
     strip = not isinstance(tokenizer, Characters)
     normalized = pieces[ids.unk] in UNKNOWN_WORDS
     return [*tokens, hf.AddedToken(pieces[ids.unk], lstrip=strip, rstrip=strip, normalized=normalized, special=True)]
@@ -182,7 +182,7 @@ def _case(hf: Any, case: Case, turkish: bool) -> list[Any]:
 
 @cache
 def _upper_case_table() -> bytes:
-    """In the form that sentencepiece compiles its normalization rules to."""
+    """An upper-casing table, in sentencepiece's compiled format for normalization rules."""
     small = [letter for letter in map(chr, range(sys.maxunicode + 1)) if letter.upper() != letter]
     with tempfile.NamedTemporaryFile("w") as rules:
         for letter in small:
@@ -197,7 +197,7 @@ def _form(hf: Any, tokenizer: Tokenizer) -> list[Any]:
     replace, form = hf.normalizers.Replace, tokenizer.form
     rules = []
     if form.case:
-        # Stand-ins keep the letters of tags. Each costs two passes over the text, so only likely letters have one.
+        # Placeholders protect the letters inside tags. Each costs two passes, so only likely letters get one.
         letters = {*string.ascii_letters, *"".join(tokenizer.pieces)}
         changed = sorted(letter for letter in letters if getattr(letter, form.case)() != letter)
         hidden = {letter: chr(_FIRST_STAND_IN + i) for i, letter in enumerate(changed)}

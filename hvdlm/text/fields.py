@@ -67,7 +67,7 @@ def _checked(value: Any, where: str, field: str) -> str:
 
 
 def _text_records(lines: Iterator[str], name: str) -> Iterator[tuple[str, Record | None]]:
-    """Each with its place. None is a blank line."""
+    """Yield each record with its location for error messages. A blank line gives None."""
     for number, line in enumerate(lines, 1):
         if line.strip():
             parse = _json_records if line.lstrip().startswith(("{", "[")) else table_records
@@ -93,7 +93,10 @@ def _json_records(lines: Iterable[str], name: str, first: int) -> Iterator[tuple
 
 
 def table_rows(header: str, lines: Iterable[str]) -> Any:
-    """A `csv.reader`. Between tabs and bars, quotes are text: Common Voice and LJSpeech leave some unclosed."""
+    """A `csv.reader`.
+
+    In tab- and bar-separated files, quotes are ordinary text, since Common Voice and LJSpeech leave some unclosed.
+    """
     delimiter = next((mark for mark in _DELIMITERS if mark in header), ",")
     csv.field_size_limit(MAX_LINE)
     has_quoting = delimiter in ",;" or header.startswith('"')

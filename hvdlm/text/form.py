@@ -1,24 +1,22 @@
-"""The form of a model's training text, its letter case and punctuation, and how other text is brought to that form."""
+"""The form of a model's training text (its letter case and punctuation), and converting other text to it."""
 
 import re
-import unicodedata
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal
 
-from hvdlm.text.normalizing import lower, turkish_lower, turkish_upper
+from hvdlm.text.normalizing import PunctuationFilter, is_punctuation, lower, turkish_lower, turkish_upper
 
 Case = Literal["lower", "upper"]
 
-#: A word such as `<unk>` or `[noise]`. It is no evidence of a form, and no form changes it.
+#: A tag such as `<unk>` or `[noise]`. Tags are ignored when a form is detected, and never changed by one.
 TAG = re.compile(r"((?<!\S)(?:<[^\s<>]+>|\[[^\s\[\]]+\])(?!\S))")
-#: Text without these is not punctuated as written text is, though it may have apostrophes, hyphens or full stops.
+#: Text without commas counts as unpunctuated, though it may have apostrophes, hyphens or full stops.
 _COMMAS = ",，、،"
-#: Letters of the other case, or commas, are slips as long as there are fewer than this for each letter.
+#: Commas and letters of the other case count as typos while there are fewer than this many per letter.
 _SLIPS = 1 / 2000
-_CURLY_APOSTROPHE = "\u2019"
 
 
 @dataclass(frozen=True)
@@ -26,7 +24,7 @@ class Form:
     """The default is written text, with both cases and any punctuation, and it changes nothing."""
 
     case: Case | None = None
-    #: The only punctuation marks that there are. None allows all.
+    #: The punctuation marks that occur in the text. None allows all.
     marks: str | None = None
     #: Whether the dotted and the dotless i are two letters in both cases.
     turkish: bool = False
@@ -55,7 +53,7 @@ class Form:
             case = "upper"
         marks = None
         if letters and commas <= slips * letters:
-            marks = "".join(sorted(mark for mark in counts if _is_punctuation(mark) and mark not in _COMMAS))
+            marks = "".join(sorted(mark for mark in counts if is_punctuation(mark) and mark not in _COMMAS))
         turkish = case is not None and counts["ı"] + counts["İ"] > _SLIPS * letters
         return cls(case, marks, turkish)
 
@@ -72,7 +70,7 @@ class Form:
         return f"{case} without punctuation" + (f" other than {' '.join(self.marks)}" if self.marks else "")
 
     def apply(self, text: str) -> str:
-        """Marks that the form lacks become spaces."""
+        """Convert text to this form. Punctuation that the form lacks becomes spaces."""
         if "<" not in text and "[" not in text:
             return self._apply(text)
         parts = TAG.split(text)
@@ -84,37 +82,8 @@ class Form:
             text = turkish_lower(text) if self.turkish else lower(text)
         elif self.case == "upper":
             text = turkish_upper(text) if self.turkish else text.upper()
-        if self.marks is None:
-            return text
-        if text.isascii():
-            return text.encode().translate(self._ascii_table).decode()
-        return text.translate(self._table)
+        return text if self.marks is None else self._punctuation.apply(text)
 
     @cached_property
-    def _table(self) -> "_OnlyMarks":
-        return _OnlyMarks(self.marks or "")
-
-    @cached_property
-    def _ascii_table(self) -> bytes:
-        """For `bytes.translate`, which is several times as fast."""
-        return bytes(ord(self._table[code]) for code in range(128)).ljust(256)
-
-
-class _OnlyMarks(dict[int, str]):
-    """A table for `str.translate`."""
-
-    def __init__(self, marks: str) -> None:
-        self.marks = marks
-
-    def __missing__(self, code: int) -> str:
-        character = chr(code)
-        if character == _CURLY_APOSTROPHE and character not in self.marks:
-            character = "'"
-        if _is_punctuation(character) and character not in self.marks:
-            character = " "
-        self[code] = character
-        return character
-
-
-def _is_punctuation(character: str) -> bool:
-    return unicodedata.category(character).startswith("P")
+    def _punctuation(self) -> PunctuationFilter:
+        return PunctuationFilter(self.marks or "")

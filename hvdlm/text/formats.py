@@ -1,4 +1,4 @@
-"""From a file's lines to its sentences, in the format that the user named."""
+"""Extracting sentences from a file's lines, in the format that the user specified."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -26,7 +26,7 @@ class TextFormat:
 
     def __post_init__(self) -> None:
         if self.kaldi + self.trn + self.plain + (self.field is not None) > 1:
-            raise UserError("--kaldi, --trn, --text-field and --plain exclude each other; give one")
+            raise UserError("--kaldi, --trn, --text-field and --plain exclude each other; pass only one of them")
         known_encoding(self.encoding)
 
     @property
@@ -78,6 +78,6 @@ def read_records(path: str, form: TextFormat, progress: Progress | None = None) 
 
 
 def peek(lines: Iterator[str]) -> tuple[list[str], Iterator[str]]:
-    """The first lines, and all of them."""
+    """Return the first lines, and an iterator over all lines that still includes them."""
     head = next(chunks(islice(lines, HEAD), 1 << 20), [])
     return head, chain(head, lines)

@@ -12,16 +12,16 @@ from hvdlm.errors import UserError, require
 from hvdlm.text.reading import read_lines
 from hvdlm.text.tokenizer import Ids, Specials, Tokenizer
 
-#: The later ones win, as in transformers.
+#: Later files take precedence, as in transformers.
 _CONFIGS = ("special_tokens_map.json", "tokenizer_config.json")
-#: Chat models name these as their start and end, but learnt plain text between the marks of a document.
+#: Chat models declare these as start and end symbols, but were pretrained between document boundary tokens.
 TURN_MARKS = frozenset(
     {"<|im_start|>", "<|im_end|>", "<|eot_id|>", "<|eom_id|>", "<|end|>", "<end_of_turn>", "<|EOT|>"}
 )
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Empty if there is no such file."""
+    """Read a JSON object. A missing file gives an empty one."""
     try:
         config = json.loads(path.read_bytes()) if path.is_file() else {}
     except ValueError as error:
@@ -46,13 +46,13 @@ def _named_tokens(folder: Path) -> dict[str, str]:
 
 
 def configured_specials(folder: Path) -> Specials:
-    """What the files beside a `tokenizer.json` say."""
+    """The special tokens named by the config files beside a `tokenizer.json`."""
     named = _named_tokens(folder)
     return Specials(named.get("bos_token"), named.get("eos_token"), named.get("unk_token"))
 
 
 def configured_chat(folder: Path) -> dict[str, Any]:
-    """What a chat model's files say about conversations. We never use it, but an export gives it back."""
+    """A chat model's template and related settings. They are kept only so that an export can write them back."""
     named = _named_tokens(folder)
     template = _chat_template(folder)
     if not template and named.get("eos_token") not in TURN_MARKS:
@@ -137,7 +137,7 @@ class HuggingFace(Tokenizer):
         return [added[i].content for i in sorted(added) if added[i].special]
 
     def _lost(self, text: str) -> Counter[str]:
-        """A BPE without an unknown token drops what it cannot spell, and says nothing."""
+        """Count the characters that are silently dropped, as happens in a BPE model without an unknown token."""
         characters = set(text)
         for character in characters - self._is_lost.keys():
             self._is_lost[character] = not self._spells(character)

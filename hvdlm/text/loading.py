@@ -20,7 +20,7 @@ from hvdlm.text.vocabulary_files import parse_vocabulary
 
 _KINDS = {cls.kind: cls for cls in (SentencePieces, Words, Characters, SubwordNmt, HuggingFace)}
 _ASK_FOR_JSON = "give the model's tokenizer.json as --tokenizer"
-#: A list in which one piece in 20 has such a mark needs more than itself to split words.
+#: If over 5% of a list's pieces have one of these marks, the list alone cannot split words into them.
 _PIECE_MARKS = [
     (r"^##.", "WordPiece pieces (##)", _ASK_FOR_JSON),
     (r"^Ġ.", "byte-level pieces (Ġ)", _ASK_FOR_JSON),
@@ -47,7 +47,7 @@ def restore(stored: dict[str, Any], data: bytes) -> Tokenizer:
     return tokenizer.normalizing(Normalizer.of(stored.get("normalize", [])))
 
 
-@lru_cache(maxsize=1)  # the corpora of a run all hold the same, and it may take hundreds of MB
+@lru_cache(maxsize=1)  # all corpora of a run share one tokenizer, which may take hundreds of MB
 def _restored(kind: str, data: bytes, ids: Ids) -> Tokenizer:
     return _KINDS[kind](data, ids)
 

@@ -1,4 +1,4 @@
-"""Noticing ids, tables, JSON and other markup, which would tokenize without complaint and spoil every score."""
+"""Detecting ids, tables, JSON and other markup, which would otherwise be tokenized as text and spoil scores."""
 
 import csv
 import re
@@ -11,16 +11,16 @@ from hvdlm.errors import UserError
 from hvdlm.text.fields import Record, json_object, table_rows, text_fields
 from hvdlm.text.reading import WHAT_WE_READ
 
-#: The lines that are looked at.
+#: How many lines at the start of a file are examined.
 HEAD = 100
 
-_NO_HEADER = "and no header; cut the text out, or add a header for --text-field"
+_ADD_A_HEADER = "cut the text out, or add a header for --text-field"
 _COLUMN_NAME = re.compile(r"([^\W\d][\w.:()/-]*( [\w.()-]+)?)?")
 _TEXT_NAME = re.compile(r"text|sentence|transcript", re.IGNORECASE)
 _TEXT_COLUMN = re.compile(r"(\w+_)?(text|sentence|transcript|transcription)(_?\d)?", re.IGNORECASE)
 _ID_LIKE = re.compile(r"\d|\w[-_/]\w")
 _TRN_ID = re.compile(r"\(([^()\s]+)( -?\d+)?\)$")
-#: Formats that we do not read: what they have, how its lines start, and the share of lines that gives them away.
+#: Unsupported formats: a description, a pattern for their lines, and the share of lines that must match.
 _FOREIGN = [
     (
         "XML or HTML tags",
@@ -36,14 +36,15 @@ _FOREIGN = [
 
 @dataclass(frozen=True)
 class Markup:
-    """What a file seems to be, with the remedy."""
+    """What a file appears to contain, and what the user should do about it."""
 
-    message: str
+    problem: str
+    remedy: str
     #: The flag that reads such a file, if there is one.
     flag: str | None = None
 
     def __str__(self) -> str:
-        return self.message
+        return f"{self.problem}; {self.remedy}"
 
 
 def refuse_markup(lines: list[str], name: str) -> None:
@@ -64,16 +65,16 @@ def _foreign(head: list[str]) -> Markup | None:
         found = [match[0] for line in lines if (match := re.match(pattern, line.lstrip()))]
         opens_with_it = share < 0.5 and found and lines[0].lstrip().startswith(found[0])
         if opens_with_it or len(found) > share * len(lines):
-            return Markup(f"has {what}, as in {found[0][:60]!r}; cut the text out, since {WHAT_WE_READ}")
+            return Markup(f"has {what}, as in {found[0][:60]!r}", f"cut the text out, since {WHAT_WE_READ}")
     return None
 
 
 def _json(head: list[str]) -> Markup | None:
     records = [record for line in head if line.lstrip().startswith("{") and (record := json_object(line))]
     if len(records) > len(head) / 2:
-        return Markup(f"is JSONL; {_field_advice(records)}", "--text-field")
+        return Markup("is JSONL", _field_advice(records), "--text-field")
     if re.match(r'(\[\s*)?\{\s*"[^"]*"\s*:|\[\s*"[^"]*"\s*,\s*"', "".join(head[:3]).lstrip()):
-        return Markup("is one JSON document; write one object on each line, and name its --text-field")
+        return Markup("is one JSON document", "write one object on each line, and name its --text-field")
     return None
 
 
@@ -91,11 +92,11 @@ def _table(head: list[str]) -> Markup | None:
     if len(columns) < 2 or not is_header or len(fitting) < 0.8 * len(body):
         return None
     advice = _field_advice(dict(zip(columns, row, strict=False)) for row in fitting)
-    return Markup(f"is a table; {advice}", "--text-field")
+    return Markup("is a table", advice, "--text-field")
 
 
 def _field_advice(records: Iterable[Record]) -> str:
-    """Names a field only if it alone holds sentences."""
+    """Suggest a single field only if no other field could hold the sentences."""
     word_counts = defaultdict(list)
     for record in records:
         for name, text in text_fields(record):
@@ -111,7 +112,7 @@ def _trn(head: list[str]) -> Markup | None:
     lines = [line.rstrip() for line in head if not line.startswith(";;")]
     ids = [match[0] for line in lines if (match := _TRN_ID.search(line))]
     if _mostly_distinct(ids, len(lines)):
-        return Markup(f"has lines that end with ids such as {ids[0]}; pass --trn", "--trn")
+        return Markup(f"has lines that end with ids such as {ids[0]}", "pass --trn", "--trn")
     return None
 
 
@@ -122,11 +123,11 @@ def _kaldi(head: list[str]) -> Markup | None:
     if not others or not _mostly_distinct(ids, len(head)):
         return None
     if all(re.search("[,;|]", word) for word in ids):
-        return Markup(f"has columns, as in {ids[0][:40]}, {_NO_HEADER}")
+        return Markup(f"has columns, as in {ids[0][:40]}, and no header", _ADD_A_HEADER)
     shapes = {_shape(word) for word in others}
     if sum(bool(_ID_LIKE.search(word)) for word in others) > len(others) / 2 and shapes >= set(map(_shape, ids)):
-        return None  # all words look so, as in pinyin with tones
-    return Markup(f"has lines that start with ids such as {ids[0]}; pass --kaldi", "--kaldi")
+        return None  # all words look like ids, as in pinyin with tones
+    return Markup(f"has lines that start with ids such as {ids[0]}", "pass --kaldi", "--kaldi")
 
 
 def _shape(word: str) -> str:
@@ -144,5 +145,5 @@ def _bare_table(head: list[str]) -> Markup | None:
         has_sentences = any(len(cell.split()) > 2 for cell in cells)
         is_kaldi = (mark, counts) == ("\t", {1}) and _kaldi(head)
         if len(head) >= 3 and len(counts) == 1 and 0 not in counts and has_sentences and not is_kaldi:
-            return Markup(f"has columns between {name}, {_NO_HEADER}")
+            return Markup(f"has columns between {name}, and no header", _ADD_A_HEADER)
     return None

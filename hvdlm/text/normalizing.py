@@ -15,22 +15,34 @@ APOSTROPHES = "'\u2019"
 QUOTE = re.compile(r"'(?:(?<![^\s']')|(?![^\s']))")
 
 
-class _WithoutPunctuation(dict[int, str]):
-    """A table for `str.translate`. Vowel signs and other marks are no punctuation."""
+def is_punctuation(character: str) -> bool:
+    """Vowel signs and other combining marks do not count as punctuation."""
+    return unicodedata.category(character).startswith("P")
+
+
+class PunctuationFilter(dict[int, str]):
+    """A lazily filled table for `str.translate` that turns all punctuation except `kept` into spaces."""
+
+    def __init__(self, kept: str) -> None:
+        self._kept = kept
+        self._ascii_table = bytes(ord(self[code]) for code in range(128)).ljust(256)
 
     def __missing__(self, code: int) -> str:
         character = chr(code)
-        if character in APOSTROPHES:
+        if character in APOSTROPHES and character not in self._kept:
             character = "'"
-        elif unicodedata.category(character).startswith("P"):
+        if is_punctuation(character) and character not in self._kept:
             character = " "
         self[code] = character
         return character
 
+    def apply(self, text: str) -> str:
+        if text.isascii():  # bytes.translate is several times as fast
+            return text.encode().translate(self._ascii_table).decode()
+        return text.translate(self)
 
-_WITHOUT_PUNCTUATION = _WithoutPunctuation()
-#: The same for `bytes.translate`, which is several times as fast.
-_FOR_ASCII = bytes(ord(_WITHOUT_PUNCTUATION[code]) for code in range(128)).ljust(256)
+
+_APOSTROPHES_ONLY = PunctuationFilter("'")
 
 
 @dataclass(frozen=True)
@@ -83,7 +95,7 @@ def turkish_upper(text: str) -> str:
 
 
 def _without_punctuation(text: str) -> str:
-    text = text.encode().translate(_FOR_ASCII).decode() if text.isascii() else text.translate(_WITHOUT_PUNCTUATION)
+    text = _APOSTROPHES_ONLY.apply(text)
     return QUOTE.sub(" ", text) if "'" in text else text
 
 

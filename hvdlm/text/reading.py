@@ -1,4 +1,4 @@
-"""From users' files to lines."""
+"""Reading users' text files line by line."""
 
 import os
 import sys
@@ -11,7 +11,7 @@ from xopen import xopen
 
 from hvdlm.errors import UserError
 
-#: Characters in a line. A long novel has three million.
+#: The maximum number of characters per line. A long novel has three million.
 MAX_LINE = 10_000_000
 _CHUNK = 1 << 18
 WHAT_WE_READ = "hvdlm reads one sentence per line, Kaldi's text, trn, JSONL, tables with a header, and Parquet"
@@ -33,7 +33,7 @@ def known_encoding(name: str) -> str:
 
 
 def unwrapped(line: str) -> str:
-    """Without `<s> ... </s>` wrappers, and without the byte-order mark that text from a caller's own file may have."""
+    """Strip `<s> ... </s>` and byte-order marks, which text passed in from Python may still have."""
     line = line.replace("\ufeff", "")
     return line.strip().removeprefix("<s>").removesuffix("</s>") if "s>" in line else line
 
@@ -51,7 +51,7 @@ def read_lines(
 ) -> Iterator[str]:
     """Every line of a file, perhaps compressed, or of standard input (`-`), with its line end.
 
-    `progress` hears now and then how many bytes of the file have been read.
+    `progress` is called periodically with the number of bytes read so far.
     `verbatim` is for vocabularies, in which even a byte-order mark can be a piece.
     """
     name, number = display_name(path), 0
@@ -110,7 +110,7 @@ def _fault(line: str, encoding: str) -> str:
 
 
 def chunks(records: Iterable[T], size: int = _CHUNK, length: Callable[[Any], int] = len) -> Iterator[list[T]]:
-    """Lists of records of about `size` characters."""
+    """Group records into lists of about `size` characters."""
     chunk, total = [], 0
     for record in records:
         chunk.append(record)

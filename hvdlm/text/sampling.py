@@ -10,7 +10,7 @@ from hvdlm.text.reading import MAX_LINE, clean
 def uniform_sample(
     chunks: Iterable[list[str]], characters: int = MAX_LINE, split: Callable[[str], list[str]] = clean
 ) -> list[str]:
-    """Cleaned sentences of at most `characters` in all, each as likely as any other. Corpora are often sorted.
+    """Sample cleaned sentences, up to `characters` in total. Corpora are often sorted, so their start would not do.
 
     Every sentence draws a random key, and the lowest keys that fit are kept.
     """

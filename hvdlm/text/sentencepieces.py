@@ -53,7 +53,7 @@ def train(sentences: Sequence[str], model_type: str, vocab_size: int) -> Sentenc
     text = [part for sentence in sentences for part in _parts(unicodedata.normalize("NFC", sentence))]
     if not text:
         raise UserError("the text holds only <unk>, so no tokenizer can be trained on it; give --tokenizer")
-    # Bytes spell any unseen character, so nothing is unknown and longer junk costs more. They need the room.
+    # With byte fallback, no character is unknown. It is used only if the vocabulary has room for the 256 bytes.
     byte_fallback = vocab_size >= 2 * _BYTES
     room = vocab_size - _SPECIALS - _BYTES * byte_fallback
     model = io.BytesIO()
@@ -82,7 +82,7 @@ def train(sentences: Sequence[str], model_type: str, vocab_size: int) -> Sentenc
 
 
 def _parts(sentence: str) -> list[str]:
-    """The trainer drops long sentences, so cut them; and it should not learn to spell `<unk>`."""
+    """Split long sentences, which the trainer would drop, and remove `<unk>`, which it should not learn to spell."""
     if "<" in sentence:
         sentence = " ".join(word for word in sentence.split() if word not in UNKNOWN_WORDS)
     parts, start = [], 0

@@ -10,7 +10,7 @@ Line = TypeVar("Line")
 
 
 def arriving(lines: Iterable[Line], length: Callable[[Line], int], limit: int = 1 << 18) -> Iterator[list[Line]]:
-    """Whatever has arrived: single lines from a program that waits for each answer, full batches from a fast one.
+    """Batch the lines that have arrived: one at a time from an interactive writer, full batches from a fast one.
 
     A batch has about `limit` characters at most, and reading stays no further ahead than that.
     """

@@ -43,12 +43,12 @@ class Ids:
 
 @dataclass(frozen=True)
 class Encoded:
-    """Sentences end to end, each closed by the end symbol."""
+    """Concatenated sentences, each closed by the end symbol."""
 
     tokens: NDArray[np.int32]
     lengths: NDArray[np.int64]
     words: int
-    #: Of the cleaned text in UTF-8, with one line end a sentence.
+    #: The size of the cleaned text in UTF-8, counting one newline per sentence.
     bytes: int
     #: Unknown tokens, and characters that got no token.
     unknown: int = 0
@@ -103,11 +103,11 @@ class Tokenizer(ABC):
 
     @abstractmethod
     def _decode(self, ids: list[int]) -> str:
-        """The text of ids that are no start or end symbols."""
+        """Decode ids, which include no start or end symbols."""
 
     @cached_property
     def form(self) -> Form:
-        """The form that all text is brought to. Until `in_form` gives a corpus's, it is what the vocabulary shows."""
+        """The form that all input is converted to. It is inferred from the vocabulary unless `in_form` sets it."""
         special = {self.ids.bos, self.ids.eos, self.ids.unk}
         ordinary = [i for piece, i in self.table.items() if i not in special and not TAG.fullmatch(piece)]
         return Form.of_vocabulary([self._decode(ordinary)])
@@ -120,7 +120,7 @@ class Tokenizer(ABC):
         return Counter()
 
     def _special_pieces(self) -> list[str]:
-        """Those that could be the end symbol."""
+        """The pieces that could serve as the end symbol."""
         return []
 
     @property
@@ -129,7 +129,7 @@ class Tokenizer(ABC):
         return False
 
     def continuing(self) -> "Tokenizer":
-        """For a sentence that follows another's end symbol."""
+        """The tokenizer for a sentence that directly follows another sentence's end symbol."""
         return self
 
     def normalizing(self, normalizer: Normalizer) -> "Tokenizer":
@@ -234,7 +234,7 @@ class Tokenizer(ABC):
         return " ".join(" ".join(parts).split())
 
     def require_same(self, name: str, other: "Tokenizer", other_name: str) -> None:
-        """Only the ids count. How each normalises its text says nothing of what they mean."""
+        """Require the same vocabulary. Normalization may differ, since it does not change what the ids mean."""
         if (self.kind, self.ids, self.data) != (other.kind, other.ids, other.data):
             raise UserError(
                 f"{other_name} and {name} have different tokenizers ({other}, against {self}); "

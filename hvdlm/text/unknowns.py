@@ -16,7 +16,7 @@ _SAMPLE_LINES, _SAMPLE_WORDS = 1000, 4000
 
 @dataclass
 class Coverage:
-    """Counts what a tokenizer could not spell, and keeps the start of the text to find out why."""
+    """Counts what a tokenizer could not encode, and keeps a sample of the text to explain why."""
 
     tokenizer: Tokenizer
     words: int = 0
@@ -45,7 +45,7 @@ class Coverage:
         self.converted = any(tokenizer.words(line) != tokenizer.normalizer.words(line) for line in lines)
 
     def require_mostly_known(self, name: str) -> None:
-        """A corpus of unknowns teaches a model nothing. A few words prove nothing, though."""
+        """Refuse text that is almost all unknown tokens, unless it is too short to judge."""
         unspelled = self.unknown - self.literal
         if self.words >= 20 and unspelled > 0.9 * (self.tokens + self.lost.total()):
             raise UserError(
@@ -55,7 +55,7 @@ class Coverage:
             )
 
     def report(self, name: str) -> None:
-        """Mention unknowns from one in 100 words, or from one in 20 for a word list."""
+        """Warn if over 1% of the words are unknown, or over 5% with a word-level tokenizer."""
         if self.converted:
             log.info("%s is read in %s, like the training text", name, self.tokenizer.form)
         tolerated = self.words * (0.05 if self.tokenizer.kind == "words" else 0.01)
@@ -78,7 +78,7 @@ class Coverage:
         return f"{what} such as {examples}" if missing else f"{what} that come later in the text"
 
     def _is_shorter_in_lower_case(self) -> bool:
-        """Only a model of written text, with both cases, gets capitals as they are."""
+        """Detect all-capitals text. Only a mixed-case model sees it, since other models convert its case."""
         text = " ".join(self.sample)
         encode = self.tokenizer.encode
         return text.isupper() and len(encode(text.lower())) < 0.6 * len(encode(text))

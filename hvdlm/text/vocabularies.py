@@ -14,7 +14,7 @@ from hvdlm.text.tokenizer import UNKNOWN_WORDS, Ids, Specials, Tokenizer
 from hvdlm.text.vocabulary_files import Vocabulary, is_symbol
 
 _RESERVED = ("<unk>", "<s>", "</s>")
-#: What may stand between the words of a character list. The first that it has does.
+#: Possible word separators in a character vocabulary. The first one that it contains is used.
 _SPACES = (" ", "<space>", "<SPACE>", "|", "▁")
 
 
@@ -56,7 +56,7 @@ def frequency_list(sentences: Iterable[list[str]], size: int) -> Words:
 
 
 class Characters(Tokenizer):
-    """Without a symbol for the space, as is usual for Chinese, words just follow each other."""
+    """A character vocabulary. If it has no space symbol, as is usual for Chinese, words are concatenated."""
 
     kind = "characters"
 
@@ -79,7 +79,7 @@ class Characters(Tokenizer):
         return cls(json.dumps(content, ensure_ascii=False).encode(), specials)
 
     def words(self, record: str) -> list[str]:
-        """A line may be spelled already, as in fairseq's labels."""
+        """Also accepts lines that are already split into characters, as fairseq's labels are."""
         words = super().words(record)
         if self.space in words and all(len(word) == 1 or is_symbol(word) for word in words):
             return "".join(" " if word == self.space else word for word in words).split()

@@ -36,12 +36,12 @@ class _Row:
 
 
 def is_symbol(piece: str) -> bool:
-    """Such as `<blank>` or `[PAD]`, or what fairseq fills its dictionaries up with."""
+    """Whether the piece is a special symbol, such as `<blank>`, `[PAD]` or one of fairseq's padding words."""
     return bool(re.fullmatch(r"<.+>|\[.+\]|madeupword\d+", piece))
 
 
 def parse_vocabulary(lines: list[str], name: str) -> Vocabulary:
-    """From a dict literal, `PIECE id` lines, `PIECE count` lines, or one piece a line."""
+    """Parse a dict literal, `PIECE id` lines, `PIECE count` lines, or one piece per line."""
     text = "".join(lines).strip()
     lines = [line.removesuffix("\n") for line in lines]
     if re.match(r"\{\s*u?(\".*?\"|'.*?')\s*:", text):
@@ -73,7 +73,7 @@ def _parse_dict(text: str, name: str) -> dict[str, int]:
 
 
 def _bare_rows(lines: list[str], name: str) -> list[_Row]:
-    """A line's place is its id, so none may be left out, but for empty ones at the end."""
+    """The line number is the id, so blank lines are allowed only at the end."""
     end = len(lines)
     while end and not lines[end - 1].strip(_BLANKS) and len(lines[end - 1]) != 1:
         end -= 1
@@ -122,7 +122,10 @@ def _table(rows: list[_Row], name: str) -> dict[str, int]:
 
 
 def _ids_or_counts(rows: list[_Row], name: str) -> Vocabulary:
-    """Counts fall, as fairseq sorts them. Ids are distinct, and rise or leave few gaps."""
+    """Decide what the second column holds.
+
+    fairseq's counts are descending, whereas ids are distinct, and either ascending or nearly contiguous.
+    """
     numbers = [row.number for row in rows]
     ordinary = [row.number for row in rows if not row.piece.startswith("<")]
     distinct = len(set(ordinary)) == len(ordinary)
@@ -138,5 +141,5 @@ def _ids_or_counts(rows: list[_Row], name: str) -> Vocabulary:
         return Vocabulary(_table(rows, name))
     raise UserError(
         f"the second column of {name} is neither ids nor the falling counts of a fairseq dictionary; give only the "
-        f"words, one a line, in the order of their ids (fairseq's begin with {' '.join(_FAIRSEQ_FIRST)})"
+        f"words, one per line, in the order of their ids (fairseq's begin with {' '.join(_FAIRSEQ_FIRST)})"
     )
