@@ -57,7 +57,9 @@ class Output:
 
     def _require_unchanged(self) -> None:
         if _identity(self.path) != self._found:
-            raise UserError(f"another process wrote {self.path} in the meantime, so it was not replaced; choose another name")
+            raise UserError(
+                f"another process wrote {self.path} in the meantime, so it was not replaced; choose another name"
+            )
 
 
 def _require_replaceable(path: Path, force: bool, inputs: Iterable[str | Path], kind: Kind) -> None:

@@ -110,14 +110,18 @@ def from_file(path: Path) -> Settings:
 
 
 def _with_paths(settings: Settings, change: Callable[[str], str]) -> Settings:
-    def changed(value: Any) -> Any:
-        if isinstance(value, list):
-            return [changed(item) for item in value]
-        if isinstance(value, dict):
-            return {key: changed(item) for key, item in value.items()}
+    def change_text(value: Any) -> Any:
         return change(value) if isinstance(value, str) else value
 
-    return {key: changed(value) if key in _PATH_KEYS else value for key, value in settings.items()}
+    return {key: _map_leaves(change_text, value) if key in _PATH_KEYS else value for key, value in settings.items()}
+
+
+def _map_leaves(change: Callable[[Any], Any], value: Any) -> Any:
+    if isinstance(value, list | tuple):
+        return [_map_leaves(change, item) for item in value]
+    if isinstance(value, Mapping):
+        return {key: _map_leaves(change, item) for key, item in value.items()}
+    return change(value)
 
 
 def _expanded(path: str, config: Path) -> str:
@@ -142,7 +146,7 @@ def _walk(mapping: Mapping[str, Any], prefix: str, where: str) -> Iterator[tuple
     for name, value in mapping.items():
         key = f"{prefix}{name}"
         if key in FIELDS:
-            yield key, _plain(value)
+            yield key, _map_leaves(_path_as_text, value)
         elif key not in _SECTIONS:
             raise UserError(f"unknown config key '{key}'{where}; {_suggest(key)}")
         elif isinstance(value, Mapping | None):
@@ -152,11 +156,7 @@ def _walk(mapping: Mapping[str, Any], prefix: str, where: str) -> Iterator[tuple
             raise UserError(f"'{key}'{where} is a section, not a value; set a key in it, such as {example}")
 
 
-def _plain(value: Any) -> Any:
-    if isinstance(value, list | tuple):
-        return [_plain(item) for item in value]
-    if isinstance(value, Mapping):
-        return {key: _plain(item) for key, item in value.items()}
+def _path_as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
@@ -179,8 +179,6 @@ def _suggest(key: str) -> str:
             return f"the nearest key here is {ours}: {FIELDS[ours].description}"
     if leaf.startswith("horovod_"):
         return "RETURNN's horovod_* options are sync.reduce_type and sync.sync_step here, and data is always sharded"
-    if key == "sync.relay":
-        return "remove it, since sums in a few bits are now always relayed"
     by_leaf = {field.rpartition(".")[2]: field for field in FIELDS}
     for guess in difflib.get_close_matches(leaf, by_leaf, n=1, cutoff=0.8):  # only close enough to be a typo
         return f"did you mean {by_leaf[guess]}? (--help lists every key)"

@@ -132,14 +132,8 @@ def add(run_dir: Path, contents: Contents) -> None:
     """A step may have a checkpoint already: a last one, from before the evaluation that this one has."""
     path = path_for(run_dir, contents.step)
     path.parent.mkdir(parents=True, exist_ok=True)
-    if not path.exists():
+    if not holds(path, len((contents.run or {}).get("records", []))):
         write(path, contents)
-    elif not holds(path, len((contents.run or {}).get("records", []))):
-        new, old = files.partial_name(path), files.partial_name(path)
-        write(new, contents)
-        path.rename(old)
-        new.rename(path)
-        files.remove(old)
 
 
 def holds(path: Path, evaluations: int) -> bool:

@@ -53,14 +53,23 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("model", metavar="MODEL", help=help)
         self.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
         self.add_argument(
-            "--precision", choices=PRECISIONS, default="fp32",  help="tf32 and bf16 trade accuracy for speed (default: fp32)"
+            "--precision",
+            choices=PRECISIONS,
+            default="fp32",
+            help="tf32 and bf16 trade accuracy for speed (default: fp32)",
         )
 
     def add_scored_model(self) -> None:
         self.add_model(f"{MODEL_HELP}, or an ARPA file")
         add = self.add_argument
         add("--tokenizer", type=Path, metavar="FILE", help="the tokenizer of an ARPA model over subword units")
-        add("--context", type=number(int, 0), default=0, metavar="N", help="use the previous N sentences of the same document as context (default: 0)")
+        add(
+            "--context",
+            type=number(int, 0),
+            default=0,
+            metavar="N",
+            help="use the previous N sentences of the same document as context (default: 0)",
+        )
         add(
             "--document",
             metavar="REGEX",
@@ -82,7 +91,9 @@ class Parser(argparse.ArgumentParser):
         self.add_argument("--keep-empty", action="store_true", help="treat blank lines as empty sentences")
         self.add_encoding()
 
-    def add_normalize(self, purpose: str = "they are stored with the tokenizer and applied to all text that it reads") -> None:
+    def add_normalize(
+        self, purpose: str = "they are stored with the tokenizer and applied to all text that it reads"
+    ) -> None:
         help = f"text normalization steps, from {', '.join(STEPS)}; {purpose}"
         self.add_argument("--normalize", type=Normalizer.parse, metavar="STEP,...", help=help)
 

@@ -31,7 +31,11 @@ def parser() -> Parser:
     for role, name in [("bos", "start"), ("eos", "end"), ("unk", "unknown")]:
         add(f"--{role}", metavar="PIECE", help=f"the {name} symbol of a vocabulary file")
     add("--vocab-size", type=number(int, 4, 1 << 24), help=f"maximum vocabulary size (default: {Recipe.vocab_size})")
-    add("--model-type", choices=["bpe", "unigram", "char", "word"], help=f"the kind of tokenizer to train (default: {Recipe.model_type})")
+    add(
+        "--model-type",
+        choices=["bpe", "unigram", "char", "word"],
+        help=f"the kind of tokenizer to train (default: {Recipe.model_type})",
+    )
     result.add_text_format()
     result.add_normalize()
     add("--dedup", action="store_true", help="drop repeated sentences, keeping the first")

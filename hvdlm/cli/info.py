@@ -37,7 +37,12 @@ def parser() -> Parser:
     result.add_argument("--plot", type=Path, metavar="FILE.png", help="plot the training curves of the runs")
     result.add_argument("--plan", action="store_true", help="time a few steps, and estimate the run's time and memory")
     result.add_argument("--ranks", type=number(int, 1), metavar="N", help="plan for N devices like this one")
-    result.add_argument("--vocab-size", type=number(int, 1), metavar="N", help="the vocabulary size to assume if the corpus is not on this host")
+    result.add_argument(
+        "--vocab-size",
+        type=number(int, 1),
+        metavar="N",
+        help="the vocabulary size to assume if the corpus is not on this host",
+    )
     result.add_force("the plot")
     result.add_json()
     return result
@@ -143,22 +148,19 @@ def _model(config: Config, vocab_size: int) -> Row:
     from hvdlm.model.transformer import outline, require_block
 
     require_block(config.model)
-    parameters = outline(config.model, vocab_size).parameter_count
-    return {"parameters": parameters, "layers": config.model.layers, "dim": config.model.dim, "vocab_size": vocab_size}
+    return _shape(config, vocab_size, outline(config.model, vocab_size).parameter_count)
 
 
 def _stored_model(checkpoint: Checkpoint) -> Row:
-    model, size = checkpoint.config.model, checkpoint.vocab_size
-    if not model.block:
-        return _model(checkpoint.config, size)
+    config, size = checkpoint.config, checkpoint.vocab_size
+    if not config.model.block:
+        return _model(config, size)
     parameters = sum(weight.numel() for weight in checkpoint.tensors(WEIGHTS).values())
-    return {
-        "parameters": parameters,
-        "layers": model.layers,
-        "dim": model.dim,
-        "vocab_size": size,
-        "block": model.block,
-    }
+    return {**_shape(config, size, parameters), "block": config.model.block}
+
+
+def _shape(config: Config, vocab_size: int, parameters: int) -> Row:
+    return {"parameters": parameters, "layers": config.model.layers, "dim": config.model.dim, "vocab_size": vocab_size}
 
 
 def _vocab_size(config: Config, name: str, stated: int | None) -> int:

@@ -47,7 +47,12 @@ def parser() -> Parser:
     tuning = result.add_mutually_exclusive_group().add_argument
     tuning("--tune", action="store_true", help="tune any weights and word bonus that are not given, on NBEST and --ref")
     tuning("--tune-on", nargs=2, metavar=("NBEST", "REF"), help="like --tune, but on separate dev lists")
-    add("--unit", choices=["word", "char"], default="word", help="count errors in words (default), or in characters without spaces")
+    add(
+        "--unit",
+        choices=["word", "char"],
+        default="word",
+        help="count errors in words (default), or in characters without spaces",
+    )
     result.add_normalize("they are applied to references and hypotheses before errors are counted")
     add("--verbatim", action="store_true", help="count tags, brackets and differences in case or punctuation as errors")
     add("--output", type=Path, metavar="FILE", help="write the chosen hypotheses to FILE")

@@ -35,18 +35,6 @@ class Cluster:
     job: str
 
     @property
-    def elastic(self) -> bool:
-        return self.launch.elastic
-
-    @property
-    def regroups(self) -> bool:
-        return self.launch.regroups
-
-    @property
-    def host_count(self) -> int:
-        return len({member.host for member in self.members})
-
-    @property
     def launcher(self) -> str:
         return self.launch.launcher
 

@@ -10,7 +10,7 @@ from hvdlm.text.huggingface import read_config
 _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
-class Source:
+class ModelFiles:
     def __init__(self, name: str) -> None:
         self.name = name
         self.folder = Path(name).expanduser()

@@ -8,7 +8,7 @@ from typing import Any
 
 from hvdlm.errors import UserError
 from hvdlm.interop import original, reference, settings
-from hvdlm.interop.hub import Source
+from hvdlm.interop.hub import ModelFiles
 from hvdlm.text.form import Form
 from hvdlm.text.huggingface import (
     TURN_MARKS,
@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 _DOCUMENT_ENDS = ("<|endoftext|>", "<|end_of_text|>", "</s>", "<eos>", "<｜end▁of▁sentence｜>")
 
 
-def load_theirs(source: Source) -> Any:
+def load_theirs(source: ModelFiles) -> Any:
     """Some of transformers' classes take only the vocabulary from `tokenizer.json`, and may then lose text."""
     file = deterministic_model(source.file("tokenizer.json").read_bytes())
     theirs = reference.load("AutoTokenizer", source.folder, source.name)
@@ -47,7 +47,7 @@ def load_theirs(source: Source) -> Any:
     return theirs
 
 
-def imported_tokenizer(source: Source, theirs: Any, rows: int, named: Specials) -> Tokenizer:
+def imported_tokenizer(source: ModelFiles, theirs: Any, rows: int, named: Specials) -> Tokenizer:
     """`rows` is the number of ids that have weights. Spare rows take part in the softmax."""
     ours = original.read(source.folder)
     if ours and ours.ids.size == rows and named == Specials():
@@ -67,7 +67,7 @@ def imported_tokenizer(source: Source, theirs: Any, rows: int, named: Specials) 
     )
 
 
-def _added_elsewhere(source: Source, rows: int, tokenizer: Tokenizer) -> list[str]:
+def _added_elsewhere(source: ModelFiles, rows: int, tokenizer: Tokenizer) -> list[str]:
     """Tokens that the other files add to those of `tokenizer.json`."""
     added = read_config(source.folder / "tokenizer_config.json").get("added_tokens_decoder") or {}
     pieces = [token["content"] for i, token in added.items() if int(i) < rows]
@@ -88,7 +88,7 @@ def _within_weights(data: bytes, rows: int, name: str) -> bytes:
     return json.dumps(content, ensure_ascii=False).encode()
 
 
-def _symbols(source: Source, theirs: Any, vocabulary: Any, named: Specials) -> Specials:
+def _symbols(source: ModelFiles, theirs: Any, vocabulary: Any, named: Specials) -> Specials:
     """Files disagree. What `AutoTokenizer` puts around a text counts first, and `config.json` last."""
     config = source.read_json("config.json")
     of_config = _of_document(_named_by_ids(config, vocabulary), vocabulary)

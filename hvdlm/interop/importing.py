@@ -12,7 +12,7 @@ from hvdlm import overrides
 from hvdlm.checkpoint import format
 from hvdlm.errors import UserError
 from hvdlm.interop import original, reference, settings
-from hvdlm.interop.hub import Source
+from hvdlm.interop.hub import ModelFiles
 from hvdlm.interop.imported_tokenizer import imported_tokenizer, load_theirs
 from hvdlm.interop.weights import EMBEDDING, HEAD, parts
 from hvdlm.model.transformer import Transformer, outline
@@ -30,7 +30,7 @@ _WRAPPERS = re.compile(r"\b(?:_orig_mod|module|_fsdp_wrapped_module|_checkpoint_
 
 
 def import_hf(name: str, output: Output, specials: Specials, normalizer: Normalizer) -> tuple[Transformer, Tokenizer]:
-    source = Source(name)
+    source = ModelFiles(name)
     source.fetch(*_SMALL_FILES)
     settings.require_known(source.read_json("config.json"), name)
     theirs = reference.load("AutoConfig", source.folder, name).to_dict()
