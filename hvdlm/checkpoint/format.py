@@ -26,7 +26,7 @@ if TYPE_CHECKING:  # the dump takes tokenizers from checkpoints, and runs withou
 FORMAT = "hvdlm-checkpoint"
 VERSION = 3
 MANIFEST, WEIGHTS, TRAINING, TOKENIZER = "checkpoint.json", "model.safetensors", "training.safetensors", "tokenizer.bin"
-#: The sub-epochs' records are apart from the manifest, which is read several times for each save.
+#: The sub-epoch records have their own file, since the manifest is read several times per save.
 RECORDS = "records.json"
 #: What an import or an average writes. A run's checkpoints hold more, so `--force` never replaces one of them.
 WEIGHTS_ALONE = Kind.folder("an imported or averaged model", MANIFEST, WEIGHTS, TOKENIZER)
@@ -57,7 +57,7 @@ class Contents:
 
 
 def write(path: Path | Output, contents: Contents) -> None:
-    """The directory appears whole and synced, or not at all."""
+    """Write a checkpoint atomically: the directory appears complete and synced, or not at all."""
     with path.written() if isinstance(path, Output) else files.atomic(path) as folder:
         folder.mkdir()
         (folder / TOKENIZER).write_bytes(contents.tokenizer.data)
@@ -132,7 +132,7 @@ class Checkpoint:
 
     @property
     def is_finished(self) -> bool:
-        """Whether it is the last of its run."""
+        """Whether this is the final checkpoint of a finished run."""
         return self.run is not None and len(self.run["records"]) >= self.config.sub_epochs
 
     @cached_property

@@ -12,15 +12,15 @@ class Placement(Enum):
 
     #: The same on all ranks.
     REPLICATED = "replicated"
-    #: Each rank has a stretch of it, or none.
+    #: Each rank has one slice of it, or none.
     SHARDED = "sharded"
-    #: Each rank has one of its own. The saving rank's is stored, and all go on from that.
+    #: Each rank has its own version. The saving rank's is stored, and all ranks resume from it.
     OWN = "own"
 
 
 @dataclass(frozen=True)
 class StateEntry:
-    """What this rank holds of a stored tensor of `shape`: as many of its elements as `tensor` has, from `start`."""
+    """This rank's part of a stored tensor of `shape`. `tensor` holds its flattened elements from `start` on."""
 
     #: KIND, or KIND/WEIGHT_NAME.
     name: str

@@ -25,13 +25,13 @@ def step_of(path: Path) -> int:
 
 
 def listed(run_dir: Path) -> list[Path]:
-    """Newest first."""
+    """The run's checkpoint directories, newest first."""
     paths = [path for path in run_dir.glob("checkpoints/step-*") if re.fullmatch(r"step-\d+", path.name)]
     return sorted(paths, key=step_of, reverse=True)
 
 
 def _by_perplexity(paths: Iterable[Path]) -> list[Path]:
-    """Those that were evaluated, best first."""
+    """The checkpoints that have a dev perplexity, best first."""
     scores = {}
     for path in paths:
         with suppress(Damaged):
@@ -41,7 +41,10 @@ def _by_perplexity(paths: Iterable[Path]) -> list[Path]:
 
 
 def _best_first(paths: list[Path]) -> list[Path]:
-    """The start of a fine-tuning competes only once there is an evaluation to compare it with."""
+    """Order by perplexity, then by age.
+
+    A fine-tuning's initial checkpoint can be the best only once a later one has been evaluated.
+    """
     with suppress(Damaged):
         position = Checkpoint(paths[0]).run_summary.get("position")
         if position and not position["sub_epoch"]:
@@ -68,7 +71,10 @@ def _first_whole(paths: Iterable[Path], *parts: str) -> Checkpoint | None:
 
 
 def _candidates(run_dir: Path, best_first: bool) -> Iterator[Path]:
-    """Each once. The listing is renewed after each, since a running job may have pruned one and added a better."""
+    """Yield each checkpoint once.
+
+    The directory is listed again each time, since a running job may have pruned one and added a better one.
+    """
     tried: set[Path] = set()
     while paths := [path for path in listed(run_dir) if path not in tried]:
         choice, *_ = _best_first(paths) if best_first else paths
@@ -77,12 +83,12 @@ def _candidates(run_dir: Path, best_first: bool) -> Iterator[Path]:
 
 
 def newest(run_dir: Path, *parts: str) -> Checkpoint | None:
-    """The newest whose `parts` (by default all files) are whole."""
+    """The newest checkpoint whose `parts` (by default all files) are intact."""
     return _first_whole(_candidates(run_dir, best_first=False), *parts)
 
 
 def peek(run_dir: Path) -> Checkpoint | None:
-    """The newest whose manifest can be read. Its other files are not checked, and no problem is reported."""
+    """The newest checkpoint with a readable manifest. Other files are not checked, and no problem is reported."""
     for path in listed(run_dir):
         with suppress(UserError, OSError):
             return Checkpoint(path)
@@ -107,7 +113,7 @@ def find(model: str | Path) -> Checkpoint:
 
 
 def is_run(path: Path) -> bool:
-    """Other tools make a config.yaml and a checkpoints/ too."""
+    """Whether `path` is an hvdlm run. Contents are checked, since other tools use the same file names."""
     config = path / "config.yaml"
     marked = config.is_file() and config.read_bytes().startswith(RUN_HEADER.encode())
     return marked or any((checkpoint / MANIFEST).exists() for checkpoint in listed(path))
@@ -120,7 +126,7 @@ def remove_partials(run_dir: Path) -> None:
 
 
 def set_damaged_aside(run_dir: Path, step: int) -> None:
-    """A run goes on from its newest whole checkpoint, so those after `step` are not whole."""
+    """Rename the checkpoints after `step`. A run resumes from its newest intact one, so they are damaged."""
     for path in listed(run_dir):
         if step_of(path) > step:
             aside = path.with_name(f"damaged-{path.name}")
@@ -129,7 +135,10 @@ def set_damaged_aside(run_dir: Path, step: int) -> None:
 
 
 def add(run_dir: Path, contents: Contents) -> None:
-    """A step may have a checkpoint already: a last one, from before the evaluation that this one has."""
+    """Write a checkpoint.
+
+    An existing one of the same step is replaced only if it is damaged or was saved before this evaluation.
+    """
     path = path_for(run_dir, contents.step)
     path.parent.mkdir(parents=True, exist_ok=True)
     if not holds(path, len((contents.run or {}).get("records", []))):
@@ -137,7 +146,7 @@ def add(run_dir: Path, contents: Contents) -> None:
 
 
 def holds(path: Path, evaluations: int) -> bool:
-    """Whether a whole checkpoint is there, with the records of at least so many sub-epochs."""
+    """Whether `path` is an intact checkpoint with the records of at least `evaluations` sub-epochs."""
     with suppress(Damaged):
         checkpoint = Checkpoint(path)
         checkpoint.verify()

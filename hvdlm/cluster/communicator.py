@@ -45,16 +45,16 @@ class Communicator:
         self.timeout = timeout
         #: Whether the engine carries CUDA tensors. If not, they go through the host.
         self.direct = False
-        #: Ends the message about a lost rank.
+        #: The advice at the end of the error message about a lost rank.
         self.remedy = "start the job again"
-        #: The payload, and how much this rank sends for it if the engine uses rings.
+        #: The payload bytes, and the bytes that this rank sends for them, assuming ring algorithms.
         self.bytes_sent = self.wire_bytes = 0
         self.collectives = 0
         self._waited = 0.0
         self._stream_waits: list[tuple[torch.cuda.Event, torch.cuda.Event]] = []
         self._lost: str | None = None
         self._closing = threading.Event()
-        #: Set once the main thread needs no more reminding of a lost rank.
+        #: Set once the main thread has noticed a lost rank, or is closing.
         self._aware = threading.Event()
         self._heart: threading.Thread | None = None
 
@@ -93,7 +93,7 @@ class Communicator:
         return self._start(self.engine.sum, tensor, name, in_place=True) if self.engine else lambda: tensor
 
     def start_gather(self, tensor: Tensor, name: str) -> Pending:
-        """[n] from each rank to [ranks, n]."""
+        """Allgather: each rank gives [n], and gets [ranks, n]."""
         self._count_wire(tensor, 1)
         return self._start_moving(self.engine.gather, tensor, name) if self.engine else lambda: tensor[None]
 
@@ -103,7 +103,7 @@ class Communicator:
         return self._start_moving(self.engine.exchange, parts, name) if self.engine else lambda: parts
 
     def start_scatter_sum(self, parts: Tensor, name: str) -> Pending:
-        """[ranks, n] from each rank to the [n] that is the sum of this rank's rows, taken in float32."""
+        """Reduce-scatter: each rank gives [ranks, n], and rank r gets the float32 sum of everyone's row r."""
         if self.engine and self.direct and parts.is_cuda and parts.dtype == torch.float32:
             self._count_wire(parts, 1 / self.size)
             return self._start(self.engine.scatter_sum, parts, name, in_place=False)
@@ -122,7 +122,7 @@ class Communicator:
         return lambda: pending().view(torch.bfloat16)
 
     def broadcast(self, tensors: Sequence[Tensor], name: str, root: int = 0) -> None:
-        """In place."""
+        """Overwrite `tensors` in place with those of rank `root`."""
         if not self.engine:
             return
         send = partial(self.engine.broadcast, root=root)
@@ -141,7 +141,7 @@ class Communicator:
         return json.loads(self.broadcast_bytes(json.dumps(value).encode(), name, root))
 
     def broadcast_record(self, record: Record, name: str, root: int = 0) -> Record:
-        """For a dataclass of JSON values. Every rank passes one, and gets `root`'s."""
+        """Broadcast a dataclass of JSON values. Every rank passes one, and gets that of `root`."""
         return type(record)(**self.broadcast_json(vars(record), name, root))
 
     def gather_json(self, value: Any, name: str) -> list[Any]:
@@ -216,7 +216,7 @@ class Communicator:
         return RankLost(self.rank, str(self._lost), self.remedy)
 
     def start_heartbeat(self, abandon: Callable[[RunError], None], grace: float) -> None:
-        """Tell a frozen rank from a slow one: a thread of a slow one still answers.
+        """Start a heartbeat thread. It tells a frozen rank from a slow one, whose thread still answers.
 
         `abandon` is called if a rank is lost and the main thread does not notice within `grace` seconds,
         as inside a CUDA call.
@@ -266,7 +266,7 @@ def _reason(error: Exception) -> str:
 
 
 def _tensor(data: bytes, size: int) -> Tensor:
-    return torch.frombuffer(bytearray(data.ljust(size + 1, b"\0")), dtype=torch.uint8)  # engines dislike empty ones
+    return torch.frombuffer(bytearray(data.ljust(size + 1, b"\0")), dtype=torch.uint8)  # engines need non-empty tensors
 
 
 def _poll(handle: Handle, patient: Callable[[float], bool], pause: float = 1e-4) -> None:

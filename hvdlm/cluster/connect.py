@@ -49,7 +49,7 @@ class Cluster:
 
     @property
     def ranks_on_device(self) -> int:
-        """Those that share this rank's memory, itself included."""
+        """The number of ranks that share this rank's device memory, including this one."""
         places = [(member.host, member.machine, member.device) for member in self.members]
         return places.count(places[self.comm.rank])
 
@@ -73,7 +73,7 @@ class Cluster:
 def connect(
     env: Mapping[str, str], backend: str = "auto", timeout: float = 1800, device: torch.device | None = None
 ) -> Iterator[Cluster]:
-    on_cpu = device is not None and device.type == "cpu"  # then no card is touched, which may be one that fails
+    on_cpu = device is not None and device.type == "cpu"  # then CUDA is never touched, in case it is broken
     launch = detect(env, 0 if on_cpu else gpus.gpu_count())
     device = device or (torch.device("cpu") if launch.gpu is None else torch.device("cuda", launch.gpu))
     if device.type == "cuda":
@@ -129,7 +129,7 @@ def _choose_route(
 ) -> None:
     nccl = hosts.gpus_are_distinct(members)
     comm.direct = nccl and all(comm.gather_json(comm.enable_gpu(device), "direct"))
-    if launch.regroups:  # torch's NCCL could not be left after a loss
+    if launch.regroups:  # an elastic job stays on Horovod, since torch's NCCL cannot recover from a lost rank
         if nccl and not comm.direct and comm.rank == 0:
             log.warning("this Horovod has no NCCL, so an elastic job's tensors go through the host; see CUDA_HOME")
     elif comm.backend == "horovod" and (backend == "torch" or (backend == "auto" and nccl and not comm.direct)):

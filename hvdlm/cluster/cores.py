@@ -12,7 +12,10 @@ def usable_cpus() -> list[int]:
 
 
 def usable_cores() -> int:
-    """Hyperthreads do not speed matrix products up, and a container's CPU quota does not show in its affinity."""
+    """Count physical cores, within the CPU affinity and the container's quota.
+
+    Hyperthreads do not speed up matrix products.
+    """
     limits = [len(usable_cpus()), psutil.cpu_count(logical=False) or math.inf]
     quota = Path("/sys/fs/cgroup/cpu.max")
     if quota.exists() and (fields := quota.read_text().split())[0].isdecimal():

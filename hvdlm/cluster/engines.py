@@ -43,7 +43,7 @@ class Engine(Protocol):
     size: int
 
     def set_timeout(self, timeout: float) -> None:
-        """As far as that can still be changed."""
+        """Change the timeout, if the engine allows that after the start."""
 
     def hosts_changed(self) -> bool:
         """Whether an elastic launcher has told this rank that hosts are to come or go."""
@@ -66,7 +66,7 @@ class Engine(Protocol):
 
 
 def stall_limit(timeout: float) -> float:
-    """How long a rank that is alive may keep the others waiting, as when its GPU or its disk hangs."""
+    """How many seconds a live rank may keep the others waiting, as when its GPU or its disk hangs."""
     return max(3600.0, 4 * timeout)
 
 
@@ -177,7 +177,10 @@ class _HostListener:
 
 @cache
 def _host_listener() -> _HostListener:
-    """Horovod's own `State` would broadcast the news with pickle, and skip the sync after a removal."""
+    """Listen for host changes.
+
+    Horovod's own `State` is not used, since it broadcasts them with pickle and skips the sync after a removal.
+    """
     from horovod.common.elastic import notification_manager
 
     listener = _HostListener()

@@ -14,7 +14,7 @@ _TURING = (7, 5)
 
 
 def gpu_count() -> int:
-    """`torch.cuda.device_count` also counts cards that this torch cannot use."""
+    """Count the GPUs, and fail if torch cannot use them. `torch.cuda.device_count` counts unusable ones too."""
     count = torch.cuda.device_count()
     if count and not torch.cuda.is_available():
         raise UserError(
@@ -26,7 +26,7 @@ def gpu_count() -> int:
 
 
 def require_kernels(device: torch.device) -> None:
-    """Else the first kernel fails, with a message that names neither the cause nor the remedy."""
+    """Fail early if torch has no kernels for this GPU, since CUDA's own error names neither cause nor remedy."""
     if device.type != "cuda" or torch.version.hip:
         return
     capability = torch.cuda.get_device_capability(device)

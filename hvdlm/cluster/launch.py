@@ -35,18 +35,21 @@ class Launch:
     store_is_served: bool = False
     #: Whether the launcher goes on without a rank that is lost.
     elastic: bool = False
-    #: Set if it is the same for all ranks that the job ever has.
+    #: An id for the job, if the launcher provides one that is the same for all its ranks at all times.
     job: str | None = None
     notes: tuple[str, ...] = ()
 
     @property
     def regroups(self) -> bool:
-        """Whether survivors stay alive and join anew. Their rank and size are then only those of the first start."""
+        """Whether the surviving ranks reconnect after a loss.
+
+        If so, `rank` and `size` hold only for the first start.
+        """
         return self.elastic and self.launcher == "horovodrun"
 
     @property
     def speaks(self) -> bool:
-        """Whether to print what all ranks know: once a host, or on every terminal where ranks start by hand."""
+        """Whether this rank prints shared messages: one per host does, or every rank if they were started by hand."""
         return self.local_rank == 0 or self.launcher == "env"
 
 
@@ -166,7 +169,7 @@ def _alone(env: Env) -> Launch:
 
 
 def nodes(env: Env) -> Launch:
-    """The job as one process a host, for `--nproc`: `rank` is the node's, and `size` counts nodes."""
+    """The job as one process per host, for `--nproc`: `rank` is the node's, and `size` counts nodes."""
     env = {name: value for name, value in env.items() if value.strip()}
     if "PET_NNODES" in env:  # newer Kubeflow, whose WORLD_SIZE counts processes
         names = {"RANK": "PET_NODE_RANK", "MASTER_ADDR": "PET_MASTER_ADDR", "MASTER_PORT": "PET_MASTER_PORT"}

@@ -84,7 +84,7 @@ def serve(address: str, port: int, timeout: float) -> TCPStore:
 
 
 def listens_everywhere(pid: int) -> bool:
-    """Whether a process has a port that is open on every interface, of which loopback is not the only one."""
+    """Whether a process listens on all interfaces, on a host that has more than loopback."""
     if all(map(routes.is_loopback, routes.interfaces())):
         return False
     with suppress(psutil.Error):
@@ -103,7 +103,7 @@ class Meeting:
 
 
 def meet(launch: Launch, timeout: float, noun: str = "rank", again: bool = False) -> Meeting:
-    """Wait until all have reached the store on rank 0's host. `again` says that it may see later meetings too."""
+    """Wait until all ranks have reached the store on rank 0's host. Set `again` if they may meet there again."""
     place = f"{launch.master}:{launch.port}"
     waiting = _Waiting(timeout)
     serves = launch.rank == 0 and not launch.store_is_served

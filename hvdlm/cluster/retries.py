@@ -22,12 +22,12 @@ ERROR_FILE = Kind("a file that --error-file wrote", _holds_an_error)
 
 
 def is_final(error: Error) -> bool:
-    """A mistake, or what all ranks met together: a diverged model or a full disk."""
+    """Whether a restart would fail too: a user's mistake, or an error of all ranks, such as divergence."""
     return isinstance(error, UserError) or error.shared
 
 
 def _torchruns_file(env: Mapping[str, str]) -> Path | None:
-    """A place that lasts through all attempts of this host's torchrun, whose own is RUN/attempt_N/RANK/error.json."""
+    """A file that outlasts torchrun's restarts on this host. torchrun's own is RUN/attempt_N/RANK/error.json."""
     own = Path(env.get("TORCHELASTIC_ERROR_FILE", ""))
     if own.parent.parent.name.startswith("attempt_"):
         return own.parents[2] / "hvdlm-error"
@@ -36,7 +36,10 @@ def _torchruns_file(env: Mapping[str, str]) -> Path | None:
 
 @contextmanager
 def never_repeating(env: Mapping[str, str], error_file: Path | None = None) -> Iterator[None]:
-    """Write a final error down. torchrun starts its ranks again whatever they failed of, so then they leave at once."""
+    """Record errors that a restart cannot fix.
+
+    torchrun restarts its ranks after any failure, so they exit at once if they find such a record.
+    """
     for_torchrun = _torchruns_file(env)
     if for_torchrun and env.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and for_torchrun.exists():
         repeated = RunError(f"not tried again: {for_torchrun.read_text(encoding='utf-8').removeprefix(_MARK).strip()}")

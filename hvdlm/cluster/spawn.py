@@ -23,7 +23,7 @@ log = logging.getLogger(__name__)
 
 @dataclass(frozen=True)
 class Layout:
-    """The flags, where given."""
+    """The values of --nproc and its related flags."""
 
     nproc: str
     nodes: int | None = None
@@ -58,7 +58,7 @@ def plan(layout: Layout, env: Mapping[str, str], gpus: int) -> tuple[int, Launch
 
 @dataclass(frozen=True)
 class Outcomes:
-    """New files, which the ranks write once they have ended in good order, or of an error that would only repeat."""
+    """The files that the ranks write after an orderly end, or after an error that a restart cannot fix."""
 
     status: Path | None = None
     error: Path | None = None

@@ -28,7 +28,7 @@ class Compiler:
 
 @dataclass(frozen=True)
 class Toolchain:
-    """All that decides which wheel a build gives."""
+    """Everything that determines which wheel a build produces."""
 
     torch_version: str
     cc: Compiler
@@ -94,7 +94,7 @@ def _find_compiler(command: str, env: Mapping[str, str]) -> Compiler:
 
 
 def _find_older_runtime(cxx: str, env: Mapping[str, str]) -> Path | None:
-    """Call it after importing torch."""
+    """Find torch's libstdc++ if it differs from the compiler's. Call this after importing torch."""
     shared = Path(_ask(cxx, "-print-file-name=libstdc++.so", env) or "")
     static = Path(_ask(cxx, "-print-file-name=libstdc++.a", env) or "")
     loaded = [Path(mapped.path) for mapped in psutil.Process().memory_maps() if "/libstdc++.so" in mapped.path]

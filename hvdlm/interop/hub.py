@@ -11,6 +11,8 @@ _SINGLE, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 class ModelFiles:
+    """The files of one model, in a local folder or downloaded from the hub on demand."""
+
     def __init__(self, name: str) -> None:
         self.name = name
         self.folder = Path(name).expanduser()
@@ -31,7 +33,7 @@ class ModelFiles:
                 f"there is no folder {self.name}, and the hub has no such model; "
                 "check the name, or for a private model run `hf auth login`"
             ) from error
-        except Exception as error:  # its HTTP library has changed between releases
+        except Exception as error:  # the error classes depend on the HTTP library, which differs between its releases
             cause = str(error.__cause__ or error).strip().partition("\n")[0][:200]
             raise UserError(
                 f"cannot fetch {self.name} from the hub ({cause}); check the name, the network and the free space, "

@@ -1,4 +1,7 @@
-"""The tokenizer of an import: it splits text as `AutoTokenizer` does, between the symbols of a document."""
+"""The tokenizer of an imported model.
+
+It splits text as `AutoTokenizer` does, and uses the model's document boundary tokens as start and end symbols.
+"""
 
 import json
 import logging
@@ -62,7 +65,7 @@ def imported_tokenizer(source: ModelFiles, theirs: Any, rows: int, named: Specia
         if not differing:
             return tokenizer
     raise UserError(
-        f"hvdlm splits {differing[0]!r} otherwise than the AutoTokenizer of {source.name}, so nothing was written; "
+        f"hvdlm splits {differing[0]!r} differently from the AutoTokenizer of {source.name}, so nothing was written; "
         "choose another model, and report this one"
     )
 
@@ -75,7 +78,7 @@ def _added_elsewhere(source: ModelFiles, rows: int, tokenizer: Tokenizer) -> lis
 
 
 def _within_weights(data: bytes, rows: int, name: str) -> bytes:
-    """Without added tokens that have no weights, such as a `<pad>` that was added for batching."""
+    """Remove added tokens that have no weights, such as a `<pad>` that was added for batching."""
     model = deterministic_model(data)
     beyond = {token.content for i, token in model.get_added_tokens_decoder().items() if i >= rows}
     size = max(model.get_vocab(with_added_tokens=False).values(), default=0) + 1
@@ -89,11 +92,14 @@ def _within_weights(data: bytes, rows: int, name: str) -> bytes:
 
 
 def _symbols(source: ModelFiles, theirs: Any, vocabulary: Any, named: Specials) -> Specials:
-    """Files disagree. What `AutoTokenizer` puts around a text counts first, and `config.json` last."""
+    """Choose the start and end symbols.
+
+    Where the files disagree, what `AutoTokenizer` adds to a text takes precedence, and `config.json` comes last.
+    """
     config = source.read_json("config.json")
     of_config = _of_document(_named_by_ids(config, vocabulary), vocabulary)
     claims = [
-        of_config if settings.SENTENCES_ONLY in config else Specials(),  # only there do we name an end such as `.`
+        of_config if settings.SENTENCES_ONLY in config else Specials(),  # only our exports may end with `.`
         _added_around(theirs, source.name, named),
         _of_document(configured_specials(source.folder), vocabulary),
         _of_document(_named_by_ids(read_config(source.folder / "generation_config.json"), vocabulary), vocabulary),
@@ -131,6 +137,6 @@ def _named_by_ids(config: dict[str, Any], vocabulary: Any) -> Specials:
 
 
 def _of_document(claim: Specials, vocabulary: Any) -> Specials:
-    """With the end of a document in place of the marks of a turn."""
+    """Replace chat turn markers with the end-of-document token."""
     ends = [piece for piece in _DOCUMENT_ENDS if vocabulary.token_to_id(piece) is not None]
     return Specials(*(ends[0] if ends and piece in TURN_MARKS else piece for piece in (claim.bos, claim.eos)))

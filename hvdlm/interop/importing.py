@@ -1,4 +1,4 @@
-"""A Hugging Face model as an ordinary checkpoint."""
+"""Converting a Hugging Face model to an ordinary checkpoint."""
 
 import re
 from contextlib import ExitStack
@@ -55,7 +55,7 @@ def import_hf(name: str, output: Output, specials: Specials, normalizer: Normali
 
 
 class _StoredWeights:
-    """Their tensors by plain name. Each is read only when it is asked for."""
+    """The stored tensors, by their names without wrapper prefixes. Each is read on demand."""
 
     def __init__(self, paths: list[Path], stack: ExitStack) -> None:
         self.places = {}

@@ -18,7 +18,7 @@ _LARGEST = 1.9e9  # bytes of weights in one protobuf file
 
 
 class _Rescoring(nn.Module):
-    """From padded sentences [N, L] in the recogniser's ids, and their lengths [N], to minus their log probabilities."""
+    """Maps padded sentences [N, L] in the recogniser's ids, and their lengths [N], to negative log probabilities."""
 
     def __init__(self, model: Transformer, tokenizer: Tokenizer, ours: Sequence[int]) -> None:
         super().__init__()
@@ -52,7 +52,7 @@ def export_onnx(model: Transformer, tokenizer: Tokenizer, pieces: Sequence[str],
     ir, passes = require("onnx_ir", "onnx"), require("onnx_ir.passes.common", "onnx")
     if 4 * model.parameter_count > _LARGEST:
         raise UserError("sherpa-onnx reads one ONNX file, which holds 2 GB at most; export a smaller model")
-    # The blank pads, and is never part of a hypothesis.
+    # The blank is used only for padding, and is never part of a hypothesis.
     ours = [tokenizer.ids.eos if i is None else i for i in model_ids(tokenizer, pieces)]
     count, length = torch.export.Dim("N"), torch.export.Dim("L")
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)

@@ -21,7 +21,7 @@ def write(folder: Path, tokenizer: Tokenizer) -> None:
 
 
 def read(folder: Path) -> Tokenizer | None:
-    """None unless the folder is an export whose tokenizer nobody has changed since."""
+    """Return the original tokenizer, or None if the folder is not an export or its tokenizer was changed."""
     header = read_config(folder / HEADER)
     if header.get("files") != _digests(folder):
         return None

@@ -1,4 +1,4 @@
-"""transformers as its users call it. Imports and exports are checked against it, from text to score."""
+"""Checking imports and exports against transformers itself, from text to score."""
 
 import logging
 import random
@@ -71,7 +71,7 @@ def samples(tokenizer: Tokenizer, theirs: Any) -> list[str]:
 
 
 def their_ids(theirs: Any, text: str) -> list[int]:
-    """With no start or end symbol."""
+    """The ids that transformers gives `text`, without start or end symbols."""
     return theirs(text, add_special_tokens=False).input_ids
 
 

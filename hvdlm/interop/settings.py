@@ -1,4 +1,4 @@
-"""A model's shape as transformers' `config.json`, and back."""
+"""Converting between a model's settings and transformers' `config.json`."""
 
 from typing import Any
 
@@ -56,7 +56,7 @@ def to_theirs(config: ModelConfig, family: str) -> dict[str, Any]:
 
 
 def families(config: ModelConfig) -> list[str]:
-    """Those that can compute this model, the closest first."""
+    """The transformers model families that can represent this model, the closest first."""
     needed: dict[str, Any] = {**_NEEDED, "embed_dim": config.embed_dim and config.dim}
     if config.qk_norm:
         needed["ffn_bias"] = False
@@ -77,7 +77,7 @@ def families(config: ModelConfig) -> list[str]:
 
 
 def from_theirs(theirs: dict[str, Any], name: str) -> Settings:
-    """`theirs` has transformers' defaults filled in. Refuses whatever we would compute otherwise than it does."""
+    """Convert a config that has transformers' defaults filled in. Refuses what we would compute differently."""
     family = theirs["model_type"]
     _require_full_attention(theirs, name)
     rope = {**(theirs.get("rope_parameters") or {}), **(theirs.get("rope_scaling") or {})}
@@ -110,7 +110,7 @@ def _attention_bias(theirs: dict[str, Any]) -> str:
 
 
 def require_known(theirs: dict[str, Any], name: str) -> None:
-    """Of `config.json` as it is, before transformers reads it."""
+    """Check the raw `config.json`, before transformers reads it."""
     family = str(theirs.get("model_type"))
     if family not in FAMILIES:
         raise _unsupported(name, f"the architecture {family}")
@@ -124,7 +124,7 @@ def require_known(theirs: dict[str, Any], name: str) -> None:
 
 
 def _require_full_attention(theirs: dict[str, Any], name: str) -> None:
-    """A window that holds the whole context hides nothing."""
+    """Refuse sliding-window attention, unless the window covers the whole context."""
     slides = theirs["model_type"] == "mistral" or theirs.get("use_sliding_window")
     kinds = set(theirs.get("layer_types") or ["sliding_attention" if slides else "full_attention"])
     if unknown := kinds - {"full_attention", "sliding_attention"}:

@@ -1,4 +1,4 @@
-"""Where each of our weights is in transformers' Llama and its kin. Import and export both go by this."""
+"""The mapping between our weights and those of transformers' Llama-like models, for import and export."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -36,7 +36,7 @@ class Part:
 
 
 def parts(name: str, row_count: int, config: ModelConfig) -> Iterator[Part]:
-    """Of our weight `name`."""
+    """The transformers tensors that make up our weight `name`."""
     rows = torch.arange(row_count)
     if name in _OUTSIDE_BLOCKS:
         yield Part(_OUTSIDE_BLOCKS[name], rows)

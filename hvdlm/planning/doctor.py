@@ -1,4 +1,4 @@
-"""Measuring a job's links and devices, and what way of syncing suits them."""
+"""Measuring a job's network and devices, and recommending sync settings for them."""
 
 import itertools
 import math
@@ -46,7 +46,7 @@ def _median_seconds(action: Callable[[], object], device: torch.device, repeats:
 
 
 def _link(comm: Communicator, device: torch.device) -> tuple[float, float]:
-    """The seconds of the smallest sum, and the bytes a second that a large one gets through."""
+    """Measure the allreduce latency in seconds, and the bandwidth in bytes per second."""
 
     def seconds(elements: int, repeats: int) -> float:
         tensor = torch.zeros(elements, device=device)
@@ -62,7 +62,7 @@ def _link(comm: Communicator, device: torch.device) -> tuple[float, float]:
 
 
 def _step_seconds(model: Transformer, config: Config, arithmetic: Arithmetic, ranks: int) -> float:
-    """Of a rank's share of a step, uncompiled, scaled up from one pass over made-up sentences."""
+    """Estimate the uncompiled time of one rank's share of a step, from one pass over dummy sentences."""
     share = config.train.batch_tokens / ranks
     tokens = math.ceil(min(share, config.train.pass_cap or 4096))
     backprop = Backprop(model, config.train, arithmetic)

@@ -1,4 +1,4 @@
-"""What a run will take, from a few real steps on this device."""
+"""Estimating a run's time, memory and disk space from a few real steps on this device."""
 
 import math
 import os
@@ -33,7 +33,10 @@ _WARM_UP, _FEWEST, _MOST, _ENOUGH_SECONDS = 2, 3, 50, 5.0
 
 
 def forecast(whole: Config, ranks: int, vocab_size: int | None) -> dict[str, Any]:
-    """Of the `whole` run from its start. With a `vocab_size`, the built-in corpus stands in for one of that size."""
+    """Estimate the `whole` run from its start.
+
+    With a `vocab_size`, the built-in corpus stands in for a corpus with that vocabulary.
+    """
     alone = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "")}  # with no launcher's variables
     OwnCode().require_for(whole)
     with tempfile.TemporaryDirectory(prefix="hvdlm-") as scratch, connect(alone) as cluster:
@@ -73,7 +76,7 @@ def forecast(whole: Config, ranks: int, vocab_size: int | None) -> dict[str, Any
 
 
 def _size(order: Order, batch_tokens: int) -> tuple[int, int]:
-    """Steps and tokens."""
+    """The number of steps and of tokens in the run."""
     steps = tokens = 0
     for step in islice(order.steps(Position(), batch_tokens), _COUNTED):
         steps += 1
@@ -82,7 +85,7 @@ def _size(order: Order, batch_tokens: int) -> tuple[int, int]:
 
 
 def _timed_steps(trainer: Trainer) -> Iterator[float]:
-    """Seconds per token."""
+    """Train a few steps, and yield the seconds per token of each."""
     start = last = time.perf_counter()
     for count, work in enumerate(islice(trainer.feed.work(trainer.backprop), _MOST), 1):
         trainer.step(work, learning_rate(trainer.config.optim, work.step.progress, 1))
@@ -96,6 +99,6 @@ def _timed_steps(trainer: Trainer) -> Iterator[float]:
 
 
 def _most_checkpoints(config: Config) -> int:
-    """At one time, with the one that is being written."""
+    """The most checkpoints on disk at one time, including the one being written."""
     best = config.checkpoint.keep_best if config.data.dev else 0
     return config.checkpoint.keep_last + best + (config.optim.schedule == "wsd") + 1

@@ -1,4 +1,4 @@
-"""From measured times to the settings that would help."""
+"""Recommending settings from measured times."""
 
 import math
 from typing import Any
@@ -6,8 +6,8 @@ from typing import Any
 from hvdlm.config import Config
 from hvdlm.reporting.metrics import Record
 
-_ACCEPTABLE = 0.3  # of the computing time, spent on summing gradients; the backward pass hides some of it
-#: More perplexity in percent, by the gradients' bits. docs/benchmarks.md has the measurements.
+_ACCEPTABLE = 0.3  # allreduce time relative to compute time; the backward pass hides some of it
+#: The increase in perplexity, in percent, for each gradient bit width. See docs/benchmarks.md.
 _GRADIENT_COSTS = {32: 0.0, 16: 0.0, 1: 3.5}
 _SCALE_BITS = 0.125
 _SHORTEST_PERIOD = 4
@@ -27,7 +27,11 @@ def advise(record: Record, config: Config) -> str | None:
 
 
 def recommend(step: float, latency: float, exchange: float, ranks: int) -> dict[str, Any]:
-    """From the seconds of one step's computing, of an empty collective, and of summing all parameters in fp32."""
+    """Recommend sync settings.
+
+    The arguments are the seconds taken by one step's computation, by an empty collective, and by an fp32 allreduce of
+    all parameters.
+    """
 
     def seconds_in(bits: int) -> float:
         legs = 2 if bits < 32 and ranks > 2 else 1

@@ -1,4 +1,4 @@
-"""From the settings to a run's reports."""
+"""Creating the reports that a run's settings ask for."""
 
 from collections.abc import Sequence
 from pathlib import Path
@@ -14,7 +14,7 @@ from hvdlm.reporting.report import Report
 def make_reports(
     config: Config, run_dir: Path, meter: Meter, step: int, done: float, callbacks: Sequence[Callback]
 ) -> list[Report]:
-    """For a run that starts after `step`, with the share `done` behind it."""
+    """`step` is the step that the run resumes from, and `done` is the fraction of it that is complete."""
     metrics = Metrics(run_dir, step, config.log.tensorboard, callbacks)
     reports: list[Report] = [Progress(config, metrics, meter, done)]
     if config.log.profile:

@@ -1,4 +1,4 @@
-"""Several runs side by side, in figures that compare."""
+"""Comparing several runs side by side."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -23,13 +23,13 @@ _UNIMPORTANT = ("run_dir", "log.", "checkpoint.", "train.stop_after_steps", "tra
 
 @dataclass(frozen=True)
 class Run:
-    """As of its newest checkpoint."""
+    """A run as of its newest checkpoint."""
 
     path: Path
     settings: Settings
-    #: Those of the sub-epochs, after that of the start if the run is a fine-tuning.
+    #: The sub-epoch records. For a fine-tuning, the evaluation before the first step comes first.
     sub_epochs: list[Record]
-    #: What tells tokenizers apart, and first dev sets.
+    #: Fingerprints of the tokenizer and of the first dev set.
     tokenizer: str | None = None
     dev: str | None = None
 
@@ -48,7 +48,10 @@ class Run:
 
 
 def _had_no_unknowns(records: list[Record], tokenizer: Tokenizer) -> bool:
-    """Records from before checkpoint format 3 give a perplexity per word even so, and do not count the unknowns."""
+    """Whether the dev set had no unknowns.
+
+    Records in checkpoint formats 1 and 2 do not say, and give a perplexity per word regardless.
+    """
     dev = next((record["dev"][0] for record in records if "dev" in record), None)
     if not dev or "unknown" in dev:
         return True
@@ -61,7 +64,7 @@ def _had_no_unknowns(records: list[Record], tokenizer: Tokenizer) -> bool:
 class Comparison:
     def __init__(self, paths: Sequence[Path]) -> None:
         self.runs = [Run.of(path) for path in paths]
-        #: Perplexities a token do not compare across tokenizers.
+        #: Perplexities per token are not comparable across tokenizers.
         self.by_word = len({run.tokenizer for run in self.runs if run.tokenizer}) > 1
         self.key = "dev_word_ppl" if self.by_word else "dev_ppl"
         self._dev_sets = list(dict.fromkeys(run.dev for run in self.runs if run.dev))

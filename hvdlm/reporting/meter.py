@@ -15,7 +15,7 @@ from hvdlm.sync.base import Share
 
 T = TypeVar("T")
 
-#: Dense 16-bit TFLOP/s by NVIDIA's data sheets. The first name found in the device's counts.
+#: Dense 16-bit TFLOP/s from NVIDIA's data sheets. The first pattern that matches the device's name is used.
 _PEAKS = {"H100 PCIe": 756, "H[12]00 NVL": 835, "H100|G?H200": 989, "A100": 312, "V100-SXM[23]": 125}
 
 
@@ -27,7 +27,7 @@ def peak_flops(device_name: str) -> float | None:
 
 
 def peak_rate(device_names: Sequence[str], flops_per_token: int) -> float | None:
-    """The tokens a second of 100% utilisation, if all the devices are known."""
+    """The tokens per second at 100% utilisation, or None if a device is unknown."""
     peaks = [peak_flops(name) or 0 for name in device_names]
     return sum(peaks) / flops_per_token if all(peaks) else None
 
@@ -64,7 +64,7 @@ class Meter:
         self._device = device
         self._peak_rate = peak_rate
         self._usage = _Usage()
-        #: Of the latest step: its time without the waits for other ranks.
+        #: The duration of the latest step, excluding waits for other ranks.
         self.busy_seconds = 0.0
         self.restart()
 

@@ -20,7 +20,7 @@ FILE = "metrics.jsonl"
 
 
 def read(run_dir: Path) -> Iterator[Record]:
-    """All whole records; a killed job may have left half of one."""
+    """Yield all complete records. A killed job may have left a partial one."""
     if not (run_dir / FILE).exists():
         return
     with open(run_dir / FILE, "rb") as file:
@@ -34,14 +34,14 @@ def read(run_dir: Path) -> Iterator[Record]:
 
 
 def restore(run_dir: Path, step: int, sub_epochs: list[Record]) -> None:
-    """Make the file say what the checkpoint at `step` says: later steps will be trained, and logged, again."""
+    """Roll the file back to the checkpoint at `step`, since later steps will be trained and logged again."""
     kept = (record for record in read(run_dir) if record["event"] != "sub_epoch" and record["step"] <= step and step)
     with files.atomic(run_dir / FILE) as temporary, open(temporary, "w", encoding="utf-8") as file:
         file.writelines(map(files.json_line, heapq.merge(kept, sub_epochs, key=lambda record: record["step"])))
 
 
 class Metrics:
-    """The file stays open. A job that takes the run over replaces it, so a job that wakes up late adds nothing."""
+    """Keeps the file open. A job that takes over the run replaces it, so a stale job cannot add to the new file."""
 
     def __init__(self, run_dir: Path, step: int, tensorboard: bool, callbacks: Sequence[Callback] = ()) -> None:
         self._file = open(run_dir / FILE, "ab", buffering=0)  # noqa: SIM115
@@ -51,7 +51,7 @@ class Metrics:
         self._board = _Board(run_dir / "tensorboard", step) if tensorboard and find_spec("tensorboard") else None
 
     def write(self, record: Record) -> None:
-        """What a full disk does not take is written with the next record, so each comes whole and once."""
+        """Append a record. If the disk is full, the remainder is written with the next record."""
         line = files.json_line(record)
         self._unwritten += line.encode()
         try:

@@ -1,4 +1,4 @@
-"""`log.profile`: a trace of five steps, after five others."""
+"""`log.profile`: traces five steps, after skipping the first five."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""What a report is told. Only the rank that keeps the run directory has any."""
+"""The events that reports receive. Only the rank that writes the run directory has reports."""
 
 from dataclasses import dataclass
 
@@ -10,7 +10,7 @@ from hvdlm.sync.stats import StepStats
 class StepDone:
     step: int
     lr: float
-    #: The share of the run that is behind it.
+    #: The fraction of the run that is complete.
     done: float
     stats: StepStats
     #: Whether an evaluation, a checkpoint or the end follows.
@@ -18,7 +18,7 @@ class StepDone:
 
 
 class Report:
-    """Override what is of interest."""
+    """The base class of reports. Override the events that you need."""
 
     def start(self, record: Record) -> None:
         pass

@@ -1,4 +1,4 @@
-"""What a run says of itself before its first step."""
+"""The summary that a run logs before its first step."""
 
 import logging
 from collections.abc import Sequence

@@ -31,7 +31,7 @@ _BLOCK = 1 << 26  # bytes of a file that travel at once
 
 
 class InMemory:
-    """What a survivor has kept, read like a checkpoint."""
+    """The state that a surviving rank has kept in memory, with the interface of a checkpoint."""
 
     path = "the survivors' memory"
 
@@ -50,7 +50,7 @@ class InMemory:
 
 @dataclass(frozen=True)
 class Origin:
-    """What a start goes on from. The default is a new run."""
+    """The state that training starts from. The default is a new run."""
 
     config: Config | None = None
     state: RunState = field(default_factory=RunState)
@@ -66,7 +66,7 @@ class _Entry:
     step: int
     in_memory: bool = False
     run_id: str | None = None
-    #: It is infinite for a checkpoint that cannot be read, which is thus tried, and reported, first.
+    #: Infinite for an unreadable checkpoint, so that it is tried, and its damage reported, first.
     epochs: float = math.inf
     evaluations: int = 0
     dev_ppl: float | None = None
@@ -96,7 +96,7 @@ class Catalog:
 
     @property
     def has_memory(self) -> bool:
-        """Whether ranks have outlived another, so that the newest state may be on no disk."""
+        """Whether any rank kept its state after a rank was lost, so that the newest state may not be on disk."""
         return any(entry.in_memory for entry in self._entries)
 
     def newest(self) -> Origin:
@@ -144,7 +144,10 @@ class Catalog:
             raise shared(UserError(f"the hosts hold different runs, in {places[0]} and in {places[1]}; move one away"))
 
     def _first_whole(self, entries: list[_Entry]) -> tuple[Origin | None, list[str]]:
-        """Also why those before it are of no use. Checking the files takes time, so it is done one by one."""
+        """Return the first intact entry, and what was wrong with those before it.
+
+        Verifying files is slow, so entries are checked one at a time.
+        """
         comm = self._comm
         damage: list[str] = []
         for entry in entries:

@@ -1,4 +1,4 @@
-"""A job's hold on its run directory: claiming it, making it ready, saving into it, and its STOP file."""
+"""A job's use of its run directory: locking it, preparing it, saving into it, and watching for STOP."""
 
 import logging
 import time
@@ -19,11 +19,11 @@ from hvdlm.runs.saver import Saver
 from hvdlm.runs.state import RunState
 from hvdlm.sync.stats import Request
 
-_BETWEEN_LOOKS = 0.2  # seconds between looks for the STOP file: a network disk is slow to answer
+_BETWEEN_LOOKS = 0.2  # seconds between checks for the STOP file, since a network disk is slow to answer
 
 
 class RunDirectory:
-    """Claimed until it is closed. A refusal before `begin` leaves no trace in it."""
+    """Holds the directory's lock until it is closed. An error before `begin` leaves the directory unchanged."""
 
     def __init__(self, path: Path, job: str) -> None:
         if path.is_file() or (path / MANIFEST).exists():
@@ -47,7 +47,10 @@ class RunDirectory:
             self._claims = stack.pop_all()
 
     def note_settings(self, config: Config, state: RunState) -> None:
-        """This comes before anything slow: if the job dies while it compiles, `run_dir` alone must mean the same."""
+        """Write config.yaml before any slow work.
+
+        If the job dies while compiling, a resume that gives only `run_dir` then gets the same settings.
+        """
         path = self.path / stored.CONFIG
         self._settings_before = path.read_text(encoding="utf-8") if path.exists() else None
         files.write_text(path, stored.config_text(config, state))
@@ -76,7 +79,7 @@ class RunDirectory:
         self._claims.close()
 
     def save(self, contents: Contents, wait: bool) -> None:
-        """In the background, unless told to `wait`."""
+        """Save a checkpoint in the background, or block until it is written if `wait` is set."""
         assert self._saver
         self._saver.save(contents)
         if wait:
@@ -104,7 +107,7 @@ class RunDirectory:
 
 
 class _Notes(logging.Handler):
-    """`train.log`. Notes are held back until it is opened."""
+    """Writes `train.log`. Messages are buffered until it is opened."""
 
     def __init__(self) -> None:
         super().__init__()

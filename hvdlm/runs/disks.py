@@ -40,9 +40,9 @@ def leads_disk(comm: Communicator, run_dir: Path) -> bool:
 
 
 def save_last(run_dir: Path, job: str, contents: Contents, keeps_it: bool) -> None:
-    """After a failure, when the ranks can agree on nothing. Each of them calls it, and one a disk saves.
+    """Save a last checkpoint after a failure, without collectives. Every rank calls this, and one per disk saves.
 
-    Nothing is pruned, and a failure is only a warning: the first one is what the user must hear of.
+    Nothing is pruned, and a failed save is only a warning, so that it does not hide the original error.
     """
     time.sleep(0 if keeps_it else _HEAD_START)
     marker = run_dir / f".last-{contents.step}{files.PARTIAL}"

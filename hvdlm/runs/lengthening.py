@@ -20,7 +20,7 @@ log = logging.getLogger(__name__)
 
 
 def starting_point(catalog: Catalog, newest: Origin, config: Config) -> Origin:
-    """Where a run goes on from. That is its newest state, unless it is made longer after a cool-down has begun."""
+    """The state to resume from: the newest, unless `train.epochs` was raised after the cool-down began."""
     before = newest.config
     if not before or config.train.epochs <= before.train.epochs:
         return newest
@@ -37,7 +37,7 @@ def starting_point(catalog: Catalog, newest: Origin, config: Config) -> Origin:
 
 
 def shelve_result(run_dir: Path, step: int, config: Config) -> None:
-    """Before going on from `step`: keep what a shorter run achieved in a folder of its own, which serves as a MODEL."""
+    """Before resuming at `step`, keep the shorter run's result in its own folder, which can be used as a MODEL."""
     newest = store.peek(run_dir)
     if not newest or newest.config.train.epochs >= config.train.epochs:
         return

@@ -19,7 +19,7 @@ import psutil
 
 from hvdlm.errors import RunError, UserError, remedy
 
-_BEAT = 2.0  # seconds between the holder's signs of life
+_BEAT = 2.0  # seconds between the holder's heartbeats
 _WATCH_NEARBY, _WATCH_AFAR = 3.0, 12.0
 
 
@@ -31,7 +31,7 @@ def _process_table() -> str:
 
 
 def _birth(pid: int) -> float | None:
-    """Tells a process from a later one with its id. None if it is dead."""
+    """The process's start time, which distinguishes it from a later one with the same id. None if it is dead."""
     with suppress(psutil.Error):
         process = psutil.Process(pid)
         if process.status() != psutil.STATUS_ZOMBIE:
@@ -56,7 +56,7 @@ def _locks(run_dir: Path) -> list[Path]:
 
 
 def is_held_by(run_dir: Path, job: str) -> bool:
-    """By any of its ranks, alive or not."""
+    """Whether a rank of `job` holds the lock, even if that rank has died."""
     locks = _locks(run_dir)
     return bool(locks) and _read(locks[-1]).get("job") == job
 
@@ -65,7 +65,7 @@ class RunLock:
     def __init__(self, run_dir: Path, job: str | None = None, make_room: Callable[[], None] = lambda: None) -> None:
         """A rank takes over at once from an earlier rank of the same `job`.
 
-        The lock is first an empty file, which even a full disk takes. It is filled after `make_room`.
+        The lock is created empty, which works even on a full disk, and is written after `make_room` has freed space.
         """
         #: Set once another job has taken over.
         self.lost = False
@@ -99,7 +99,10 @@ class RunLock:
         self._thread.start()
 
     def _live_holder(self, path: Path) -> dict[str, Any] | None:
-        """On this host ask the kernel. Elsewhere watch for signs of life, since clocks cannot be compared."""
+        """Return the holder if it is alive.
+
+        On this host, ask the kernel. For another host, watch for a heartbeat, since clocks cannot be compared.
+        """
         first, start = _read(path), time.monotonic()
         nearby = first.get("table") == self._me["table"]
         while path.exists() and time.monotonic() - start < (_WATCH_NEARBY if nearby else _WATCH_AFAR):
@@ -131,7 +134,7 @@ class RunLock:
         return _locks(self._run_dir)[-1:] == [self._path] and _read(self._path).get("token") == self._me["token"]
 
     def check(self) -> None:
-        """A job that was frozen for long may find that another has taken over."""
+        """Raise if the lock is no longer ours, as happens when another job takes over from a frozen one."""
         if not self._is_mine():
             raise RunError(f"{self._run_dir} was deleted, or taken over by another job; resume whichever is left")
 

@@ -29,7 +29,7 @@ class Saver:
         self._pool = ThreadPoolExecutor(1, "hvdlm-save")
         self._writing: Future[None] | None = None
         self._copies: dict[str, Tensor] = {}
-        #: How long a save takes; until the first, a guess from its `size` in bytes.
+        #: The duration of the latest save. Before the first, it is estimated from `size` in bytes.
         self.seconds = size / 100e6
 
     @property
@@ -48,7 +48,7 @@ class Saver:
         self._last_save = time.monotonic()
 
     def wait(self) -> None:
-        """Until the last checkpoint is safe. Raises if it could not be written."""
+        """Wait until the latest checkpoint is on disk. Raises if it could not be written."""
         if self._writing:
             self._writing.result()
 

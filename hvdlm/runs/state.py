@@ -21,18 +21,18 @@ class RunState:
     #: The fingerprint and weight of each training corpus, and the fingerprint of the first dev set.
     corpora: list[list[Any]] = field(default_factory=list)
     dev: str | None = None
-    #: That dev set's sentences, words and bytes, by which runs with different tokenizers know it as the same.
+    #: That dev set's sentence, word and byte counts, which identify it across tokenizers.
     dev_text: str | None = None
     order_version: int = order.VERSION
     step: int = 0
     position: Position = field(default_factory=Position)
-    #: Of the sub-epoch under way.
+    #: The totals of the current sub-epoch.
     totals: Totals = field(default_factory=Totals)
     records: list[dict[str, Any]] = field(default_factory=list)
     #: Newbob's product of factors so far.
     lr_factor: float = 1.0
     cpu: CpuChoice = CpuChoice()
-    #: Of the latest step.
+    #: The learning rate of the latest step.
     lr: float = 0.0
     #: With wsd: the last step before the cool-down, once it is reached. A longer run goes on from its checkpoint.
     stable_step: int | None = None
@@ -55,7 +55,7 @@ class RunState:
 
     @property
     def dev_ppl(self) -> float | None:
-        """Of the weights as they are now, if they were evaluated."""
+        """The dev perplexity of the current weights, if they were evaluated."""
         if not self.step:
             return self.start_ppl
         latest = self.records[-1] if self.records else {}
@@ -69,7 +69,7 @@ class RunState:
         self.totals = Totals()
 
     def to_json(self) -> dict[str, Any]:
-        """Records are never changed, so they need no copy, which would take longer with each sub-epoch."""
+        """The records are immutable and not deep-copied, since that would take longer with each sub-epoch."""
         return {**asdict(replace(self, records=[])), "records": list(self.records)}
 
     @classmethod

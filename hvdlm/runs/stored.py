@@ -47,7 +47,10 @@ def of_new_run(given: Settings) -> Stored:
 
 
 def _latest_start(run_dir: Path) -> tuple[int, Settings]:
-    """Its number, and what it asked for. Without our note, all that the file holds counts as asked."""
+    """The latest start's number and the settings it asked for.
+
+    If config.yaml lacks our note and the run has no checkpoint, the whole file counts as asked for.
+    """
     path = run_dir / CONFIG
     if not (path.is_file() and store.is_run(run_dir)):
         return 0, {}
@@ -59,7 +62,7 @@ def _latest_start(run_dir: Path) -> tuple[int, Settings]:
 
 
 def stored_here(given: Settings) -> Stored:
-    """For a process that looks at its own disk alone."""
+    """Read the stored settings from this host's disk, without asking other ranks."""
     run_dir = overrides.build(given).run_path
     newest = store.newest(run_dir, TOKENIZER, RECORDS)
     if newest and newest.run:
@@ -77,7 +80,7 @@ def config_to_describe(given: Settings) -> Config:
 
 
 def timeout_for_joining(given: Settings) -> float:
-    """Engines need it before the ranks can tell each other the run's settings, so each rank looks for itself."""
+    """The sync timeout. Each rank reads it from its own disk, since it is needed before the ranks connect."""
     run_dir = overrides.build(given).run_path
     asked: Settings = {}
     with suppress(UserError, OSError):  # rank 0 will report it
@@ -87,7 +90,10 @@ def timeout_for_joining(given: Settings) -> float:
 
 
 def vocabulary_size(config: Config, stated: int | None) -> int | None:
-    """That of the corpus, the run or the model that is fine-tuned, whichever is here. Else the one that is `stated`."""
+    """The vocabulary size of the corpus or of `init_from`, if either is here.
+
+    Otherwise it is the `stated` size, or that of the run's checkpoint.
+    """
     corpus = Path(config.data.train[0].path).expanduser() if config.data.train else None
     if corpus and corpus.exists():
         size, owner = Corpus(corpus).tokenizer.ids.size, str(corpus)

@@ -1,4 +1,4 @@
-"""Between the ranks' state and a checkpoint's whole tensors. All ranks call these functions together."""
+"""Moving tensors between the ranks and a checkpoint. All ranks call these functions together."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ _AT_ONCE = 16  # tensors
 
 @dataclass(frozen=True)
 class _Stretch:
-    """What a rank holds of a tensor, as the others are told."""
+    """Describes to the other ranks which slice of a tensor a rank holds."""
 
     name: str
     shape: list[int]
@@ -66,7 +66,7 @@ def restore(comm: Communicator, state: State, stored: Mapping[str, Tensor], wher
 
 
 def _check(state: State, shapes: Mapping[str, list[int]], stored: Mapping[str, Tensor], where: str) -> None:
-    """Else a renamed tensor would resume from zeros in silence."""
+    """Check names and shapes, since a renamed tensor would otherwise silently resume from zeros."""
     remedy = "use the hvdlm that wrote it, or keep only its weights, with init_from and a new run_dir"
     for name in sorted(shapes.keys() ^ stored.keys()):
         if not state.is_optional(name):

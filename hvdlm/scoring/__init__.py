@@ -1,3 +1,3 @@
-"""Using a trained model: scores, perplexity, decoding, export."""
+"""Using a trained model: scores, perplexity, rescoring and decoding."""
 
 PRECISIONS = ("fp32", "tf32", "bf16")

@@ -1,11 +1,11 @@
-"""Choosing the reading of a reference with alternatives that is closest to a hypothesis."""
+"""For a reference with alternatives, choosing the variant that is closest to a hypothesis."""
 
 from collections.abc import Sequence
 
 import numpy as np
 from numpy.typing import NDArray
 
-#: The edit distance from some reference to each beginning of the hypothesis, the empty one first.
+#: The edit distance from a reference to each prefix of the hypothesis, starting with the empty prefix.
 _Distances = NDArray[np.intp]
 
 

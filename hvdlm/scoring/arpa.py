@@ -18,7 +18,7 @@ from hvdlm.text.tokenizer import UNKNOWN_WORDS, Specials, Tokenizer
 from hvdlm.text.vocabularies import Words
 
 _SYMBOLS = ("<unk>", "<s>", "</s>")
-#: A lower log probability of `<unk>` only stands for zero. Toolkits write -99, -98.9999 and the like.
+#: If `<unk>` has a log probability below this, the vocabulary is closed. Toolkits write -99, -98.9999 and the like.
 _CLOSED = -20
 
 
@@ -35,7 +35,11 @@ def is_arpa(path: str) -> bool:
 
 
 def load_arpa(path: str, tokenizer: Tokenizer | None, named: bool) -> Scorer:
-    """`tokenizer` is used if it has all the model's words, and the user has `named` it or they look like pieces."""
+    """Load an ARPA model.
+
+    `tokenizer` is used if it covers the model's vocabulary, and either the user `named` it or that vocabulary looks
+    like subword pieces.
+    """
     kenlm = require("flashlight.lib.text.decoder.kenlm", "arpa", package="flashlight-text")
     dictionary = require("flashlight.lib.text.dictionary", "arpa", package="flashlight-text").Dictionary
     with tempfile.NamedTemporaryFile(prefix="hvdlm-", suffix=".arpa") as plain:
@@ -68,7 +72,7 @@ def load_arpa(path: str, tokenizer: Tokenizer | None, named: bool) -> Scorer:
 
 @contextmanager
 def _without_standard_error() -> Iterator[None]:
-    """KenLM prints a progress bar there, and advises a binary format that we do not read."""
+    """Silence KenLM, which prints a progress bar and recommends a binary format that we do not read."""
     saved = os.dup(2)
     try:
         with open(os.devnull, "wb") as nowhere:

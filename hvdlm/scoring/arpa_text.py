@@ -1,4 +1,4 @@
-"""The text of ARPA files, which toolkits lay out in more ways than KenLM reads."""
+"""Rewriting ARPA files for KenLM, which accepts fewer layouts than other toolkits write."""
 
 import codecs
 import re
@@ -22,7 +22,7 @@ def has_header(path: str) -> bool:
 
 
 def write_for_kenlm(path: str, write: Callable[[bytes], object]) -> dict[str, float]:
-    """Without compression or a preamble, and with tabs between the fields. Returns each word's log probability."""
+    """Write the model uncompressed, tab-separated and without a preamble. Returns each word's log probability."""
     unigrams, order = {}, 0
     for number, line in dropwhile(lambda numbered: numbered[1] != _HEADER, _lines(path)):
         if line.startswith(b"\\"):
@@ -55,7 +55,7 @@ def write_for_kenlm(path: str, write: Callable[[bytes], object]) -> dict[str, fl
 
 
 def _lines(path: str) -> Iterator[tuple[int, bytes]]:
-    """As bytes, since only ASCII spaces separate words, and a preamble may be in any encoding."""
+    """Yield numbered lines as bytes, since only ASCII spaces separate words and a preamble may have any encoding."""
     for number, line in enumerate(read_lines(path, "latin-1"), 1):
         yield number, line.encode("latin-1").removeprefix(codecs.BOM_UTF8).strip()
 

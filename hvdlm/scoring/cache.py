@@ -1,4 +1,4 @@
-"""The key-value cache, for reading one token at a time. Each token has one row, which all states after it share."""
+"""The key-value cache for incremental decoding. Each token has one row, which all later states share."""
 
 import threading
 from collections.abc import Sequence
@@ -15,13 +15,13 @@ from hvdlm.model.transformer import Transformer
 from hvdlm.scoring.packed import window_start
 from hvdlm.scoring.precision import computing_in
 
-#: This many states attend together.
+#: The number of states in one attention call.
 _GROUP = {"cpu": 64, "cuda": 1024}
 
 
 @dataclass(eq=False, slots=True)
 class _Claim:
-    """A row is free again once no state holds its claim, or that of a later token."""
+    """Owns one cache row, which is freed once no state refers to this claim or to that of a later token."""
 
     row: int
     before: "_Claim | None"
@@ -43,7 +43,7 @@ class State:
     claim: _Claim | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A copy has no rows, so its tokens are read again."""
+        """A pickled or copied state owns no cache rows, so its tokens are read again on its next step."""
         return State, (self.tokens, self.start)
 
 
@@ -76,7 +76,7 @@ class KeyValueCache:
         return state
 
     def extended(self, state: State, token: int) -> State:
-        """Its new row is empty until it is given to `log_probs`."""
+        """Append a token to a state. Its cache row stays empty until the state is passed to `log_probs`."""
         with self._lock:
             if not self._free:
                 before, self._size = self._size, self._size + max(256, self._size // 2)

@@ -8,27 +8,27 @@ from dataclasses import dataclass
 from hvdlm.errors import UserError
 from hvdlm.scoring.scorer import Context
 
-#: An id without its last part, so LibriSpeech's chapter.
+#: Matches an id without its last part, which for LibriSpeech is the chapter.
 _WITHOUT_LAST_PART = r"(.+)[-_/][^-_/]*$"
 _WITHOUT_TWO_PARTS = r"(.+)[-_/][^-_/]*[-_/][^-_/]*$"
 #: A recording, a start and an end, as Kaldi's recipes name segments. Shorter numbers may be a chapter and a sentence.
 _SEGMENT = re.compile(r"(.+)[-_](\d{6,}|\d+\.\d+)[-_](\d{6,}|\d+\.\d+)")
-#: A stream is refused after so many sentences without any context, and not only at its end.
+#: Fail after this many sentences without any context, instead of waiting for the end of a stream.
 _PATIENCE = 2000
 
 
 @dataclass(frozen=True)
 class Documents:
-    #: The sentences in a context.
+    #: The number of previous sentences in a context.
     depth: int = 0
-    #: Finds the document in an id, if the default does not.
+    #: A regular expression that extracts the document from an utterance id. None selects the default rule.
     pattern: str | None = None
 
     def __post_init__(self) -> None:
         try:
             re.compile(self.pattern or "")
         except re.error as error:
-            raise UserError(f"--document {self.pattern} is no regular expression ({error}); mend it") from error
+            raise UserError(f"--document {self.pattern} is no regular expression ({error}); correct it") from error
 
     def of(self, utterance: str) -> str:
         segment = None if self.pattern else _SEGMENT.fullmatch(utterance)
@@ -40,7 +40,7 @@ class Documents:
         return match[1] if match.re.groups else match[0]
 
     def with_contexts(self, records: Iterable[tuple[str, str]]) -> Iterator[tuple[str, str, Context]]:
-        """Ids and texts, in the order of the file. Where there are no ids, a blank line ends a document."""
+        """Add its context to each id and text, in file order. Without ids, a blank line ends a document."""
         before: dict[str, deque[str]] = defaultdict(lambda: deque(maxlen=self.depth))
         sentences, with_context, example = 0, 0, ""
         for utterance, text in records:
@@ -66,7 +66,10 @@ class Documents:
         return list(documents.values())
 
     def _require_contexts(self, sentences: int, with_context: int, example: str) -> None:
-        """A few ids may share a document by chance, so the default must do better than that."""
+        """Fail if too few sentences have a context.
+
+        The default rule must reach 10%, since a few ids may share a document by chance.
+        """
         needed = sentences / 10 if example and not self.pattern else 0
         if not self.depth or sentences < 2 or with_context > needed:
             return

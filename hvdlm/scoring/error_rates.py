@@ -25,7 +25,7 @@ _UNSPACED = re.compile(r"[\u0e00-\u0eff\u1000-\u109f\u1780-\u17ff]{15,}|[\u3040-
 
 @dataclass(frozen=True)
 class Units:
-    """What errors are counted in. Characters leave out the spaces."""
+    """The units in which errors are counted: words, or characters without spaces."""
 
     characters: bool
     normalizer: Normalizer
@@ -45,12 +45,12 @@ class Units:
 class _Pair(NamedTuple):
     reference: list[str]
     hypothesis: list[str]
-    #: Of the reference, with the optional units that it has left out.
+    #: The length of the reference, including optional units that were left out.
     length: int
 
 
 class Errors:
-    """The errors of n-best lists. Making one refuses references that are written in another way than the lists."""
+    """Error counts of n-best lists. The constructor refuses references that are formatted unlike the lists."""
 
     def __init__(self, nbest: NBest, references: Sequence[str], name: str, units: Units, verbatim: bool) -> None:
         """`references` are in the order of the lists. If `verbatim`, brackets are text and nothing is refused."""
@@ -71,15 +71,15 @@ class Errors:
             raise UserError(f"{name} and its lists {mismatch}, or pass --verbatim to count the errors as they are")
 
         counts = [(_distance(pair), pair.length) for pair in self._pairs(self._lists, self._units)]
-        #: For each hypothesis of all lists in a row: its errors, and the length of the reference that it was held to.
+        #: For each hypothesis, over all lists: its errors, and the length of the reference variant it was aligned to.
         self.counts, self._lengths = np.array(counts).T
 
     def rate(self, choice: NDArray[np.intp]) -> float:
-        """In percent, of one hypothesis for each utterance."""
+        """The error rate in percent, given one chosen hypothesis per utterance."""
         return 100 * int(self.counts[choice].sum()) / max(1, int(self._lengths[choice].sum()))
 
     def details(self, before: NDArray[np.intp], after: NDArray[np.intp]) -> dict[str, float | None]:
-        """Of the choice `after`."""
+        """The error types and confidence interval of the choice `after`, and its significance against `before`."""
         texts = [text for texts in self._lists for text in texts]
         pairs = self._pairs([[texts[index]] for index in after], self._units)
         kinds = Counter(edit.tag for pair in pairs for edit in Levenshtein.editops(pair.reference, pair.hypothesis))
@@ -104,7 +104,7 @@ class Errors:
         return sum(map(_distance, self._pairs(self._first_ranks, units)))
 
     def _mismatch(self) -> str | None:
-        """How the two sides differ, other than by the recogniser's errors, and the remedy."""
+        """Describe any formatting difference between references and hypotheses, with its remedy."""
         as_words = Units(False, self._units.normalizer)
         pairs = list(self._pairs(self._first_ranks, as_words))
         sides = [" ".join(pair.reference) for pair in pairs], [" ".join(pair.hypothesis) for pair in pairs]
@@ -124,7 +124,10 @@ class Errors:
         return None
 
     def _differences_in_form(self, references: list[str], hypotheses: list[str]) -> dict[str, str]:
-        """By the step of `--normalize` that removes each. Cased, punctuated text on both sides is no difference."""
+        """Map each `--normalize` step that is needed to the difference that it removes.
+
+        None is needed if both sides are cased and punctuated.
+        """
         differences = {}
         if not self._units.folds_case and Form.of_text(references).case != Form.of_text(hypotheses).case:
             differences["lower"] = "letter case"

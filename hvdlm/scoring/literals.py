@@ -11,7 +11,7 @@ _TOKEN = re.compile(r"""'[^'\\\n]*(?:\\.[^'\\\n]*)*'|"[^"\\\n]*(?:\\.[^"\\\n]*)*
 
 
 def dict_items(text: str) -> Iterator[tuple[Any, Any]]:
-    """Of a dict whose values are lists or dicts. Raises ValueError for any other text."""
+    """Yield the items of a dict whose values are lists or dicts. Raises ValueError for any other text."""
     try:
         yield from json.loads(text, object_pairs_hook=_unique).items()
     except json.JSONDecodeError:
@@ -28,7 +28,7 @@ def _unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
 
 
 def _python_items(text: str) -> Iterator[tuple[Any, Any]]:
-    """Item by item, since the syntax tree of the whole would take 40 times the size of the text."""
+    """Parse one item at a time, since a syntax tree of the whole text would take 40 times its size."""
     depth, start = 0, text.index("{") + 1
     for token in _TOKEN.finditer(text):
         depth += bool(token[1]) - bool(token[2])

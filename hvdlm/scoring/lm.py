@@ -85,7 +85,7 @@ class LanguageModel:
         return self.module.device
 
     def encode(self, text: str) -> list[int]:
-        """With no start or end symbol."""
+        """The token ids of `text`, without start or end symbols."""
         return self.tokenizer.encode(text)
 
     def decode(self, ids: Iterable[int]) -> str:
@@ -115,7 +115,10 @@ class LanguageModel:
         trn: bool = False,
         keep_empty: bool = False,
     ) -> Perplexity:
-        """Of a text or `.h5` file. The result has `hvdlm-ppl`'s figures as attributes: `ppl`, `word_ppl`, ..."""
+        """Measure perplexity on a text or `.h5` file.
+
+        The result has the figures of `hvdlm-ppl` as attributes, such as `ppl` and `word_ppl`.
+        """
         form = TextFormat(encoding, kaldi, text_field, plain, trn, keep_empty)
         return perplexity.of_file(self.scorer, os.fspath(file), form, Communicator())
 
@@ -157,7 +160,7 @@ class LanguageModel:
         return [self._as_typed(prompt, self.decode(ids)) for prompt, ids in zip(prompts, texts, strict=True)]
 
     def _as_typed(self, prompt: str, sentence: str) -> str:
-        """The model has read the prompt in its own form, and the user gets theirs back."""
+        """Restore the prompt as the user typed it, since the model read it in its own case and punctuation."""
         typed, read = " ".join(prompt.split()), self.decode(self.encode(prompt))
         rest = sentence.removeprefix(read)
         if self.tokenizer.form.case and typed.upper() == typed != read:

@@ -118,7 +118,7 @@ def _scores_and_texts(hypotheses: Any) -> list[Any]:
 
 
 def _refuse_more_columns(head: list[str], name: str) -> None:
-    """A tab among the words is a space, unless every line has as many."""
+    """Refuse extra columns. A tab among the words counts as a space, unless every line has the same number."""
     counts = [len(_cells(line.rstrip())) for line in head if line.strip()]
     if len(counts) > 1 and min(counts) == max(counts) > 4:
         raise UserError(
@@ -162,7 +162,7 @@ def _espnet_rows(root: Path, encoding: str) -> Iterator[_Row]:
 
 
 def _folders(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    """Through symbolic links too, and each once."""
+    """Yield each folder of the tree once, following symbolic links."""
     if folder.resolve() in seen:
         return
     seen.add(folder.resolve())

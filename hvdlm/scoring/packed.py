@@ -22,7 +22,7 @@ def window_start(position: int, max_len: int) -> int:
 
 
 def _windows(lengths: Array, max_len: int) -> Iterator[tuple[int, int, int]]:
-    """Each window's start, first new token and end, as places among all tokens."""
+    """Yield each window's start, first new token and end, as indices into the concatenated tokens."""
     for offset, length in zip((lengths.cumsum() - lengths).tolist(), lengths.tolist(), strict=True):
         done = 0
         while done < length:
@@ -84,7 +84,7 @@ def _score(
     positions = positions_of(lengths)
     places = np.repeat(starts, lengths) + positions
     count = int(rows.max()) + 1
-    padding = padding_rows(count, device)  # one more sequence, whose scores nobody reads
+    padding = padding_rows(count, device)  # an extra sequence, whose scores are ignored
     by_row = np.zeros((2, count + padding), np.int64)
     by_row[:, rows] = inputs[places], positions
     all_lengths, all_rows = np.append(lengths, padding) if padding else lengths, np.r_[rows, count : count + padding]

@@ -35,10 +35,10 @@ def exp(nats: float) -> float:
 
 @dataclass
 class Perplexity:
-    """`tokens` counts one end symbol a sentence, and so does the divisor of `word_ppl`. `nll` is in nats.
+    """`tokens` and the divisor of `word_ppl` both count one end symbol per sentence. `nll` is in nats.
 
-    `word_ppl` and `bits_per_byte` compare across tokenizers. They are None if anything was unknown, since a model
-    pays for one cheap token there, and not for the word.
+    `word_ppl` and `bits_per_byte` are comparable across tokenizers. They are None if the text has unknown tokens,
+    since the model then predicts only `<unk>` and not the word itself.
     """
 
     sentences: int = 0
@@ -66,7 +66,7 @@ class Perplexity:
 
 
 def add_up(scored: Iterable[tuple[Encoded, Scores]], comm: Communicator) -> Perplexity:
-    """From this rank's blocks, the total over all ranks."""
+    """Sum this rank's scored blocks, and return the total over all ranks."""
     mine = Perplexity()
     with comm.together():
         for block, scores in scored:
@@ -83,7 +83,7 @@ def add_up(scored: Iterable[tuple[Encoded, Scores]], comm: Communicator) -> Perp
 def of_file(
     scorer: Scorer, path: str, form: TextFormat, comm: Communicator, documents: Documents | None = None
 ) -> Perplexity:
-    """Of text, or of an HDF5 corpus."""
+    """Measure perplexity on a text file or an HDF5 corpus."""
     coverage = Coverage(scorer.tokenizer)
     documents, name = documents or Documents(), display_name(path)
 

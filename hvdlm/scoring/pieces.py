@@ -1,4 +1,4 @@
-"""From the pieces and control symbols that a recogniser writes to words."""
+"""Turning a recogniser's subword pieces and control symbols into words."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -10,7 +10,7 @@ from hvdlm.text.reading import clean
 _CONTROL = re.compile(r"<\|[^\s|<>]+\|>|<(?:/?s|sos/eos|[sbe]os|pad|blank|blk|eps)>|\[(?:CLS|SEP|PAD)\]")
 _BYTES = re.compile(r"<0x[0-9A-F]{2}>(?: ?<0x[0-9A-F]{2}>)*")
 _CONTINUED = re.compile(r"@@(?: |$)| ##(?=\w)")
-#: Marks of a word boundary that are never text, and those that are one only among single letters.
+#: The first kind of word boundary is never ordinary text. The second is a boundary only among single letters.
 _BOUNDARIES = ("▁", "<space>", "<SPACE>", "</w>")
 _LETTER_BOUNDARIES = ("|", "_")
 #: Byte-level BPE writes the bytes that do not print as the characters from U+0100 on, so a space is `Ġ`.
@@ -20,7 +20,7 @@ _SAMPLE = 2000
 
 
 def joiner(texts: Sequence[str]) -> Callable[[str], str]:
-    """What makes words of each text of a file. The file is one of pieces only if most of its texts are."""
+    """Return a function that joins pieces into words. A file counts as pieces only if most of its texts do."""
     sample = [text for raw in texts[:: len(texts) // _SAMPLE + 1] if (text := _without_controls(raw))]
     join = _piece_joiner(sample)
     return lambda text: " ".join(_BYTES.sub(_decoded, join(_without_controls(text))).split())
@@ -49,7 +49,10 @@ def _has_boundary(text: str, mark: str) -> bool:
 
 
 def _is_one_spelled_word(text: str, mark: str) -> bool:
-    """It needs no boundary, though it would start with a `▁`. Chinese characters, which have no case, prove nothing."""
+    """Whether the text is a single word spelled letter by letter, which has no boundary mark.
+
+    With `▁`, even one word would have a mark. Caseless scripts such as Chinese are not counted.
+    """
     return mark != "▁" and mark not in text and _is_spelled(text) and text.upper() != text.lower()
 
 

@@ -1,4 +1,4 @@
-"""The arithmetic that scores are computed in."""
+"""The floating-point precision in which scores are computed."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
@@ -26,7 +26,7 @@ def prepare(model: Transformer, device: torch.device, precision: str) -> Transfo
 
 @contextmanager
 def computing_in(precision: str, device: torch.device) -> Iterator[None]:
-    """Also inside a decoder that runs under an autocast of its own."""
+    """Compute in `precision`, overriding any autocast that the calling decoder has enabled."""
     in_tf32 = precision == "tf32" and device.type == "cuda"
     with (
         torch.autocast(device.type, torch.bfloat16, enabled=precision == "bf16"),
@@ -37,7 +37,7 @@ def computing_in(precision: str, device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def _tf32() -> Iterator[None]:
-    """torch has an old switch and a new one, and objects if they disagree. The old one sets both."""
+    """Enable TF32. torch has two settings for it and raises an error if they disagree; `allow_tf32` sets both."""
     matmul = torch.backends.cuda.matmul
     before = matmul.fp32_precision
     if before == "tf32":

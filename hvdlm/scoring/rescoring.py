@@ -15,23 +15,23 @@ from hvdlm.text.normalizing import Normalizer
 
 #: Each model's weight, then the word bonus.
 Weights = Sequence[float]
-#: For each utterance, the place of one hypothesis among all.
+#: For each utterance, the index of its chosen hypothesis among all hypotheses.
 Choice = NDArray[np.intp]
 
 T = TypeVar("T")
 
 _BATCH = 256  # utterances
-#: The bonus is for what was said, however it is punctuated.
+#: The word bonus counts spoken words, so punctuation is removed first.
 _SPOKEN = Normalizer(("no-punctuation",))
 
 
 def _with_bar(work: Sequence[T]) -> Iterable[T]:
-    """On a terminal, and only if the work takes a while."""
+    """Show a progress bar on a terminal, if the work takes more than two seconds."""
     return tqdm(work, desc="Scoring", unit="batch", delay=2, disable=None, leave=False)
 
 
 class Lists:
-    """All hypotheses in a row, with their scores. Once a model has scored them, trying a weight costs no call."""
+    """The hypotheses of all utterances with their scores. Once they are scored, trying weights needs no model."""
 
     def __init__(self, nbest: NBest, scorers: Sequence[Scorer], documents: Documents, characters: bool) -> None:
         self.utterances = list(nbest)
@@ -43,13 +43,17 @@ class Lists:
         self._depth = documents.depth
         self._documents = documents.in_order(self.utterances) if documents.depth else []
         self._first_pass = np.array([hypothesis.score for hypotheses in nbest.values() for hypothesis in hypotheses])
-        #: What the weights multiply.
+        #: [models + 1, hypotheses]: each model's scores, then the word counts.
         self._features = np.zeros((len(scorers) + 1, len(self.texts)))
         self._features[-1] = [len("".join(words) if characters else words) for words in map(_SPOKEN.words, self.texts)]
         self._scored_after: dict[str, Context] = {}
 
     def score(self, weights: Weights) -> None:
-        """A context is made of chosen hypotheses, so it follows the weights. Only what has changed is scored again."""
+        """Score the hypotheses.
+
+        Contexts consist of chosen hypotheses and so depend on the weights. Only utterances whose context has changed
+        are scored again.
+        """
         if not self._depth:
             for first in _with_bar(range(0, len(self.utterances), _BATCH)):
                 self._score_after(dict.fromkeys(self.utterances[first : first + _BATCH], ()))
@@ -80,7 +84,7 @@ class Lists:
         return self.best(self._first_pass + np.dot(weights, self._features))
 
     def best(self, values: NDArray[np.float64]) -> Choice:
-        """Each utterance's highest. Among equals the first wins."""
+        """The index of each utterance's highest value. Ties go to the first."""
         highest = np.maximum.reduceat(values, self._starts).repeat(self.counts)
         candidates = np.flatnonzero(~(values < highest))
         return candidates[np.searchsorted(candidates, self._starts)]

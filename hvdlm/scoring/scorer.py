@@ -1,4 +1,4 @@
-"""What the commands need of a language model, be it ours or an n-gram."""
+"""The interface that the commands use for both neural and n-gram models."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +10,7 @@ from hvdlm.text.form import Form
 from hvdlm.text.tokenizer import Encoded, Tokenizer
 
 Scores = NDArray[np.float32]
-#: The sentences before one, the nearest last.
+#: The preceding sentences, with the most recent last.
 Context = tuple[str, ...]
 
 _SAMPLE = 1000
@@ -20,11 +20,11 @@ _SAMPLE = 1000
 class Scorer:
     name: str
     tokenizer: Tokenizer
-    #: Of each token, from sentences end to end and their lengths.
+    #: Returns each token's log probability, given concatenated sentences and their lengths.
     log_probs: Callable[[NDArray[np.int32], NDArray[np.int64]], Scores]
     #: Tells models apart.
     digest: str = ""
-    #: Whether it could read a context, as no n-gram can, and whether it has learnt to. Only then does it get one.
+    #: Whether the model can take a context (n-grams cannot), and whether it was trained to. It gets one only if so.
     reads_context: bool = True
     knows_context: bool = False
     #: Whether it gives unknown words no probability at all, so that a perplexity must leave them out.
@@ -33,7 +33,7 @@ class Scorer:
     absent: tuple[int, ...] = ()
 
     def suited_to(self, texts: Sequence[str]) -> "Scorer":
-        """A model of both cases reads texts that are all in one case in the other, if its tokenizer clearly prefers it.
+        """For a mixed-case model and single-case texts, switch to the other case if the tokenizer clearly prefers it.
 
         Written text, which pretrained models have learnt, is rarely in capitals.
         """
@@ -50,7 +50,7 @@ class Scorer:
         return replace(self, tokenizer=other) if knows_more or is_shorter else self
 
     def scored(self, texts: Sequence[str], contexts: Sequence[Context] = ()) -> tuple[Encoded, Scores]:
-        """A blank text is a sentence too."""
+        """Encode and score texts. A blank text counts as an empty sentence."""
         block = self.tokenizer.encode_all(texts, keep_empty=True)
         if self.absent:
             block = self._with_absent_as_unknown(block)
@@ -76,6 +76,6 @@ class Scorer:
         return np.concatenate([first.tokens, self.tokenizer.continuing().encode_all(context[1:], True).tokens])
 
     def totals(self, texts: Sequence[str], contexts: Sequence[Context] = ()) -> NDArray[np.float64]:
-        """Of each sentence."""
+        """The log probability of each sentence."""
         block, scores = self.scored(texts, contexts)
         return np.add.reduceat(scores, block.lengths.cumsum() - block.lengths, dtype=np.float64)

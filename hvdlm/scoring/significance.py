@@ -1,4 +1,4 @@
-"""How far an error rate can be trusted, by Bisani and Ney's bootstrap over utterances."""
+"""Confidence intervals for error rates, by Bisani and Ney's bootstrap over utterances."""
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,7 +9,7 @@ _RESAMPLES = 10_000
 
 
 def bootstrap(before: NDArray[np.int64], after: NDArray[np.int64], units: NDArray[np.int64]) -> dict[str, float | None]:
-    """From each utterance's errors before and after rescoring, and its length. Rates are in percent."""
+    """Takes each utterance's errors before and after rescoring, and its length. Rates are in percent."""
     figures: dict[str, float | None] = dict.fromkeys(["wer_low", "wer_high", "p_value"])
     if np.count_nonzero(units) < FEWEST_UTTERANCES:
         return figures

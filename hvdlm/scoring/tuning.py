@@ -12,9 +12,9 @@ _BONUSES = sorted([0.25 * i for i in range(-8, 17)] + [-8.0, -4.0, 6.0, 8.0, 12.
 
 
 def tune(errors: Callable[[Weights], int], given: Sequence[float | None]) -> Weights:
-    """The best values for those that are None. Among equals the smallest wins, so a useless model gets 0.
+    """Tune the entries of `given` that are None. Ties go to the smallest weight, so a useless model gets 0.
 
-    Grids over two values at a time: first each model alone with the bonus, then all pairs, until none helps.
+    The grid search covers two values at a time: first each model with the bonus, then all pairs until none improves.
     """
     *models, bonus = range(len(given))
     candidates = [_WEIGHTS, *[_SIGNED] * (len(models) - 1), _BONUSES]
