@@ -28,7 +28,7 @@ class Diverged(RunError):
 
     def __init__(self, step: int, what: str) -> None:
         super().__init__(
-            f"training diverged at step {step}: {what}. Earlier checkpoints are whole; "
+            f"training diverged at step {step}: {what}. Earlier checkpoints are intact; "
             "run the same command with a lower optim.lr (on fp16, also try train.precision=fp32)"
         )
 

@@ -116,7 +116,9 @@ class Checkpoint:
             raise Damaged(path, f"{MANIFEST} fails its checksum")
         if unknown := manifest["config"].keys() - FIELDS.keys() if version == VERSION else None:
             writer = manifest["hvdlm_version"]
-            raise UserError(f"{path} is from hvdlm {writer}, whose {min(unknown)} this one lacks; upgrade hvdlm")
+            raise UserError(
+                f"{path} is from hvdlm {writer}, which has a key {min(unknown)} that this one lacks; upgrade hvdlm"
+            )
         self._manifest = manifest = upgrade(manifest)
         self.step: int = manifest["step"]
         self.dev_ppl: float | None = manifest["dev_ppl"]

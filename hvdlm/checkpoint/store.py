@@ -66,7 +66,7 @@ def _first_whole(paths: Iterable[Path], *parts: str) -> Checkpoint | None:
             log.warning("%s; using %s instead", problem.cause, path.name)
         return checkpoint
     if damage:
-        raise UserError(f"{damage[0].cause}, and no other is whole; restore one from a copy, or use a new run_dir")
+        raise UserError(f"{damage[0].cause}, and no other is intact; restore one from a copy, or use a new run_dir")
     return None
 
 
@@ -109,7 +109,7 @@ def find(model: str | Path) -> Checkpoint:
         return checkpoint
     if is_run(path):
         raise UserError(f"the run {model} has no checkpoint yet; wait for its first, or train it further")
-    raise UserError(f"{model} is not an hvdlm run or checkpoint; give the run_dir of a training")
+    raise UserError(f"{model} is not an hvdlm run or checkpoint; give the run_dir of a training run")
 
 
 def is_run(path: Path) -> bool:

@@ -76,7 +76,7 @@ def _tokenizer(args: argparse.Namespace) -> Tokenizer | Recipe:
     if not path:
         return Recipe(**recipe, normalizer=args.normalize or Normalizer())
     if recipe:
-        raise UserError("--vocab-size and --model-type train a tokenizer, but --tokenizer gives one; drop either")
+        raise UserError("--vocab-size and --model-type train a tokenizer, but --tokenizer gives one; choose one way")
     tokenizer = open_tokenizer(path, specials, args.bpe_codes)
     normalizer = args.normalize or tokenizer.normalizer
     if not normalizer.includes(tokenizer.normalizer):

@@ -79,7 +79,9 @@ def _export_tokenizer(model: str, output: Output) -> dict[str, Any]:
     with output.written() as temporary:
         temporary.write_bytes(tokenizer.data)
     if tokenizer.normalizer.steps:
-        log.warning("the file holds no --normalize %s, so give that flag with it", tokenizer.normalizer)
+        log.warning(
+            "the exported file does not store --normalize %s; pass that flag when you use it", tokenizer.normalizer
+        )
     return {key: value for key, value in header(tokenizer).items() if key != "chat"}
 
 

@@ -60,11 +60,11 @@ def _require_context(scorers: Sequence[Scorer]) -> None:
     without = ", ".join(scorer.name for scorer in scorers if not scorer.knows_context)
     if not any(scorer.knows_context for scorer in scorers):
         raise UserError(
-            f"--context needs a model that has learnt running text, and {without} learnt single sentences only; "
+            f"--context needs a model that was trained on running text, but {without} saw single sentences only; "
             "drop the flag, or use a pretrained model from hvdlm-import"
         )
     if without:
-        log.info("Scoring without --context for %s, which learnt single sentences only", without)
+        log.info("Scoring without --context for %s, which was trained on single sentences only", without)
 
 
 def documents(args: argparse.Namespace) -> Documents:

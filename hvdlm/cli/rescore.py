@@ -111,8 +111,8 @@ def main(argv: Sequence[str] | None) -> None:
         shared = _shared_utterances(test, dev) if dev else 0
         if shared:
             log.info(
-                "These rates flatter: the weights were tuned on %s of these utterances. For a paper, use --tune-on "
-                "with other lists",
+                "These rates are optimistic: the weights were tuned on %s of these utterances. For a paper, use "
+                "--tune-on with other lists",
                 f"{shared:,}",
             )
         print_rows([{**_figures(lists, test.errors, weights), "tuned_on_same_lists": shared > 0}], args.json)

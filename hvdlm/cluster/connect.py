@@ -131,10 +131,13 @@ def _choose_route(
     comm.direct = nccl and all(comm.gather_json(comm.enable_gpu(device), "direct"))
     if launch.regroups:  # an elastic job stays on Horovod, since torch's NCCL cannot recover from a lost rank
         if nccl and not comm.direct and comm.rank == 0:
-            log.warning("this Horovod has no NCCL, so an elastic job's tensors go through the host; see CUDA_HOME")
+            log.warning(
+                "this Horovod has no NCCL, so an elastic job's tensors go through the host; "
+                "set CUDA_HOME, and run `hvdlm-install-horovod` again"
+            )
     elif comm.backend == "horovod" and (backend == "torch" or (backend == "auto" and nccl and not comm.direct)):
         if backend == "auto" and comm.rank == 0:
-            log.info("This Horovod has no NCCL, so the GPUs talk through torch's")
+            log.info("This Horovod has no NCCL, so the GPUs talk through torch's NCCL")
         _hand_over_to_torch(comm, launch)
         comm.direct = nccl and comm.enable_gpu(device)
     if comm.direct:  # NCCL connects on first use, and a failure then should not look like a lost rank's

@@ -286,7 +286,9 @@ def import_horovod() -> Any:
 def start(launch: Launch, backend: str, timeout: float) -> Engine:
     """The engine that suits the launcher. Under horovodrun that is always Horovod, at least to begin with."""
     if launch.regroups and backend == "torch":
-        raise UserError("sync.backend=torch cannot outlive a rank under horovodrun; leave it at auto, or use torchrun")
+        raise UserError(
+            "sync.backend=torch cannot survive a lost rank under horovodrun; leave it at auto, or use torchrun"
+        )
     if launch.launcher == "horovodrun" or (launch.launcher == "mpirun" and _horovod_over_mpi(launch, backend)):
         return HorovodEngine(launch, timeout)
     if backend == "horovod":

@@ -45,8 +45,9 @@ def master_address(launch: Launch) -> str:
     candidates = _outward_addresses()
     if len(candidates) != 1:
         raise UserError(
-            f"{launch.master} does not tell on which interface this host should listen for the others; "
-            f"give the address that they use ({' or '.join(candidates) or 'it has none'}) in MASTER_ADDR or --master"
+            f"{launch.master} does not determine which interface this host should listen on; "
+            f"give the address that the other hosts use ({' or '.join(candidates) or 'it has none'}) "
+            "in MASTER_ADDR or --master"
         )
     return candidates[0]
 
@@ -142,7 +143,9 @@ def meet(launch: Launch, timeout: float, noun: str = "rank", again: bool = False
                 raise _NotYet(f"{noun} {', '.join(missing)} to join at {place}{hint}")
             return [json.loads(store.get(f"member/{rank}"))[0] for rank in range(launch.size)]
 
-        addresses = waiting.until(everyone, f"start every {noun} with {noun} 0's address and port, past any firewall")
+        addresses = waiting.until(
+            everyone, f"start every {noun} with {noun} 0's address and port, and check the firewall"
+        )
     except RuntimeError as error:
         raise RunError(f"{noun} 0 at {place} left before the job began; see its message") from error
     return Meeting(store, server.host, _interface(addresses[launch.rank], addresses))

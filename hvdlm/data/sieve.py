@@ -170,7 +170,7 @@ def _text_to_exclude(path: str, form: TextFormat) -> Iterator[str]:
     given = {"--kaldi": form.kaldi, "--trn": form.trn, "--text-field": form.field is not None}
     if not (found.flag and given[found.flag]):
         raise UserError(
-            f"--exclude {path} {found}. Format flags also apply to TEXT, so dump this file by itself, and exclude that .h5"
+            f"--exclude {path} {found}. Such flags also apply to TEXT, so dump it by itself and exclude that .h5"
         )
     return read_records(path, form)
 

@@ -47,7 +47,7 @@ def load(class_name: str, folder: Path, name: str, **options: Any) -> Any:
         cause = " ".join(str(error).split())[:300]
         raise UserError(
             f"{class_name} of transformers {transformers.__version__} cannot load {name} ({cause}); "
-            "mend or fetch that file again, or run `pip install --upgrade transformers`"
+            "fix or fetch that file again, or run `pip install --upgrade transformers`"
         ) from error
 
 

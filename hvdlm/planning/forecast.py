@@ -58,7 +58,7 @@ def forecast(whole: Config, ranks: int, vocab_size: int | None) -> dict[str, Any
     measured = f"{len(timed)} steps of {config.train.batch_tokens:,} tokens on {cluster.device_names[0]}"
     if cluster.device.type == "cpu":
         measured += f", with {cluster.threads[0]} thread(s)"
-    assumed = "the same speed throughout; evaluation and saving come on top"
+    assumed = "the same speed throughout; evaluation and saving are not included"
     if ranks > 1:
         assumed += f"; {ranks} such devices, a whole optimizer on each, and no wait for the link (see hvdlm-doctor)"
     return {

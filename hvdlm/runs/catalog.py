@@ -103,7 +103,7 @@ class Catalog:
         origin, damage = self._first_whole(self._entries)
         if damage and not origin:
             remedy = "restore one from a copy, or use a new run_dir"
-            raise shared(UserError(f"{damage[0]}, and no other is whole; {remedy}"))
+            raise shared(UserError(f"{damage[0]}, and no other is intact; {remedy}"))
         if origin and origin.source:
             for cause in damage:
                 log.warning("%s; using step %d instead", cause, origin.state.step)
@@ -141,7 +141,9 @@ class Catalog:
         newest_by_place = {entry.place: entry.run_id for entry in reversed(self._entries) if entry.run_id}
         places = list({run_id: place for place, run_id in newest_by_place.items()}.values())
         if len(places) > 1:
-            raise shared(UserError(f"the hosts hold different runs, in {places[0]} and in {places[1]}; move one away"))
+            raise shared(
+                UserError(f"the hosts hold different runs, in {places[0]} and in {places[1]}; move one of them")
+            )
 
     def _first_whole(self, entries: list[_Entry]) -> tuple[Origin | None, list[str]]:
         """Return the first intact entry, and what was wrong with those before it.

@@ -28,10 +28,10 @@ def starting_point(catalog: Catalog, newest: Origin, config: Config) -> Origin:
     if (stable_step := newest.state.stable_step) and stable_step < newest.state.step:
         origin = catalog.at_step(stable_step)
     if not origin:
-        raise shared(AnotherRun(config.run_dir, f"cannot grow, since no host has step {stable_step} any more"))
+        raise shared(AnotherRun(config.run_dir, f"cannot be extended, since no host still has step {stable_step}"))
     is_cut = before.sub_epochs != Fraction(str(before.train.epochs)) * before.data.epoch_split
     if is_cut and origin.state.position.sub_epoch == before.sub_epochs:
-        why = "ended inside a sub-epoch, which only optim.schedule=wsd can take up again"
+        why = "ended inside a sub-epoch, which only optim.schedule=wsd can continue"
         raise shared(AnotherRun(config.run_dir, why))
     return replace(origin, state=replace(origin.state, stable_step=None))
 

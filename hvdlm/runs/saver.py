@@ -73,7 +73,7 @@ class Saver:
             except OSError as error:
                 if pause is None:
                     raise RunError(
-                        f"cannot write {path}: {error.strerror or error}. Earlier checkpoints are whole; "
+                        f"cannot write {path}: {error.strerror or error}. Earlier checkpoints are intact; "
                         f"{remedy(error)}, then run the same command again"
                     ) from error
                 log.warning("cannot write %s (%s); trying again", path, error.strerror or error)

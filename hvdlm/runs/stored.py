@@ -103,5 +103,7 @@ def vocabulary_size(config: Config, stated: int | None) -> int | None:
         newest = store.peek(config.run_path)
         return stated or (newest.vocab_size if newest else None)
     if stated not in (None, size):
-        raise UserError(f"--vocab-size is {stated:,}, but training would take the {size:,} ids of {owner}; drop either")
+        raise UserError(
+            f"--vocab-size is {stated:,}, but training would use the {size:,} ids of {owner}; drop the flag"
+        )
     return size

@@ -51,7 +51,9 @@ def load_arpa(path: str, tokenizer: Tokenizer | None, named: bool) -> Scorer:
                 model = kenlm.KenLM(plain.name, dictionary(tokenizer.pieces))
         except RuntimeError as error:
             cause = " ".join(str(error).partition("\n")[2].split())[:200].replace(plain.name, path)
-            raise UserError(f"KenLM cannot read {path} ({cause}); give a whole ARPA model of order 2 to 6") from error
+            raise UserError(
+                f"KenLM cannot read {path} ({cause}); give a complete ARPA model of order 2 to 6"
+            ) from error
 
     def log_probs(tokens: NDArray[np.int32], lengths: NDArray[np.int64]) -> Scores:
         scores = []

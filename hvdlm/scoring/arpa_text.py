@@ -42,7 +42,7 @@ def write_for_kenlm(path: str, write: Callable[[bytes], object]) -> dict[str, fl
             except ValueError as error:
                 raise UserError(
                     f"{path}, line {number}: {line.decode(errors='replace')[:60]!r} is not a log probability of 0 or "
-                    f"less, {order} word(s) and perhaps a back-off weight; mend it, or copy the file again"
+                    f"less, {order} word(s) and perhaps a back-off weight; fix it, or copy the file again"
                 ) from error
         elif count := _COUNT.fullmatch(line):
             line = b"ngram %s=%s" % count.groups()

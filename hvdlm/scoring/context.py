@@ -28,7 +28,7 @@ class Documents:
         try:
             re.compile(self.pattern or "")
         except re.error as error:
-            raise UserError(f"--document {self.pattern} is no regular expression ({error}); correct it") from error
+            raise UserError(f"--document {self.pattern} is not a regular expression ({error}); correct it") from error
 
     def of(self, utterance: str) -> str:
         segment = None if self.pattern else _SEGMENT.fullmatch(utterance)
@@ -77,7 +77,7 @@ class Documents:
         if not example:
             raise UserError(f"{problem}, since a blank line ends a document; remove those inside documents")
         raise UserError(
-            f"{problem}, since it takes {self.of(example)} for the document of {example}; pass --document with a "
+            f"{problem}, since it takes {self.of(example)} as the document of {example}; pass --document with a "
             f"regular expression whose first group is the recording, such as '{_WITHOUT_TWO_PARTS}' for all but the "
             "last two parts"
         )

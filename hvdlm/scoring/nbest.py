@@ -102,7 +102,7 @@ def _dict_rows(text: str, name: str) -> Iterator[_Row]:
                 yield _Row(f"{name}, {utterance}", utterance, rank, str(score), words)
     except (ValueError, TypeError, AttributeError, KeyError, RecursionError) as error:
         raise UserError(
-            f"{name} is not a whole dict from ids to hypotheses ({str(error)[:80]}), and is never executed; "
+            f"{name} is not a complete dict from ids to hypotheses ({str(error)[:80]}), and is never executed; "
             + _WHAT_WE_READ
         ) from error
 
@@ -171,7 +171,7 @@ def _folders(folder: Path, seen: set[Path]) -> Iterator[Path]:
         if inner.is_dir():
             yield from _folders(inner, seen)
         elif not inner.exists() and re.fullmatch(r"\d+best_recog|output\.\d+|logdir", inner.name):
-            raise UserError(f"{inner} is a link to nothing; mend or remove it")
+            raise UserError(f"{inner} is a broken link; fix or remove it")
 
 
 def _log_score(text: str, sign: int, where: str) -> float:
@@ -188,7 +188,7 @@ def by_id(records: Iterable[tuple[str, str]], path: str) -> dict[str, str]:
     table: dict[str, str] = {}
     for number, (utterance, text) in enumerate(records, 1):
         if utterance in table:
-            raise UserError(f"{path}, line {number}: the id {utterance} comes twice; start each line with its own id")
+            raise UserError(f"{path}, line {number}: the id {utterance} appears twice; start each line with its own id")
         if utterance:
             table[utterance] = " ".join(clean(text))
     return table

@@ -115,8 +115,8 @@ def _explain_unknowns(count: int, scorer: Scorer, name: str) -> None:
         return
     treatment = "are left out of tokens, nll and ppl" if scorer.closed_vocabulary else "lower ppl"
     log.info(
-        "%s has %s unknown(s), which %s. So it gets no word_ppl or bits_per_byte, and its ppl compares only among "
-        "models with the same vocabulary",
+        "%s has %s unknown(s), which %s. It therefore has no word_ppl or bits_per_byte, and its ppl is "
+        "comparable only among models with the same vocabulary",
         *(name, f"{count:,}", treatment),
     )
 

@@ -62,7 +62,7 @@ def _checked(value: Any, where: str, field: str) -> str:
         remedy = f"give --text-field one of {inner}" if inner else "choose another --text-field"
         raise UserError(f"{where}: '{field}' holds {type(value).__name__}, not text; {remedy}")
     if value and ("\0" in value or not is_unicode(value) or len(value) > MAX_LINE):
-        raise UserError(f"{where}: '{field}' holds a NUL, a lone surrogate or over {MAX_LINE:,} characters; mend it")
+        raise UserError(f"{where}: '{field}' holds a NUL, a lone surrogate or over {MAX_LINE:,} characters; fix it")
     return value or ""
 
 
@@ -111,7 +111,7 @@ def table_records(lines: Iterator[str], name: str, first: int) -> Iterator[tuple
         columns = [column.strip() for column in next(rows)]
         named = [column for column in columns if column]
         if len(set(named)) < len(named):
-            raise UserError(f"{name}, line {first}: --text-field needs a header of distinct names, or JSONL; mend it")
+            raise UserError(f"{name}, line {first}: --text-field needs a header of distinct names, or JSONL; fix it")
         number = first + rows.line_num
         for row in rows:
             opens_quote = any(cell.startswith('"') and cell.count('"') % 2 for cell in row)
@@ -123,7 +123,7 @@ def table_records(lines: Iterator[str], name: str, first: int) -> Iterator[tuple
                 yield f"line {number}", dict(zip(columns, row, strict=False)) if "".join(row).strip() else None
             number = first + rows.line_num
     except csv.Error as error:
-        raise UserError(f"{name}, line {number}: not a row of this table ({error}); mend it or its quotes") from error
+        raise UserError(f"{name}, line {number}: not a row of this table ({error}); fix it or its quotes") from error
 
 
 def is_parquet(path: str) -> bool:

@@ -237,7 +237,7 @@ class Tokenizer(ABC):
         """Require the same vocabulary. Normalization may differ, since it does not change what the ids mean."""
         if (self.kind, self.ids, self.data) != (other.kind, other.ids, other.data):
             raise UserError(
-                f"{other_name} and {name} have different tokenizers ({other}, against {self}); "
+                f"{other_name} and {name} have different tokenizers ({other}, versus {self}); "
                 f"dump the text again with --tokenizer {name}"
             )
 

@@ -125,7 +125,7 @@ class SubwordNmt(Tokenizer):
             if len(fields := line.split()) >= 2:
                 merges.append(fields[:2])  # fastBPE adds a count
             elif fields:
-                raise UserError(f"{name}, line {number}: BPE codes have two symbols on each line; mend it")
+                raise UserError(f"{name}, line {number}: BPE codes have two symbols on each line; fix it")
         if table is None:
             letters = sorted({letter for pair in merges for letter in "".join(pair).removesuffix("</w>")})
             symbols = [letter + end for letter in letters for end in ("", "</w>")] + ["".join(pair) for pair in merges]

@@ -108,7 +108,7 @@ def _piece(text: str, line: int, name: str) -> str:
 def _not_a_list(name: str, line: int) -> UserError:
     return UserError(
         f"{name}, line {line}: a vocabulary has `WORD id` or `WORD count` on every line, or one word on each; "
-        "mend it, or for sentencepiece's .vocab give its .model"
+        "fix it, or for sentencepiece's .vocab give its .model"
     )
 
 

@@ -220,7 +220,7 @@ def test_newer_damaged_and_foreign_checkpoints_are_refused(cli, data, run):
     cli("ppl", path.parent, data.dev).refused(path.parent, "damaged")
     for checkpoint in store.listed(Path("run")):
         (checkpoint / "model.safetensors").write_bytes(b"x")
-    cli("train", "run_dir=run").refused("no other is whole")
+    cli("train", "run_dir=run").refused("no other is intact")
     cli("ppl", data.train, data.dev).refused(data.train, "not an hvdlm run")
     cli("ppl", "missing", data.dev).refused("missing")
 
