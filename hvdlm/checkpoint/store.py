@@ -41,10 +41,7 @@ def _by_perplexity(paths: Iterable[Path]) -> list[Path]:
 
 
 def _best_first(paths: list[Path]) -> list[Path]:
-    """Order by perplexity, then by age.
-
-    A fine-tuning's initial checkpoint can be the best only once a later one has been evaluated.
-    """
+    """Order by perplexity. A fine-tuning's initial checkpoint competes only once a later one was evaluated."""
     with suppress(Damaged):
         position = Checkpoint(paths[0]).run_summary.get("position")
         if position and not position["sub_epoch"]:
@@ -71,10 +68,7 @@ def _first_whole(paths: Iterable[Path], *parts: str) -> Checkpoint | None:
 
 
 def _candidates(run_dir: Path, best_first: bool) -> Iterator[Path]:
-    """Yield each checkpoint once.
-
-    The directory is listed again each time, since a running job may have pruned one and added a better one.
-    """
+    """Yield each checkpoint once, listing them again each time, since a running job may prune and add some."""
     tried: set[Path] = set()
     while paths := [path for path in listed(run_dir) if path not in tried]:
         choice, *_ = _best_first(paths) if best_first else paths
@@ -135,10 +129,7 @@ def set_damaged_aside(run_dir: Path, step: int) -> None:
 
 
 def add(run_dir: Path, contents: Contents) -> None:
-    """Write a checkpoint.
-
-    An existing one of the same step is replaced only if it is damaged or was saved before this evaluation.
-    """
+    """Write a checkpoint, unless this step already has an intact one with the same evaluations."""
     path = path_for(run_dir, contents.step)
     path.parent.mkdir(parents=True, exist_ok=True)
     if not holds(path, len((contents.run or {}).get("records", []))):

@@ -63,13 +63,7 @@ class Parser(argparse.ArgumentParser):
         self.add_model(f"{MODEL_HELP}, or an ARPA file")
         add = self.add_argument
         add("--tokenizer", type=Path, metavar="FILE", help="the tokenizer of an ARPA model over subword units")
-        add(
-            "--context",
-            type=number(int, 0),
-            default=0,
-            metavar="N",
-            help="use the previous N sentences of the same document as context (default: 0)",
-        )
+        add("--context", type=number(int, 0), default=0, metavar="N", help="use N previous sentences as context")
         add(
             "--document",
             metavar="REGEX",

@@ -34,7 +34,7 @@ def parser() -> Parser:
     add(
         "--model-type",
         choices=["bpe", "unigram", "char", "word"],
-        help=f"the kind of tokenizer to train (default: {Recipe.model_type})",
+        help=f"tokenizer type (default: {Recipe.model_type})",
     )
     result.add_text_format()
     result.add_normalize()

@@ -22,11 +22,7 @@ def parser() -> Parser:
     result = Parser("hvdlm-export", __doc__, "hvdlm-export runs/small small-hf --format hf")
     result.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP}; with --format tokenizer, also an .h5")
     result.add_argument("output", type=Path, metavar="OUT", help="the directory (for hf) or the file to create")
-    result.add_argument(
-        "--format",
-        choices=["hf", "onnx", "tokenizer"],
-        help="the output format (default: onnx if OUT ends in .onnx, otherwise hf)",
-    )
+    result.add_argument("--format", choices=["hf", "onnx", "tokenizer"], help="(default: onnx for OUT.onnx, else hf)")
     result.add_argument("--tokens", metavar="FILE", help="for onnx: the recogniser's tokens.txt (default: MODEL's ids)")
     result.add_force("OUT")
     result.add_json()

@@ -38,10 +38,7 @@ def parser() -> Parser:
     result.add_argument("--plan", action="store_true", help="time a few steps, and estimate the run's time and memory")
     result.add_argument("--ranks", type=number(int, 1), metavar="N", help="plan for N devices like this one")
     result.add_argument(
-        "--vocab-size",
-        type=number(int, 1),
-        metavar="N",
-        help="the vocabulary size to assume if the corpus is not on this host",
+        "--vocab-size", type=number(int, 1), metavar="N", help="vocabulary size, if the corpus is missing"
     )
     result.add_force("the plot")
     result.add_json()

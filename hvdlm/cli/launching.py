@@ -14,12 +14,7 @@ from hvdlm.training.signals import ending_signals
 
 def add_launch_flags(parser: Parser) -> None:
     add = parser.add_argument
-    add(
-        "words",
-        nargs="*",
-        metavar="[CONFIG.yaml] key=value",
-        help="a YAML config, followed by settings that override it",
-    )
+    add("words", nargs="*", metavar="[CONFIG.yaml] key=value", help="a YAML config, then overrides of its keys")
     add("--nproc", metavar="N|auto", help="start N ranks on this host, or one per GPU with auto")
     add("--nodes", type=number(int, 1), metavar="N", help="with --nproc: the number of hosts in the job")
     add("--node-rank", type=number(int, 0), metavar="R", help="this host's index, counted from 0")

@@ -51,7 +51,7 @@ def parser() -> Parser:
         "--unit",
         choices=["word", "char"],
         default="word",
-        help="count errors in words (default), or in characters without spaces",
+        help="the unit of errors; char ignores spaces (default: word)",
     )
     result.add_normalize("they are applied to references and hypotheses before errors are counted")
     add("--verbatim", action="store_true", help="count tags, brackets and differences in case or punctuation as errors")
@@ -153,11 +153,7 @@ def _tuned(lists: Lists, errors: Errors, given: Sequence[float | None]) -> Weigh
 
 
 def _shared_utterances(test: _Set, dev: _Set) -> int:
-    """Count the test utterances that were also tuned on.
-
-    They have the same reference, and either the same id or the same hypotheses. An id alone proves nothing, since it
-    may be just a number.
-    """
+    """Count the test utterances that were tuned on: those with the same reference, and the same id or hypotheses."""
 
     def identities(data: _Set) -> Iterator[set[object]]:
         for (name, hypotheses), reference in zip(data.nbest.items(), data.references, strict=True):

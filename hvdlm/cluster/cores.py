@@ -12,10 +12,7 @@ def usable_cpus() -> list[int]:
 
 
 def usable_cores() -> int:
-    """Count physical cores, within the CPU affinity and the container's quota.
-
-    Hyperthreads do not speed up matrix products.
-    """
+    """Count the cores within the CPU affinity and quota. Hyperthreads are left out, as they add no matmul speed."""
     limits = [len(usable_cpus()), psutil.cpu_count(logical=False) or math.inf]
     quota = Path("/sys/fs/cgroup/cpu.max")
     if quota.exists() and (fields := quota.read_text().split())[0].isdecimal():

@@ -177,10 +177,7 @@ class _HostListener:
 
 @cache
 def _host_listener() -> _HostListener:
-    """Listen for host changes.
-
-    Horovod's own `State` is not used, since it broadcasts them with pickle and skips the sync after a removal.
-    """
+    """Replaces Horovod's `State`, which would broadcast host changes with pickle and skip the sync after a removal."""
     from horovod.common.elastic import notification_manager
 
     listener = _HostListener()

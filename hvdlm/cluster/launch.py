@@ -41,10 +41,7 @@ class Launch:
 
     @property
     def regroups(self) -> bool:
-        """Whether the surviving ranks reconnect after a loss.
-
-        If so, `rank` and `size` hold only for the first start.
-        """
+        """Whether survivors reconnect after a rank is lost. If so, `rank` and `size` are only the initial values."""
         return self.elastic and self.launcher == "horovodrun"
 
     @property

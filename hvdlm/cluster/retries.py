@@ -36,10 +36,7 @@ def _torchruns_file(env: Mapping[str, str]) -> Path | None:
 
 @contextmanager
 def never_repeating(env: Mapping[str, str], error_file: Path | None = None) -> Iterator[None]:
-    """Record errors that a restart cannot fix.
-
-    torchrun restarts its ranks after any failure, so they exit at once if they find such a record.
-    """
+    """Record errors that a restart cannot fix, so that ranks that torchrun restarts anyway can exit at once."""
     for_torchrun = _torchruns_file(env)
     if for_torchrun and env.get("TORCHELASTIC_RESTART_COUNT", "0") != "0" and for_torchrun.exists():
         repeated = RunError(f"not tried again: {for_torchrun.read_text(encoding='utf-8').removeprefix(_MARK).strip()}")

@@ -76,10 +76,7 @@ def divide(lengths: NDArray[np.int64], weights: Sequence[float]) -> NDArray[np.i
 
 
 def fill(windows: Windows, capacity: int | None) -> list[Windows]:
-    """Pack windows into passes of at most `capacity` tokens (first-fit decreasing).
-
-    A longer window gets a pass of its own.
-    """
+    """Pack windows, first-fit decreasing, into passes of at most `capacity` tokens or one longer window."""
     windows = windows[np.argsort(-windows["length"], kind="stable")]
     if capacity is None or windows["length"].sum() <= capacity:
         return [windows] if len(windows) else []

@@ -50,10 +50,7 @@ def _sketches(tokens: NDArray[np.unsignedinteger], offsets: NDArray[np.int64]) -
 
 
 def leaked(dev: Corpus, corpora: Sequence[Corpus], every: int = 1) -> list[str]:
-    """The sentences of `dev` that occur in any of `corpora`, in that corpus's case and punctuation.
-
-    Only one in `every` sentences is checked.
-    """
+    """The sentences of `dev` that occur in `corpora`, in each corpus's form. Only one in `every` is checked."""
     offsets = dev.offsets
     texts = [dev.tokenizer.decode(dev.tokens[offsets[i] : offsets[i + 1]]) for i in range(0, len(dev), every)]
 

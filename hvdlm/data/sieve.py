@@ -176,10 +176,7 @@ def _text_to_exclude(path: str, form: TextFormat) -> Iterator[str]:
 
 
 def _in_case_it_has_the_format(path: str, form: TextFormat, head: list[str]) -> Iterator[str]:
-    """Also read the file in the corpus's format.
-
-    A short file, or one whose ids have no digits, can be mistaken for plain text.
-    """
+    """Also read the file in the corpus's format, since a short file or ids without digits can pass for plain text."""
     firsts = [words[0] for line in head if (words := line.split())]
     could_have_ids = len(set(firsts)) == len(firsts)
     if os.path.isfile(path) and (form.field is not None or form.trn or (form.kaldi and could_have_ids)):

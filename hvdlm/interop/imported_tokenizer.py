@@ -1,7 +1,4 @@
-"""The tokenizer of an imported model.
-
-It splits text as `AutoTokenizer` does, and uses the model's document boundary tokens as start and end symbols.
-"""
+"""An imported model's tokenizer, which splits text as `AutoTokenizer` does and uses the document boundary tokens."""
 
 import json
 import logging
@@ -92,10 +89,7 @@ def _within_weights(data: bytes, rows: int, name: str) -> bytes:
 
 
 def _symbols(source: ModelFiles, theirs: Any, vocabulary: Any, named: Specials) -> Specials:
-    """Choose the start and end symbols.
-
-    Where the files disagree, what `AutoTokenizer` adds to a text takes precedence, and `config.json` comes last.
-    """
+    """Choose the start and end symbols. If sources disagree, `AutoTokenizer` counts first and `config.json` last."""
     config = source.read_json("config.json")
     of_config = _of_document(_named_by_ids(config, vocabulary), vocabulary)
     claims = [

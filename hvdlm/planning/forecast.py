@@ -33,10 +33,7 @@ _WARM_UP, _FEWEST, _MOST, _ENOUGH_SECONDS = 2, 3, 50, 5.0
 
 
 def forecast(whole: Config, ranks: int, vocab_size: int | None) -> dict[str, Any]:
-    """Estimate the `whole` run from its start.
-
-    With a `vocab_size`, the built-in corpus stands in for a corpus with that vocabulary.
-    """
+    """Estimate the `whole` run. With a `vocab_size`, the built-in corpus stands in for one with that vocabulary."""
     alone = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "")}  # with no launcher's variables
     OwnCode().require_for(whole)
     with tempfile.TemporaryDirectory(prefix="hvdlm-") as scratch, connect(alone) as cluster:

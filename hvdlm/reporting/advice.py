@@ -27,11 +27,7 @@ def advise(record: Record, config: Config) -> str | None:
 
 
 def recommend(step: float, latency: float, exchange: float, ranks: int) -> dict[str, Any]:
-    """Recommend sync settings.
-
-    The arguments are the seconds taken by one step's computation, by an empty collective, and by an fp32 allreduce of
-    all parameters.
-    """
+    """Choose sync settings, given the seconds for computing a step, an empty collective and a full fp32 allreduce."""
 
     def seconds_in(bits: int) -> float:
         legs = 2 if bits < 32 and ranks > 2 else 1

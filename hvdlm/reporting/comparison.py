@@ -48,10 +48,7 @@ class Run:
 
 
 def _had_no_unknowns(records: list[Record], tokenizer: Tokenizer) -> bool:
-    """Whether the dev set had no unknowns.
-
-    Records in checkpoint formats 1 and 2 do not say, and give a perplexity per word regardless.
-    """
+    """Records in checkpoint formats 1 and 2 do not count unknowns, and give a perplexity per word regardless."""
     dev = next((record["dev"][0] for record in records if "dev" in record), None)
     if not dev or "unknown" in dev:
         return True

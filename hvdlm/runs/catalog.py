@@ -146,10 +146,7 @@ class Catalog:
             )
 
     def _first_whole(self, entries: list[_Entry]) -> tuple[Origin | None, list[str]]:
-        """Return the first intact entry, and what was wrong with those before it.
-
-        Verifying files is slow, so entries are checked one at a time.
-        """
+        """Verify entries one by one, and return the first intact one with the damage found in those before it."""
         comm = self._comm
         damage: list[str] = []
         for entry in entries:

@@ -47,10 +47,7 @@ class RunDirectory:
             self._claims = stack.pop_all()
 
     def note_settings(self, config: Config, state: RunState) -> None:
-        """Write config.yaml before any slow work.
-
-        If the job dies while compiling, a resume that gives only `run_dir` then gets the same settings.
-        """
+        """Write config.yaml early, so that a job that dies while compiling can be resumed from `run_dir` alone."""
         path = self.path / stored.CONFIG
         self._settings_before = path.read_text(encoding="utf-8") if path.exists() else None
         files.write_text(path, stored.config_text(config, state))

@@ -99,10 +99,7 @@ class RunLock:
         self._thread.start()
 
     def _live_holder(self, path: Path) -> dict[str, Any] | None:
-        """Return the holder if it is alive.
-
-        On this host, ask the kernel. For another host, watch for a heartbeat, since clocks cannot be compared.
-        """
+        """Return the holder if it is alive. For another host, watch its heartbeat, since clocks may differ."""
         first, start = _read(path), time.monotonic()
         nearby = first.get("table") == self._me["table"]
         while path.exists() and time.monotonic() - start < (_WATCH_NEARBY if nearby else _WATCH_AFAR):

@@ -47,10 +47,7 @@ def of_new_run(given: Settings) -> Stored:
 
 
 def _latest_start(run_dir: Path) -> tuple[int, Settings]:
-    """The latest start's number and the settings it asked for.
-
-    If config.yaml lacks our note and the run has no checkpoint, the whole file counts as asked for.
-    """
+    """The latest start's number and the settings it asked for. Without our note, a new run's whole file counts."""
     path = run_dir / CONFIG
     if not (path.is_file() and store.is_run(run_dir)):
         return 0, {}
@@ -90,10 +87,7 @@ def timeout_for_joining(given: Settings) -> float:
 
 
 def vocabulary_size(config: Config, stated: int | None) -> int | None:
-    """The vocabulary size of the corpus or of `init_from`, if either is here.
-
-    Otherwise it is the `stated` size, or that of the run's checkpoint.
-    """
+    """The vocabulary size of the corpus or `init_from` if either is here, else the `stated` size, else the run's."""
     corpus = Path(config.data.train[0].path).expanduser() if config.data.train else None
     if corpus and corpus.exists():
         size, owner = Corpus(corpus).tokenizer.ids.size, str(corpus)

@@ -35,11 +35,7 @@ def is_arpa(path: str) -> bool:
 
 
 def load_arpa(path: str, tokenizer: Tokenizer | None, named: bool) -> Scorer:
-    """Load an ARPA model.
-
-    `tokenizer` is used if it covers the model's vocabulary, and either the user `named` it or that vocabulary looks
-    like subword pieces.
-    """
+    """`tokenizer` is used if it covers the model's words, and either the user `named` it or they look like pieces."""
     kenlm = require("flashlight.lib.text.decoder.kenlm", "arpa", package="flashlight-text")
     dictionary = require("flashlight.lib.text.dictionary", "arpa", package="flashlight-text").Dictionary
     with tempfile.NamedTemporaryFile(prefix="hvdlm-", suffix=".arpa") as plain:

@@ -66,10 +66,7 @@ class Documents:
         return list(documents.values())
 
     def _require_contexts(self, sentences: int, with_context: int, example: str) -> None:
-        """Fail if too few sentences have a context.
-
-        The default rule must reach 10%, since a few ids may share a document by chance.
-        """
+        """Fail if too few sentences have a context. The default rule needs 10%, since ids may match by chance."""
         needed = sentences / 10 if example and not self.pattern else 0
         if not self.depth or sentences < 2 or with_context > needed:
             return

@@ -124,10 +124,7 @@ class Errors:
         return None
 
     def _differences_in_form(self, references: list[str], hypotheses: list[str]) -> dict[str, str]:
-        """Map each `--normalize` step that is needed to the difference that it removes.
-
-        None is needed if both sides are cased and punctuated.
-        """
+        """The differences in case and punctuation, each under the `--normalize` step that removes it."""
         differences = {}
         if not self._units.folds_case and Form.of_text(references).case != Form.of_text(hypotheses).case:
             differences["lower"] = "letter case"

@@ -49,10 +49,7 @@ def _has_boundary(text: str, mark: str) -> bool:
 
 
 def _is_one_spelled_word(text: str, mark: str) -> bool:
-    """Whether the text is a single word spelled letter by letter, which has no boundary mark.
-
-    With `▁`, even one word would have a mark. Caseless scripts such as Chinese are not counted.
-    """
+    """One spelled word has no boundary mark, unless the mark is `▁`. Caseless scripts such as Chinese do not count."""
     return mark != "▁" and mark not in text and _is_spelled(text) and text.upper() != text.lower()
 
 

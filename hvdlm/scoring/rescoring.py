@@ -49,11 +49,7 @@ class Lists:
         self._scored_after: dict[str, Context] = {}
 
     def score(self, weights: Weights) -> None:
-        """Score the hypotheses.
-
-        Contexts consist of chosen hypotheses and so depend on the weights. Only utterances whose context has changed
-        are scored again.
-        """
+        """Score the hypotheses. New weights can change the contexts, and only those utterances are scored again."""
         if not self._depth:
             for first in _with_bar(range(0, len(self.utterances), _BATCH)):
                 self._score_after(dict.fromkeys(self.utterances[first : first + _BATCH], ()))

@@ -93,10 +93,7 @@ def _json_records(lines: Iterable[str], name: str, first: int) -> Iterator[tuple
 
 
 def table_rows(header: str, lines: Iterable[str]) -> Any:
-    """A `csv.reader`.
-
-    In tab- and bar-separated files, quotes are ordinary text, since Common Voice and LJSpeech leave some unclosed.
-    """
+    """A `csv.reader`. With tabs or bars, quotes are plain text, since Common Voice and LJSpeech leave some unclosed."""
     delimiter = next((mark for mark in _DELIMITERS if mark in header), ",")
     csv.field_size_limit(MAX_LINE)
     has_quoting = delimiter in ",;" or header.startswith('"')

@@ -122,10 +122,7 @@ def _table(rows: list[_Row], name: str) -> dict[str, int]:
 
 
 def _ids_or_counts(rows: list[_Row], name: str) -> Vocabulary:
-    """Decide what the second column holds.
-
-    fairseq's counts are descending, whereas ids are distinct, and either ascending or nearly contiguous.
-    """
+    """Read the second column as fairseq's counts if it descends, or as ids if it ascends or has few gaps."""
     numbers = [row.number for row in rows]
     ordinary = [row.number for row in rows if not row.piece.startswith("<")]
     distinct = len(set(ordinary)) == len(ordinary)
