@@ -8,7 +8,7 @@ STAMP := $(VENV)/.installed-$(shell printf %s '$(TORCH) $(CC) $(CXX)' | cksum | 
 DEMO := runs/make-demo
 OUT ?= runs/bench
 
-.PHONY: install demo test test-cluster lint bench bench-sync soak check-gpu
+.PHONY: install demo test test-all test-cluster lint bench bench-sync soak check-gpu
 
 install: $(STAMP)
 
@@ -30,7 +30,11 @@ demo: install
 	hvdlm-ppl $(DEMO)/run $(DEMO)/dev.txt
 
 test: install
-	pytest -q -n 2 -m 'not root and not cuda'
+	pytest -q -n 2 -m 'not slow and not root and not cuda'
+
+# The slow tests too, and those for a GPU if there is one.
+test-all: test
+	pytest -q -n 2 -m 'slow and not root and not cuda'
 	if python -c 'import torch; exit(not torch.cuda.is_available())'; then pytest -q --gpu; fi
 
 # Needs root, and Debian's iproute2, slurmctld, slurmd, slurm-client and munge.
@@ -68,6 +72,7 @@ bench-sync: $(OUT)/dev.h5
 
 # Needs root, for the hosts of the elastic jobs.
 soak: install
+	python -m tests.combinations 300
 	python -m tools.soak --faults 45 --modes 5 --epochs 2
 	python -m tools.soak_elastic horovod --faults 126
 	python -m tools.soak_elastic torchrun --faults 29

@@ -2,6 +2,7 @@
 
 import argparse
 import logging
+import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -25,11 +26,13 @@ log = logging.getLogger(__name__)
 
 
 def _start_torch() -> None:
-    """Import torch and tune the allocator. Only commands do this: `hvdlm.load` leaves the process alone."""
+    """Import torch, and tune memory and threads. Only commands do this: `hvdlm.load` leaves the process alone."""
     import_torch()
-    from hvdlm.cluster.hosts import keep_freed_memory
+    from hvdlm.cluster import hosts, threads
 
-    keep_freed_memory()
+    hosts.keep_freed_memory()
+    if not hosts.explicit_threads(os.environ):
+        threads.follow_free_cores()
 
 
 def load_lm(args: argparse.Namespace) -> "LanguageModel":

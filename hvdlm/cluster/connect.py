@@ -12,7 +12,7 @@ from dataclasses import dataclass, replace
 
 import torch
 
-from hvdlm.cluster import engines, gpus, horovod_privacy, hosts, network, routes
+from hvdlm.cluster import engines, gpus, horovod_privacy, hosts, network, routes, threads
 from hvdlm.cluster.communicator import Communicator, RankLost, shared
 from hvdlm.cluster.hosts import Member
 from hvdlm.cluster.launch import Launch, detect
@@ -98,11 +98,11 @@ def connect(
         if engine:
             _choose_route(comm, launch, members, device, backend)
         comm.start_heartbeat(_abandon, grace=max(_GRACE, timeout) if launch.regroups else _GRACE)
-        threads = comm.gather_json(hosts.thread_count(members, launch.rank, env), "threads")
-        torch.set_num_threads(threads[launch.rank])
+        counts = comm.gather_json(hosts.thread_count(members, launch.rank, env), "threads")
         hosts.keep_freed_memory()
         job = launch.job or comm.broadcast_json(uuid.uuid4().hex, "job")
-        yield Cluster(launch, comm, device, members, threads, job)
+        with threads.using(counts[launch.rank], follow=device.type == "cpu" and not hosts.explicit_threads(env)):
+            yield Cluster(launch, comm, device, members, counts, job)
     except BaseException as error:
         if isinstance(error, RankLost) and launch.regroups:
             log.warning("%s; the launcher regroups the ranks once that one has ended", error.cause)

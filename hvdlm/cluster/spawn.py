@@ -79,7 +79,8 @@ def spawn(
     ranks, node = plan(layout, env, torch.cuda.device_count())
     for variable in [variable for variable in os.environ if variable.startswith("PET_")]:
         del os.environ[variable]  # torchrun would take them for flags
-    os.environ.setdefault("OMP_NUM_THREADS", str(max(1, hosts.usable_cores() // ranks)))  # torchrun would set 1
+    if "OMP_NUM_THREADS" not in os.environ:  # torchrun would set it to 1
+        os.environ.update({"OMP_NUM_THREADS": str(max(1, hosts.usable_cores() // ranks)), hosts.THREADS_ARE_OURS: "1"})
     stores: list[Store] = []  # torchrun shares their server, which listens on one address only
     for attempt in range(layout.max_restarts + 1):
         if attempt:

@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hvdlm.cluster import threads
 from hvdlm.model.kernels.attention import attend
 from hvdlm.model.transformer import Transformer
 from hvdlm.scoring.packed import window_start
@@ -93,6 +94,7 @@ class KeyValueCache:
 
     @torch.inference_mode()
     def _fill(self, states: Sequence[State]) -> Tensor:
+        threads.adjust()
         device = self.model.device
         size = _GROUP[device.type]
         groups = [_visible(states[first : first + size], device) for first in range(0, len(states), size)]

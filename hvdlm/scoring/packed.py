@@ -6,6 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from hvdlm.cluster import threads
 from hvdlm.model.kernels.attention import Planned, positions_of
 from hvdlm.model.kernels.grouped import Grouped, group_slack
 from hvdlm.model.kernels.linear import padding_rows
@@ -78,6 +79,7 @@ def _score(
     result: NDArray[np.float32],
 ) -> None:
     """One forward pass. `rows` gives each token of each window its row in the model, shared or not."""
+    threads.adjust()
     device = model.device
     starts, firsts, ends = windows.T
     lengths = ends - starts

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from hvdlm.cluster import threads
 from hvdlm.config import TrainConfig
 from hvdlm.data.batches import Batch, made_up
 from hvdlm.model.kernels.attention import Lengths
@@ -79,6 +80,7 @@ class Backprop:
 
     def __call__(self, packed: Packed, scale: Tensor) -> Tensor:
         """Add `scale` times the gradients of the summed loss, and return that sum."""
+        threads.adjust()
         packed = packed.moved(lambda tensor: tensor.to(self._device, non_blocking=True))
         if self._graph and self._graph.fits(packed):
             return self._graph.replay(packed, scale)

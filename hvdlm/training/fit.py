@@ -5,8 +5,6 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from hvdlm.cluster import retries
 from hvdlm.cluster.hosts import keep_freed_memory
 from hvdlm.cluster.launch import detect
@@ -40,12 +38,10 @@ def fit(
     given = {**(from_file(Path(config)) if config else {}), **from_mapping(overrides or {}), **code.settings}
     if detect(os.environ).launcher == "torchrun":
         signals.watch_parent()
-    threads = torch.get_num_threads()
     try:
         with notes(), retries.never_repeating(os.environ):
             ending = train(Job(given, os.environ, signals, code))
     finally:
-        torch.set_num_threads(threads)
         keep_freed_memory(1 << 26)  # as much as glibc would keep by itself
     if ending is Ending.HAND_OVER:
         raise SystemExit(RunError.status)  # with 0, the launcher would end the whole job

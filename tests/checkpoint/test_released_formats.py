@@ -20,7 +20,7 @@ from tests.support import ROOT, TINY, records, shell, train
 VERSIONS = sorted((ROOT / "tests/fixtures").glob("format-*"))
 SENTENCES = ["the red fox sees a stone", "a café hides the river", ""]
 RUNS = {
-    "grad": ["data.train=[pieces.h5, {path: dev.h5, weight: 1.5}]", "data.dev=dev.h5", "model.max_len=16"],
+    "grad": ["data.train=[pieces.h5, {path: extra.h5, weight: 1.5}]", "data.dev=dev.h5", "model.max_len=16"],
     "param": [
         "data.train=words.h5",
         "sync.reduce_type=param",
@@ -72,10 +72,12 @@ def write_fixture(folder):
     lines = [f"{choose(things)} {choose(['sees', 'hides', 'follows'])} {choose(things)}\n" for _ in range(90)]
     folder.mkdir()
     os.chdir(folder)
+    lines[80:] = [line.replace("\n", " a fox\n") for line in lines[80:]]  # a dev set must not be in the corpus
     Path("text.txt").write_text("".join(lines[:80]))
     shell("hvdlm-dump", "text.txt", "pieces.h5", "--vocab-size", 32).ok()
     shell("hvdlm-dump", "text.txt", "words.h5", "--model-type", "word", "--normalize", "upper").ok()
     shell("hvdlm-dump", "-", "dev.h5", "--tokenizer", "pieces.h5", input="".join(lines[80:])).ok()
+    shell("hvdlm-dump", "-", "extra.h5", "--tokenizer", "pieces.h5", input="".join(lines[:10])).ok()
     for name, words in RUNS.items():
         common = "train.batch_tokens=64", "data.epoch_split=2", "train.epochs=2", "log.tensorboard=false"
         train(2, *TINY, *common, *words, f"run_dir={name}", "train.stop_after_steps=17", "checkpoint.keep_last=1")
@@ -84,7 +86,6 @@ def write_fixture(folder):
     shutil.rmtree(copy)
 
 
-if (
-    __name__ == "__main__"
-):  # python -m tests.checkpoint.test_released_formats tests/fixtures/format-CORPUS-CHECKPOINT-ORDER
+# python -m tests.checkpoint.test_released_formats tests/fixtures/format-CORPUS-CHECKPOINT-ORDER
+if __name__ == "__main__":
     write_fixture(Path(sys.argv[1]).absolute())

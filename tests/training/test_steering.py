@@ -4,7 +4,6 @@ import os
 from pathlib import Path
 
 import pytest
-import torch
 
 from hvdlm.checkpoint import store
 from hvdlm.training import memory
@@ -26,9 +25,7 @@ def test_a_plan_counts_the_real_steps_and_writes_nothing(cli, data):
 @pytest.mark.parametrize("threads", [1, 3])
 def test_a_plan_takes_the_threads_that_training_would(cli, data, monkeypatch, threads):
     monkeypatch.setenv("OMP_NUM_THREADS", str(threads))
-    before = torch.get_num_threads()
     measured = cli("info", *data.words, "--plan", "--json").json["measured"]
-    torch.set_num_threads(before)
     assert f"with {threads} thread" in measured
 
 
