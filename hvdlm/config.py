@@ -163,7 +163,8 @@ class TrainConfig(Section):
     batch_tokens: int = recipe(2048, "Tokens per step, counted over all ranks together.", ge=1)
     micro_batch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] | None = inherited(
         None,
-        "The most tokens in one forward pass. The rest of a step is accumulated. auto takes the most that fit.",
+        "The most tokens in one forward pass. The rest of a step is accumulated. auto takes the most that fit, and "
+        "null takes a rank's whole share, unless its GPU lacks the memory.",
         per_host=True,
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = recipe(
