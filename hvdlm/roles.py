@@ -18,9 +18,13 @@ class Role(Enum):
     FROZEN = "frozen"
 
 
+def owner_of(model: nn.Module, name: str) -> nn.Module:
+    return model.get_submodule(name.rpartition(".")[0])
+
+
 def role_of(model: nn.Module, name: str) -> Role:
     """A module declares the role of its matrix in its attribute `role`. Without one, it is what torch suggests."""
-    weight, owner = model.get_parameter(name), model.get_submodule(name.rpartition(".")[0])
+    weight, owner = model.get_parameter(name), owner_of(model, name)
     if not weight.requires_grad:
         return Role.FROZEN
     if weight.dim() != 2:

@@ -52,12 +52,13 @@ class AnotherRun(UserError):
 def resolve(given: Settings, stored: Stored | None = None, machine: Machine | None = None) -> Resolved:
     """Layer the settings, fill in the defaults that depend on others, and refuse what does not fit together."""
     stored, machine = stored or Stored(), machine or Machine()
-    wanted = _wanted(given, stored.unsaved)
+    wanted = _wanted(given, stored)
     asked = {**stored.asked, **wanted}
     suggested = {key: value for key, value in machine.defaults.items() if asked.get(key, "auto") == "auto"}
     # What shapes the result keeps its stored value, even where a later release has another default.
     kept = {key: value for key, value in stored.trained.items() if scope_of(key) in (Scope.FIXED, Scope.RECIPE)}
     shape = {key: value for key, value in stored.init.items() if key.startswith("model.")}
+    # Later layers win. The launcher's suggestions hold only keys that the user has left open.
     config = _with_optimizer_defaults({**shape, **asked, **kept, **wanted, **suggested})
 
     if machine.rank == 0 and stored.trained:  # the other ranks are compared with rank 0
@@ -79,9 +80,11 @@ def changes(config: Config, stored: Stored) -> Settings:
     return {key: value for key, value in flatten(config).items() if key not in before or value != before[key]}
 
 
-def _wanted(given: Settings, unsaved: Settings) -> Settings:
+def _wanted(given: Settings, stored: Stored) -> Settings:
     """What this start asks for, as the schema's types."""
-    if given.get("optim.name", unsaved.get("optim.name")) != unsaved.get("optim.name"):
+    unsaved = stored.unsaved
+    optimizer = unsaved.get("optim.name", stored.trained.get("optim.name"))
+    if given.get("optim.name", optimizer) != optimizer:
         unsaved = {key: value for key, value in unsaved.items() if key not in _OF_THE_OPTIMIZER}
     wanted = {**unsaved, **given}
     typed = flatten(build(wanted))

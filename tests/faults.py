@@ -164,3 +164,9 @@ if __name__ == "__main__":  # a rank under a launcher: FUNCTION [ARGUMENT ...] -
     name, *arguments = sys.argv[1 : sys.argv.index("--")]
     globals()[name](*(argument.format(rank=os.environ.get("HOROVOD_RANK")) for argument in arguments))
     sys.exit(main(sys.argv[sys.argv.index("--") + 1 :]))
+
+
+def at_one_path():
+    """As on machines with one host name, which each have the run at the same path of their own disk."""
+    resolve = Path.resolve
+    Path.resolve = lambda self, **options: Path("/same/run") if self == Path("run") else resolve(self, **options)

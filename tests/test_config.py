@@ -188,6 +188,7 @@ def test_info_finds_a_corpus_under_home_or_takes_its_size(cli, data, monkeypatch
     assert cli("info", "run", "--vocab-size", 77, "--json").json["vocab_size"] == 77
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "content",
     [

@@ -70,3 +70,8 @@ def test_phases_that_overlap_are_refused_unless_a_run_has_them_already():
     stored = trained("")
     stored.trained.update(flatten(overrides.build({**stored.trained, **phases})))
     assert resolve(phases, stored).config.optim.cooldown == 0.9
+
+
+def test_repeating_the_optimizer_keeps_a_rate_that_no_checkpoint_has_yet():
+    stored = trained("optim.name=adamw", unsaved={"optim.lr": 0.001})
+    assert resolve(words("optim.name=adamw"), stored).config.optim.lr == 0.001

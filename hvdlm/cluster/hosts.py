@@ -30,13 +30,17 @@ class Member:
     interface: str
 
 
-def describe_self(device: torch.device, interface: str) -> Member:
+def machine_id() -> str:
     boot = Path("/proc/sys/kernel/random/boot_id")
+    return boot.read_text().strip() if boot.exists() else socket.gethostname()
+
+
+def describe_self(device: torch.device, interface: str) -> Member:
     cpus = usable_cpus()
     gpu = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
     return Member(
         host=socket.gethostname(),
-        machine=boot.read_text().strip() if boot.exists() else socket.gethostname(),
+        machine=machine_id(),
         cpus=cpus,
         cores=usable_cores(),
         device=f"{device} {gpu.name}" if gpu else "cpu",

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from hvdlm.roles import Role, role_of
+from hvdlm.roles import Role, owner_of, role_of
 
 #: Each weight starts on a multiple of so many elements. Compiled kernels assume 16 bytes, and caches like more.
 ALIGNMENT = 64
@@ -47,7 +47,7 @@ class FlatParameters:
         roles = {name: role_of(model, name) for name, _ in model.named_parameters()}
         self.named = {name: weight for name, weight in model.named_parameters() if roles[name] is not Role.FROZEN}
         offsets, size = {}, 0
-        for name in sorted(self.named, key=lambda name: roles[name] is Role.HEAD):
+        for name in sorted(self.named, key=lambda name: getattr(owner_of(model, name), "role", None) is Role.HEAD):
             offsets[name] = size
             size += aligned(self.named[name].numel())
         #: Each weight as one piece.

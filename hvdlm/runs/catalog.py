@@ -18,6 +18,7 @@ from hvdlm import files, overrides
 from hvdlm.checkpoint import store
 from hvdlm.checkpoint.format import WEIGHTS, Checkpoint, Contents, Damaged
 from hvdlm.cluster.communicator import Communicator, shared
+from hvdlm.cluster.hosts import machine_id
 from hvdlm.config import Config, flatten
 from hvdlm.data import order
 from hvdlm.errors import UserError
@@ -84,8 +85,11 @@ class Catalog:
         self._run_dir = run_dir
         self._memory = memory and InMemory(memory)
         self._place = f"{run_dir.resolve()} on {socket.gethostname()}"
-        self._places = comm.gather_json(self._place, "places")
-        is_first_here = self._places.index(self._place) == comm.rank
+        # Two machines may have one name, and two containers one kernel.
+        self._places = comm.gather_json(
+            [self._place, machine_id(), run_dir.exists() and run_dir.stat().st_ino], "places"
+        )
+        is_first_here = self._places.index(self._places[comm.rank]) == comm.rank
         with comm.together():
             mine = list(self._on_disk()) if is_first_here else []
             mine += [self._entry(self._memory)] if self._memory else []
@@ -175,7 +179,7 @@ class Catalog:
 
     def share_out(self, config: Config, state: RunState, keeps_run: bool, with_newest: bool) -> None:
         """Copy the best checkpoint, and the one before the cool-down, to each disk that keeps the run."""
-        if len(set(self._places)) == 1:
+        if all(place == self._places[0] for place in self._places):
             return
         of_this_run = [
             entry

@@ -12,6 +12,7 @@ from hvdlm.checkpoint import store
 from hvdlm.checkpoint.format import Damaged
 from hvdlm.cluster.communicator import shared
 from hvdlm.config import Config
+from hvdlm.errors import UserError
 from hvdlm.reporting import metrics
 from hvdlm.runs.catalog import Catalog, Origin
 from hvdlm.settings import AnotherRun
@@ -29,6 +30,10 @@ def starting_point(catalog: Catalog, newest: Origin, config: Config) -> Origin:
         origin = catalog.at_step(stable_step)
     if not origin:
         raise shared(AnotherRun(config.run_dir, f"cannot be extended, since no host still has step {stable_step}"))
+    if (stop := config.train.stop_after_steps) and stop <= origin.state.step:
+        raise shared(
+            UserError(f"the longer run would go on from step {origin.state.step}; raise train.stop_after_steps")
+        )
     is_cut = before.sub_epochs != Fraction(str(before.train.epochs)) * before.data.epoch_split
     if is_cut and origin.state.position.sub_epoch == before.sub_epochs:
         why = "ended inside a sub-epoch, which only optim.schedule=wsd can continue"

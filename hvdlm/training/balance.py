@@ -25,6 +25,12 @@ class Balance:
         self._follows_speed = config.rank_weights == "auto" and comm.size > 1
         stated = [] if isinstance(config.rank_weights, str) else config.rank_weights
         self._before = self._weights = stated if len(stated) == comm.size else [1.0] * comm.size
+        if stated and len(stated) != comm.size and comm.rank == 0:
+            log.info(
+                "sync.rank_weights changes to equal shares, since it has %d entries for %d ranks",
+                len(stated),
+                comm.size,
+            )
         self._from_step = 0
         self._changes = 0
         self._interval = _FEWEST_STEPS

@@ -74,9 +74,10 @@ def _start(job: Job, cluster: Cluster, elasticity: Elasticity, stack: ExitStack)
     if config.checkpoint.every_host is True:
         run_dir = _claim(cluster, path, stack, disks.leads_disk(comm, path) and not run_dir) or run_dir
 
+    # A run with nothing to do needs no corpus, but one that is named is still checked.
     ending = None if catalog.has_memory or state.needs_evaluation else ending_of((), state, config)
     names_data = any(comm.gather_json(bool(job.given.keys() & {"data.train", "data.dev"}), "names_data"))
-    if names_data or not ending:  # the corpus of a finished run may be long gone
+    if names_data or not ending:
         corpora = open_corpora(config, comm, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hvdlm-"))))
         origin = with_corpora(origin, config, corpora, comm)
     if ending:

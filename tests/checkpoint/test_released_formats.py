@@ -39,6 +39,7 @@ def observe(name):
     return {"scores": scores, "order": read_trace(Path(f"{name}.trace"))[0], "records": found}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
 @pytest.mark.parametrize("name", RUNS)
 def test_a_released_run(version, name):

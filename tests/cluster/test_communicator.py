@@ -41,6 +41,7 @@ def collectives(comm):
     assert comm.broadcast_record(greetings[rank], "record", root=size - 1) == greetings[-1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["torch", "horovod"])
 def test_collectives(engine):
     on_ranks(3, collectives, engine=engine)

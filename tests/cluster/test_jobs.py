@@ -23,6 +23,7 @@ LAUNCHERS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAUNCHERS)
 def test_every_launcher_gives_the_same_perplexity(data, name):
     command, backend = LAUNCHERS[name]
@@ -35,6 +36,7 @@ def test_every_launcher_gives_the_same_perplexity(data, name):
     assert record["world_size"] == 2 and record["dev_ppl"] == pytest.approx(records("alone")[0]["dev_ppl"], 1e-4)
 
 
+@pytest.mark.slow
 def test_two_hosts_with_nproc_and_with_node_rank_variables(data):
     master = f"127.0.0.1:{free_port()}"
     flags = ["--nproc", 1, "--nodes", 2, "--master", master, "--node-rank"]
@@ -51,6 +53,7 @@ def test_two_hosts_with_nproc_and_with_node_rank_variables(data):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher", [["horovodrun", "-np", 2, *TRAIN], ["hvdlm-train", "--nproc", 2]], ids=["hvd", "nproc"]
 )
@@ -61,6 +64,7 @@ def test_a_mistake_is_one_message_under_a_launcher(launcher, word):
     assert "Exit code: 2" in result.err if launcher[0] == "horovodrun" else result.refused()
 
 
+@pytest.mark.slow
 def test_hosts_must_agree_on_corpus_and_settings_but_not_on_paths(data):
     for word, hint in [
         (f"data.train={data.dev}", "data.train"),
@@ -109,6 +113,7 @@ def test_ranks_take_a_share_of_the_cores(data, tmp_path):
         assert [step["threads"] in allowed for step in read_trace(prepare[1])[1]] == [True] * 2
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("file", "text", "cause"),
     [("metadata.json", '{"pytorch": "1.13.0"}', "1.13.0"), ("hvdlm_edits.py", "FINGERPRINT = '0'", "lacks the edits")],
@@ -127,6 +132,7 @@ def test_a_horovodrun_without_our_edits_is_refused():
     Rank([], {"HOROVOD_RANK": "0", "HOROVOD_SIZE": "1"}).wait().refused("this horovodrun", "hvdlm-install-horovod")
 
 
+@pytest.mark.slow
 def test_the_doctor():
     row = shell("horovodrun", "-np", 2, "hvdlm-doctor", "--json").json
     assert (row["launcher"], row["backend"], row["world_size"], row["interfaces"]) == (

@@ -87,6 +87,7 @@ def test_nccl_is_kept_on_the_interface_in_use(monkeypatch, interface, given, exp
     assert os.environ["NCCL_SOCKET_IFNAME"] == expected
 
 
+@pytest.mark.slow
 def test_horovods_workers_get_nccl_on_loopback():
     script = "import os, horovod.torch; print(os.environ['NCCL_SOCKET_IFNAME'])"
     env = {**os.environ, "NCCL_SOCKET_IFNAME": "ib0"}

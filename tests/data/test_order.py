@@ -47,6 +47,7 @@ def test_the_order_is_pinned():
     assert hashlib.sha256(text.encode()).hexdigest()[:16] == "07692cbb5ce3d580"
 
 
+@pytest.mark.slow
 @given(lengths, st.integers(1, 150), st.integers(2, 50), st.integers(1, 4), st.sampled_from([3, 16_384]), st.data())
 def test_steps_train_every_token_once_and_resume_anywhere(sizes, batch, max_len, split, ahead, data):
     order = Order([Sentences(sizes)], [1], 1, 2, split := min(split, len(sizes)), max_len)

@@ -29,6 +29,8 @@ from tests.fake_cuda.driver import Nccl, build_guard, fake_cuda
 from tests.ranks import on_ranks
 from tests.support import Process, records, shell
 
+pytestmark = pytest.mark.slow
+
 #: With sizes that are odd, so that nothing is aligned by chance.
 SHAPE = ["model.dim=48", "model.heads=3", "model.ffn_dim=85", "model.bias=true"]
 

@@ -41,6 +41,7 @@ def assert_export_agrees(cli, data, corpus_of, lines, dump_flags, words):
     assert hvdlm.load("again").score(tests) == pytest.approx(lm.score(tests), abs=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("kind", "words"),
     [
@@ -62,6 +63,7 @@ def test_score_step_and_transformers_agree(cli, data, corpus_of, kind, words):
     assert_export_agrees(cli, data, corpus_of, lines, ["--model-type", kind], words)
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("kind", ["bpe", "unigram"])
 @pytest.mark.parametrize("language", ["de", "zh", "hi"])

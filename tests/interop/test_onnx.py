@@ -8,6 +8,7 @@ import torch
 import hvdlm
 
 
+@pytest.mark.slow
 def test_sherpas_inputs_give_our_scores(cli, run, data):
     lm = hvdlm.load(run)
     pieces = ["<blk>", "<sos/eos>", "<unk>", *reversed(lm.pieces[3:]), "#0"]

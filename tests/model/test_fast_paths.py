@@ -121,6 +121,7 @@ def test_scoring_shared_prefixes_equals_the_plain_model(shape, batch_tokens, max
         assert token_log_probs(model, tokens, lengths, 0, batch_tokens) == pytest.approx(plain, abs=0.1)
 
 
+@pytest.mark.slow
 def test_compiled_once_for_fifty_length_patterns():
     from torch._dynamo.utils import counters
 

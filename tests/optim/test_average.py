@@ -25,6 +25,7 @@ def test_the_model_is_the_average_and_training_goes_on_from_the_latest_weights(c
     torch.testing.assert_close(latest("run"), plain)
 
 
+@pytest.mark.slow
 def test_it_is_what_is_evaluated_and_is_the_same_on_any_ranks(cli, data):
     words = [*data.words, *SGD, *AVERAGE, "data.epoch_split=2"]
     cli("train", *words, "run_dir=alone").ok()

@@ -47,6 +47,7 @@ def test_hosts_that_swap_their_ranks_go_on_and_bring_the_best_checkpoint(data, h
     assert store.newest(Path("B/run")).step == 9 and store.find("B/run").step == store.find("A/run").step < 7
 
 
+@pytest.mark.slow
 def test_a_wsd_run_grows_from_another_hosts_checkpoint(data, hosts):
     train(1, *data.words, *WSD, "train.epochs=2")
     train(2, *data.words, *WSD, "checkpoint.every_host=true", cwds=hosts("AB"))
@@ -55,6 +56,7 @@ def test_a_wsd_run_grows_from_another_hosts_checkpoint(data, hosts):
     same_weights("run", "A/run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("steps_more", [-2, 3])
 def test_a_host_returns_with_the_end_of_the_shorter_run(data, hosts, steps_more):
     train(1, *data.words, *WSD, "train.epochs=2")
@@ -123,6 +125,7 @@ def test_a_job_that_wakes_after_its_run_was_taken_over_adds_nothing(cli, data, m
     assert list(metrics.read(Path("run"))) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "sharded"), [(1, False), (2, True)])
 def test_the_sound_steps_are_saved_when_a_corpus_is_overwritten(data, ranks, sharded):
     shutil.copy(data.train, "train.h5")
@@ -135,3 +138,10 @@ def test_the_sound_steps_are_saved_when_a_corpus_is_overwritten(data, ranks, sha
     train(1, "run_dir=run")
     same_weights("whole", "run")
     assert total("run", "sentences") == 300
+
+
+def test_two_machines_with_one_name_are_two_disks(data, hosts):
+    words = *data.words, "run_dir=run", "checkpoint.every_host=true"
+    train(1, *words, "train.stop_after_steps=7", cwds=hosts("B"))
+    first, second = run_ranks(2, *words, cwds=hosts("AB"), prepare=dict.fromkeys([0, 1], ("at_one_path",)))
+    assert "step 7" in first.ok().err + second.ok().err and not list(Path("B/run/checkpoints").glob("damaged-*"))

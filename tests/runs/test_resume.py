@@ -107,6 +107,7 @@ def test_the_start_of_a_fine_tuning_competes_as_the_best(cli, data, run, corpus_
     assert tuned["best_dev_ppl"] == pytest.approx(start["best_dev_ppl"]) and tuned["finished"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("schedule", ["linear", "constant"])
 def test_a_finished_result_outlives_a_longer_run(cli, data, schedule):
     cli("train", *data.words, "data.dev=null", "data.epoch_split=2", f"optim.schedule={schedule}", "run_dir=run").ok()

@@ -53,6 +53,7 @@ def test_one_is_due_after_the_interval(contents):
     often.wait()
 
 
+@pytest.mark.slow
 def test_a_failure_shows_without_waiting_and_names_the_path(contents):
     Path("checkpoints").touch()
     blocked = saver()

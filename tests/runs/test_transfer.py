@@ -52,8 +52,10 @@ def test_a_run_whose_checkpoint_lacks_a_tensor_is_refused(cli, run):
     shutil.copytree(run, "run")
     old = store.newest(Path("run"))
     training = {name: tensor for name, tensor in old.tensors(TRAINING).items() if name != "mean/head.weight"}
-    contents = Contents(old.config, old.tokenizer(), old.tensors(WEIGHTS), old.step + 1, None, old.run, training)
-    format.write(store.path_for(Path("run"), old.step + 1), contents)
+    contents = Contents(old.config, old.tokenizer(), old.tensors(WEIGHTS), old.step, None, old.run, training)
+    format.write(Path("lacking"), contents)
+    shutil.rmtree(old.path)
+    Path("lacking").rename(old.path)
     cli("train", "run_dir=run", "train.epochs=5").refused("mean/head.weight", "init_from")
 
 

@@ -72,6 +72,7 @@ def test_results_are_utf_8_in_any_locale(run, monkeypatch):
     assert printed.getvalue().decode() == "u1 grüß 你好\n"
 
 
+@pytest.mark.slow
 @needs_shared
 def test_real_lists_in_both_forms(cli, arpa):
     with tarfile.open(SHARED / "nbest/dev-other.espnet.tar.gz") as archive:

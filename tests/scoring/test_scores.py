@@ -53,15 +53,16 @@ def test_states_fork_and_differ_in_length(run):
     lm = hvdlm.load(run)
     _, (short,) = lm.step([lm.start()], [lm.bos_id])
     _, (long,) = lm.step([short], [300])
-    before = long.cache.clone()
+    before, _ = lm.step([long], [304])
     log_probs, _ = lm.step([long, lm.start(), short, long], [301, lm.bos_id, 302, 303])
     for row, prefix in zip(log_probs, [[300, 301], [], [302], [300, 303]], strict=True):
         torch.testing.assert_close(row, reference.log_probs(lm.module, [lm.bos_id, *prefix])[-1], atol=1e-4, rtol=0)
-    assert torch.equal(long.cache, before)
+    assert torch.equal(lm.step([long], [304])[0], before)
     with pytest.raises(hvdlm.UserError, match="vocabulary"):
         lm.step([short], [lm.vocab_size])
 
 
+@pytest.mark.slow
 def test_five_sentences_on_1_2_and_6_ranks(data, run, corpus_of):
     corpus = corpus_of(data.lines[:5])
     rows = [row for size in (1, 2, 6) for row in train(size, run, corpus, "corpus.txt", "--json", command="ppl").json]

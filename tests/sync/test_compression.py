@@ -42,6 +42,7 @@ def summing(comm):
     return found
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("engine", "ranks"), [("horovod", 3), ("torch", 5), ("torch", 2)])
 def test_rounded_sums_are_the_same_on_all_ranks_and_lose_nothing_in_the_long_run(engine, ranks):
     first, *others = on_ranks(ranks, summing, engine=engine)

@@ -38,6 +38,7 @@ def summing(comm, settings):
     assert toy.sync.settle().failing == 0 and toy.weight == -10
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("engine", "settings"), VARIANTS, ids=str)
 def test_gradients_weigh_by_tokens_and_all_ranks_hear_the_same(engine, settings):
     on_ranks(3, summing, settings, engine=engine)

@@ -25,6 +25,7 @@ def traced(size, *words, engine="torch", **options):
     return [[start for batch in batches for start in batch] for batches, _ in traces], [steps for _, steps in traces]
 
 
+@pytest.mark.slow
 def test_grad_under_horovod_is_exact_on_1_2_and_3_ranks(data):
     for size in (1, 2, 3):
         horovodrun(size, *data.words, *SGD, f"run_dir=n{size}")
@@ -34,6 +35,7 @@ def test_grad_under_horovod_is_exact_on_1_2_and_3_ranks(data):
         same_weights("n1", f"n{size}")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["adamw", "muon"])
 def test_grad_is_exact_with_other_optimizers(data, name):
     for size in (1, 3):
@@ -41,6 +43,7 @@ def test_grad_is_exact_with_other_optimizers(data, name):
     same_weights("n1", "n3", 2e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["torch", "horovod"])
 def test_overlapped_buckets_are_exact_and_sent_once_a_step(data, corpus_of, engine):
     large = [*data.words, *SGD, "model.dim=384", "model.layers=4", "model.ffn_dim=256", "data.dev=null"]
@@ -67,6 +70,7 @@ def test_a_short_and_a_long_sentence_weigh_by_their_tokens(data, corpus_of):
     same_weights("one", "accumulated")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduce_type", ["grad", "param"])
 @pytest.mark.parametrize(("count", "engine"), [(7, "torch"), (2, "horovod")])
 def test_fewer_sentences_than_ranks_can_share(data, corpus_of, reduce_type, count, engine):
@@ -85,6 +89,7 @@ def test_two_hosts_with_local_rank_0_train_each_line_once_an_epoch(data, corpus_
     assert found == [(epoch, sub, count) for epoch in (1, 2) for sub, count in [(1, 33), (2, 34), (3, 34)]]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["torch", "horovod"])
 @pytest.mark.parametrize("bits", ["null", 4])
 def test_param_trains_and_counts_its_bytes(data, engine, bits):
@@ -96,6 +101,7 @@ def test_param_trains_and_counts_its_bytes(data, engine, bits):
     assert record["bytes_sent"] == pytest.approx(size * record["collectives"] / 2, 0.05)
 
 
+@pytest.mark.slow
 def test_collectives_fall_with_sync_step(data):
     for period in (1, 4, 16):
         train(2, *data.words, *PARAM, f"sync.sync_step={period}", f"run_dir=every{period}")
@@ -103,6 +109,7 @@ def test_collectives_fall_with_sync_step(data):
         assert record["collectives"] == 2 * -(-record["step"] // period)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", [train, horovodrun])
 def test_param_every_step_equals_grad_under_plain_sgd(data, engine):
     train(1, *data.words, *SGD, "run_dir=grad")
@@ -110,6 +117,7 @@ def test_param_every_step_equals_grad_under_plain_sgd(data, engine):
     same_weights("grad", "param")
 
 
+@pytest.mark.slow
 def test_the_outer_step_is_nesterovs_and_survives_another_number_of_ranks(data):
     """Under plain SGD every step is linear in its gradient, so the number of ranks must not matter."""
     words = [*data.words, *SGD, *PARAM, "sync.sync_step=1", "sync.outer_momentum=0.5", "optim.lr=0.1"]
@@ -128,6 +136,7 @@ def test_the_outer_step_is_nesterovs_and_survives_another_number_of_ranks(data):
     same_weights("whole", "cut")
 
 
+@pytest.mark.slow
 def test_rank_weights_set_the_shares_and_keep_grad_exact(data):
     train(1, *data.words, *SGD, "run_dir=one")
     starts, _ = traced(2, *data.words, *SGD, "sync.rank_weights=[3, 1]", "run_dir=two")
@@ -148,6 +157,7 @@ def test_newbob_decides_alike_on_all_ranks(data, corpus_of):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduce_type", ["grad", "param"])
 def test_stop_on_2_ranks_and_resume_on_3(data, reduce_type):
     words = [*data.words, *SGD, f"sync.reduce_type={reduce_type}", "data.epoch_split=2"]
@@ -164,6 +174,7 @@ def test_stop_on_2_ranks_and_resume_on_3(data, reduce_type):
         same_weights("whole", "cut")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "mode",
     [["sync.grad_bits=1"], [*PARAM, "sync.sync_step=4", "sync.compress_bits=2", "sync.overlap_steps=2"]],

@@ -25,6 +25,7 @@ def averaging(comm):
     assert toy.sync.settle() == StepStats()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["torch", "horovod"])
 def test_ranks_part_between_averages_which_weigh_them_by_tokens(engine):
     on_ranks(3, averaging, engine=engine)
@@ -98,6 +99,7 @@ def late(comm):
     assert toy.weight == -14 and toy.sync.last_agreed().last.step == 7
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["torch", "horovod"])
 def test_an_average_travels_during_later_steps_and_none_of_them_is_lost(engine):
     on_ranks(2, late, engine=engine)

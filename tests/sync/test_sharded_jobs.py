@@ -14,6 +14,7 @@ def same_perplexity(first, second, tolerance=2e-4):
     assert records(first)[-1]["dev_ppl"] == pytest.approx(records(second)[-1]["dev_ppl"], tolerance)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("optimizer", "sizes"),
     [(["optim.name=muon"], [2, 5]), (["optim.name=adamw"], [3]), (["optim.name=sgd", "optim.momentum=0.5"], [2])],
@@ -31,6 +32,7 @@ def test_any_number_of_shards_gives_one_ranks_model_and_checkpoint(data, optimiz
         torch.testing.assert_close(*states, atol=1e-5, rtol=1e-2)
 
 
+@pytest.mark.slow
 def test_under_horovod_with_several_buckets_and_a_rank_without_data(data, corpus_of):
     words = [*data.words, "model.dim=320", "model.layers=3", "model.ffn_dim=512", "train.epochs=2", "optim.lr=0.001"]
     words += [f"data.train={corpus_of(data.lines[:2])}"]
@@ -39,6 +41,7 @@ def test_under_horovod_with_several_buckets_and_a_rank_without_data(data, corpus
     same_perplexity("one", "three")
 
 
+@pytest.mark.slow
 def test_a_run_stopped_on_4_sharded_ranks_ends_alike_on_3_and_on_1(data):
     train(1, *data.words, "run_dir=whole")
     train(4, *data.words, SHARDED, "run_dir=three", "train.stop_after_steps=9")
@@ -51,6 +54,7 @@ def test_a_run_stopped_on_4_sharded_ranks_ends_alike_on_3_and_on_1(data):
         same_perplexity("whole", name)
 
 
+@pytest.mark.slow
 def test_a_sharded_resume_is_bit_identical(data):
     words = *data.words, SHARDED, "train.precision=fp16"
     train(2, *words, "run_dir=whole")
@@ -59,6 +63,7 @@ def test_a_sharded_resume_is_bit_identical(data):
     same_weights("whole", "cut", 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("shard", [False, True])
 def test_16_bit_gradients(data, shard):
     train(1, *data.words, "run_dir=exact")

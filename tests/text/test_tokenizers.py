@@ -158,6 +158,7 @@ def test_unknowns_and_letter_case_bring_warnings(cli, data, corpus_of):
     assert "warning" not in cli("dump", data.dev_text, "c.h5", "--tokenizer", data.train).ok().err
 
 
+@pytest.mark.slow
 @needs_shared
 @pytest.mark.parametrize("language", ["de", "zh", "hi"])
 def test_other_languages_with_default_options(cli, language):

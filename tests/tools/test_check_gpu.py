@@ -1,6 +1,8 @@
 import sys
 from pathlib import Path
 
+import pytest
+
 from tests.support import ROOT, shell
 from tools.check_gpu import Check, checks, run_checks
 
@@ -25,6 +27,7 @@ def test_without_a_gpu_the_table_says_so():
     assert result.status == 1 and "none is visible" in result.out and "torch 2." in result.out
 
 
+@pytest.mark.slow
 def test_each_cuda_test_belongs_to_one_check():
     listed = shell(sys.executable, "-m", "pytest", "-q", "--gpu", "--collect-only", cwd=ROOT).out
     names = [line.partition("::")[2] for line in listed.splitlines() if "::" in line]

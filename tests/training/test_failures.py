@@ -52,6 +52,7 @@ def test_a_signal_to_any_rank_or_a_stop_file_stops_all(data, number, reduce_type
     assert not Path("run/STOP").exists()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher",
     [
@@ -94,6 +95,7 @@ def test_time_limits(data):
     assert deadline(600, 1000, {"SLURM_JOB_END_TIME": "9000"}) == 8940
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_dead_or_frozen_rank_ends_the_others(data, number, victim):
@@ -111,6 +113,7 @@ def test_a_dead_or_frozen_rank_ends_the_others(data, number, victim):
     assert newest_step() == step
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_the_same_under_horovodrun(data, number):
     command = ["horovodrun", "-np", "2", *TRAIN, *data.words, *ENDLESS, "sync.timeout_seconds=3"]
@@ -133,11 +136,13 @@ def test_a_late_sigterm_does_not_fail_a_finished_run(data):
     assert "Finished" in train(2, *data.words, "run_dir=run", prepare={0: ("terminated_while_leaving",)}).err
 
 
+@pytest.mark.slow
 def test_a_slow_rank_ends_nothing(data):
     train(2, *data.words, "run_dir=run", "sync.timeout_seconds=2", prepare={1: ("slow", 3, 5)})
     assert total("run", "sentences") == 300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduce_type", ["grad", "param"])
 def test_nan_on_one_rank(data, reduce_type):
     words = [*data.words, f"sync.reduce_type={reduce_type}", "sync.sync_step=3", "train.max_skipped_steps=6"]
@@ -174,6 +179,7 @@ def test_a_kill_while_saving_and_a_damaged_checkpoint(cli, data):
     assert [record["step"] for record in records("run")] == steps and not list(Path("run").rglob(".*"))
 
 
+@pytest.mark.slow
 def test_a_failing_disk_leaves_earlier_checkpoints_whole(data):
     train(2, *data.words, "run_dir=run", "train.stop_after_steps=3")
     results = run_ranks(2, "run_dir=run", "data.epoch_split=1", prepare={0: ("file_size_limit", 50_000)})
@@ -192,6 +198,7 @@ def test_a_failing_disk_leaves_no_part_of_a_dump(data):
         assert not list(Path().iterdir())
 
 
+@pytest.mark.slow
 def test_a_second_live_job_is_refused(cli, data):
     rank = Rank([*data.words, *ENDLESS])
     wait_for_steps("run")
@@ -200,6 +207,7 @@ def test_a_second_live_job_is_refused(cli, data):
     rank.wait().ok()
 
 
+@pytest.mark.slow
 def test_a_file_system_without_locks(data, tmp_path):
     Path("nolock.c").write_text("#include <errno.h>\nint flock(int f, int o) { errno = ENOLCK; return -1; }\n")
     shell("cc", "-shared", "-fPIC", "nolock.c", "-o", "nolock.so").ok()
@@ -225,6 +233,7 @@ def test_newer_damaged_and_foreign_checkpoints_are_refused(cli, data, run):
     cli("ppl", "missing", data.dev).refused("missing")
 
 
+@pytest.mark.slow
 def test_a_stopped_horovod_run_goes_on_under_torch(data):
     horovodrun(2, *data.words, "sync.reduce_type=param", "run_dir=run", "train.stop_after_steps=7")
     assert "step 7\n" in train(3, "run_dir=run").err

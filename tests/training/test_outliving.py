@@ -48,6 +48,7 @@ def hosts(count):
     return folders
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("victim", "average"), [(0, "null"), (1, 0.5)])
 def test_a_survivor_saves_the_last_whole_step(data, victim, average):
     words = [*data.words, *SGD, f"optim.average={average}"]
@@ -60,6 +61,7 @@ def test_a_survivor_saves_the_last_whole_step(data, victim, average):
     assert (total("run", "sentences"), total("run", "tokens")) == (300, data.tokens)
 
 
+@pytest.mark.slow
 def test_with_param_that_is_the_last_average(data):
     words = [*data.words, *SGD, "sync.reduce_type=param", "sync.sync_step=5", "sync.period_growth=null"]
     train(2, *words, "run_dir=stopped", "train.stop_after_steps=10")
@@ -91,6 +93,7 @@ def test_a_rank_lost_in_the_last_evaluation_costs_only_that(cli, data):
     assert newest().dev_ppl == record["dev_ppl"]
 
 
+@pytest.mark.slow
 def test_every_host_keeps_checkpoints_and_the_newest_on_any_of_them_resumes(data):
     train(1, *data.words, *SGD, "run_dir=whole")
     first, second, third = hosts(3).values()
@@ -107,6 +110,7 @@ def test_every_host_keeps_checkpoints_and_the_newest_on_any_of_them_resumes(data
         assert total(host / "run", "sentences") == 300
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("steps", "every_host"), [(1, True), (3, True), (1, False), (3, False)])
 def test_another_run_on_another_host_is_not_overwritten(data, steps, every_host):
     folders = hosts(2)
@@ -124,6 +128,7 @@ def test_a_finished_run_leaves_nothing_on_a_new_host(data):
     assert "Nothing to do" in train(2, "run_dir=run", cwds=folders).err and not list(folders[0].iterdir())
 
 
+@pytest.mark.slow
 def test_a_host_that_is_started_anew_meets_one_that_restarts(data):
     flags = [
         "--nproc=1",
@@ -142,6 +147,7 @@ def test_a_host_that_is_started_anew_meets_one_that_restarts(data):
     assert [record["sentences"] for record in records("run")] == [300] * 9
 
 
+@pytest.mark.slow
 def test_nproc_starts_again_after_a_lost_rank(data):
     command = [
         *TRAIN,
@@ -159,6 +165,7 @@ def test_nproc_starts_again_after_a_lost_rank(data):
     assert job.returncode == 0 and [record["sentences"] for record in records("run")] == [300] * 9
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("launcher", "word", "problem"),
     [
@@ -176,6 +183,7 @@ def test_what_would_only_repeat_is_not_tried_again(data, launcher, word, problem
     ] == [True]
 
 
+@pytest.mark.slow
 def test_elastic_horovod_goes_on_without_a_host_that_is_told_to_leave(data):
     Path("hosts").write_text("#!/bin/sh\necho localhost:1\necho 127.0.0.1:1\n")
     Path("hosts").chmod(0o755)
@@ -208,6 +216,7 @@ def test_elastic_horovod_goes_on_without_a_host_that_is_told_to_leave(data):
     assert [record["sentences"] for record in records("run")] == [300] * 3 and records("run")[-1]["world_size"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("reduce_type", ["grad", "param"])
 def test_shares_follow_speed(data, reduce_type):
     words = [*data.words, *SGD, "sync.rank_weights=auto", f"sync.reduce_type={reduce_type}", "sync.sync_step=2"]
@@ -222,6 +231,7 @@ def test_shares_follow_speed(data, reduce_type):
         same_weights("one", "run")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", LAUNCHERS)
 def test_ctrl_c_that_also_closes_the_pipe(data, name):
     command = [*LAUNCHERS[name], *data.words, *ENDLESS]
@@ -235,9 +245,10 @@ def test_ctrl_c_that_also_closes_the_pipe(data, name):
     assert (
         "Saved and stopped" in Path("run/train.log").read_text() and newest().step == records("run", "step")[-1]["step"]
     )
-    assert (job.returncode == 0) == (name in ("alone", "nproc"))  # the other launchers fail after any signal
+    assert (job.returncode == 0) == (name != "torchrun")  # which fails after any signal
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "number"), [("alone", signal.SIGHUP), ("nproc", signal.SIGHUP), ("nproc", signal.SIGKILL)]
 )

@@ -17,6 +17,7 @@ from tests.model.reference import Largest
 from tests.support import ROOT, TRAIN, horovodrun, records, same_weights, tensors, total, train
 
 
+@pytest.mark.slow
 def test_eight_ranks_with_no_arguments_in_an_empty_directory(cli, monkeypatch):
     monkeypatch.delenv("OMP_NUM_THREADS")
     assert "built-in corpus" in horovodrun(8).err
@@ -44,6 +45,7 @@ def test_the_run_directory(cli, run):
     assert cli("info", info["best_checkpoint"], "--json").json["dev_ppl"] == min(r["dev_ppl"] for r in records(run))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [1, 2])
 def test_resuming_with_dropout_is_bit_identical(data, corpus_of, size):
     words = [

@@ -36,12 +36,15 @@ def test_a_fraction_of_an_epoch(cli, data):
     cli("train", "run_dir=run", "train.epochs=1").refused("inside a sub-epoch", "wsd")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("epochs", [1, 0.7])
 def test_a_lengthened_wsd_run_is_the_long_run_and_keeps_its_earlier_result(cli, data, epochs):
     cli("train", *data.words, *SGD, *WSD, "train.epochs=2", "run_dir=long").ok()
     train(2, *data.words, *SGD, *WSD, f"train.epochs={epochs}", "run_dir=run")
     before = cli("ppl", "run", data.dev, "--json").json
     assert records("run")[-1]["lr"] < 0.1 * 3 / 2
+    cli("train", "run_dir=run", "train.epochs=2", "train.stop_after_steps=1").refused("raise train.stop_after_steps")
+    assert cli("ppl", "run", data.dev, "--json").json == before
     train(2, "run_dir=run", "train.epochs=2")
     same_weights("long", "run")
     assert [record["sentences"] for record in records("run")] == [150] * 4
