@@ -95,7 +95,7 @@ def test_in_few_bits_a_bad_gradient_on_one_rank_costs_only_its_step(bits):
 def test_the_output_layer_leaves_first_and_the_embedding_last():
     flat = FlatParameters(outline(ModelConfig(dim=512, bias=True), 4096))
     first, *_, last = ([piece.name for piece in bucket] for bucket in cut_buckets(flat))
-    assert first == ["head.weight"] and "embedding.weight" in last
+    assert first == ["head.bias", "head.weight"] and "embedding.weight" in last
 
 
 def closing(comm):
