@@ -110,6 +110,9 @@ class RopeScaling(Section):
 
 
 class ModelConfig(Section):
+    family: Literal["llama", "plus"] = fixed(
+        "llama", "plus adds a table of bigrams and trigrams, and learns much faster. transformers cannot load it."
+    )
     layers: int = fixed(4, "The number of transformer blocks.", ge=1)
     dim: int = fixed(128, "The width of the model.", ge=2)
     heads: int = fixed(4, "The number of attention heads. It must divide dim, unless head_dim is set.", ge=1)
@@ -184,6 +187,10 @@ class TrainConfig(Section):
         None, "Save and stop within this time. SLURM's time limit does the same.", per_host=True, gt=0
     )
     max_skipped_steps: int = inherited(20, "Give up after this many non-finite steps in a row.", ge=1)
+    teacher: Annotated[list[PathName], BeforeValidator(_listed)] = recipe(
+        [], "A model with the same tokenizer, or a list of them, whose mean distribution is learnt too.", per_host=True
+    )
+    teacher_weight: float = recipe(0.5, "The share of the loss that is on the teachers' distribution.", ge=0, le=1)
     loss: str | None = fixed(None, "hvdlm.fit sets this to the name of your own loss. It is never imported.")
 
     @property
@@ -194,7 +201,8 @@ class TrainConfig(Section):
 class OptimConfig(Section):
     name: Literal["adamw", "muon", "sgd"] = fixed(
         "muon",
-        "muon leaves the embedding, the output layer and vectors to AdamW. With init_from, the default is adamw.",
+        "muon leaves the embedding, the output layer and vectors to AdamW, with higher rates for the first two. With "
+        "init_from, the default is adamw.",
     )
     lr: float | None = recipe(
         None,

@@ -8,8 +8,12 @@ from torch import nn
 class Role(Enum):
     #: It maps one hidden state to another. Only these take Muon, and so a shard holds them whole.
     MATRIX = "matrix"
-    #: It belongs to the input, as an embedding does.
+    #: An embedding. Each row learns only from its own token, so it learns fast.
     LOOKUP = "lookup"
+    #: Another matrix of the input: a projection, or an embedding that is the output layer too.
+    INPUT = "input"
+    #: A table so large that a step exchanges and updates only the rows that it has used. A model has at most one.
+    TABLE = "table"
     #: The output layer's matrix, whose gradient is ready first.
     HEAD = "head"
     #: A gain, a bias, or anything else that is not a matrix. It has no weight decay.
@@ -33,3 +37,10 @@ def role_of(model: nn.Module, name: str) -> Role:
     if isinstance(declared, Role):
         return declared
     return Role.LOOKUP if isinstance(owner, nn.Embedding) else Role.MATRIX
+
+
+def parts_of(model: nn.Module, name: str) -> tuple[int, ...]:
+    """The rows of each matrix in a weight. A module that stacks several declares them in its attribute `parts`."""
+    weight = model.get_parameter(name)
+    declared = getattr(owner_of(model, name), "parts", None)
+    return declared if isinstance(declared, tuple) and weight.dim() == 2 else tuple(weight.shape[:1])

@@ -57,6 +57,11 @@ def to_theirs(config: ModelConfig, family: str) -> dict[str, Any]:
 
 def families(config: ModelConfig) -> list[str]:
     """The transformers model families that can represent this model, the closest first."""
+    if config.family == "plus":
+        raise UserError(
+            "no stock transformers class has the n-gram table of model.family=plus; use this model through hvdlm.load "
+            "or --format onnx, or make it the train.teacher of a run with model.family=llama, and export that"
+        )
     needed: dict[str, Any] = {**_NEEDED, "embed_dim": config.embed_dim and config.dim}
     if config.qk_norm:
         needed["ffn_bias"] = False

@@ -21,13 +21,20 @@ def random_matrix(rows: int, columns: int, std: float) -> nn.Parameter:
 
 
 class Linear(nn.Linear):
-    def __init__(self, inputs: int, outputs: int, bias: bool, shrink: float = 1, role: Role = Role.MATRIX) -> None:
-        """The initial values are divided by `shrink`."""
-        super().__init__(inputs, outputs, bias=False, device="meta")
+    def __init__(
+        self, inputs: int, outputs: int | list[int], bias: bool, zero: bool = False, role: Role = Role.MATRIX
+    ) -> None:
+        """A list of `outputs` stacks several matrices. With `zero`, it starts at zero."""
+        parts = tuple(outputs) if isinstance(outputs, list) else (outputs,)
+        rows = sum(parts)
+        super().__init__(inputs, rows, bias=False, device="meta")
         self.role = role
-        self.weight = random_matrix(outputs, inputs, 0.5 * inputs**-0.5 / shrink)
+        self.parts = parts
+        self.weight = (
+            nn.Parameter(torch.zeros(rows, inputs)) if zero else random_matrix(rows, inputs, 0.5 * inputs**-0.5)
+        )
         if bias:
-            self.bias = nn.Parameter(torch.zeros(outputs))
+            self.bias = nn.Parameter(torch.zeros(rows))
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)
@@ -44,6 +51,7 @@ class Head(nn.Module):
         self.bias = nn.Parameter(torch.zeros(vocab_size)) if config.bias else None
 
     def tie_to(self, embedding: nn.Embedding) -> None:
+        embedding.role = Role.INPUT  # type: ignore[assignment]
         self._tied = (embedding,)  # in a tuple, or torch would give its weight a second name
 
     @property
@@ -55,9 +63,15 @@ class Head(nn.Module):
         return F.linear(hidden, self.matrix, self.bias)
 
     def summed_loss(
-        self, hidden: Tensor, targets: Tensor, scale: Tensor, dtype: torch.dtype, gradient: loss.SoftmaxGradient
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        scale: Tensor,
+        dtype: torch.dtype,
+        gradient: loss.SoftmaxGradient,
+        correction: loss.Correction | None = None,
     ) -> Tensor:
-        return loss.summed_loss(hidden, self.matrix, self.bias, targets, scale, dtype, gradient)
+        return loss.summed_loss(hidden, self.matrix, self.bias, targets, scale, dtype, gradient, correction)
 
     def log_probabilities(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         return loss.log_probabilities(hidden, self.matrix, self.bias, rows, targets)

@@ -14,6 +14,7 @@ from hvdlm.model.kernels.attention import Attention
 from hvdlm.model.kernels.rotary import norm_and_rotate, rotate
 from hvdlm.model.kernels.swiglu import swiglu
 from hvdlm.model.layers import Head, Linear, RmsNorm, make_norm, random_matrix, rotations, sinusoids
+from hvdlm.model.ngrams import NgramTable, earlier_tokens
 from hvdlm.roles import Role
 
 
@@ -43,17 +44,18 @@ class Block(nn.Module):
         self.head_dim = config.head_width
         self.dropout = config.dropout
         self.gated = config.activation == "swiglu"
-        shrink = (2 * config.layers) ** 0.5  # the branches start small, so that many of them do not swell the stream
+        qkv_rows = [count * self.head_dim for count in self.head_counts]
 
+        # The last matrix of each branch starts at zero, so a new block changes nothing.
         self.attention_norm = make_norm(config)
-        self.qkv = Linear(config.dim, sum(self.head_counts) * self.head_dim, config.attention_bias != "none")
+        self.qkv = Linear(config.dim, qkv_rows, config.attention_bias != "none")
         self.q_norm = RmsNorm(self.head_dim, config.norm_eps) if config.qk_norm else None
         self.k_norm = RmsNorm(self.head_dim, config.norm_eps) if config.qk_norm else None
-        self.out = Linear(config.heads * self.head_dim, config.dim, config.attention_bias == "all", shrink)
+        self.out = Linear(config.heads * self.head_dim, config.dim, config.attention_bias == "all", zero=True)
         self.ffn_norm = make_norm(config)
         ffn_bias = config.bias or config.ffn_bias
         self.up = Linear(config.dim, 2 * config.ffn_dim if self.gated else config.ffn_dim, ffn_bias)
-        self.down = Linear(config.ffn_dim, config.dim, ffn_bias, shrink)
+        self.down = Linear(config.ffn_dim, config.dim, ffn_bias, zero=True)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """From [tokens, dim] to [tokens, dim]."""
@@ -91,7 +93,8 @@ class Transformer(nn.Module):
         self.head = Head(config, vocab_size)
         table = random_matrix(vocab_size, width, _embedding_std(config))
         self.embedding = nn.Embedding.from_pretrained(table, freeze=False)
-        self.projection = Linear(width, config.dim, bias=False, role=Role.LOOKUP) if width != config.dim else None
+        self.ngrams = NgramTable(vocab_size, width) if config.family == "plus" else None
+        self.projection = Linear(width, config.dim, bias=False, role=Role.INPUT) if width != config.dim else None
         self.blocks = nn.ModuleList(block(config) for _ in range(config.layers))
         self.norm = make_norm(config)
         if config.tie_embeddings:
@@ -104,9 +107,15 @@ class Transformer(nn.Module):
         attention: Attention,
         run: Callable[..., Any] = eagerly,
         recompute: bool = False,
+        earlier: Tensor | None = None,
     ) -> Tensor:
-        """From packed [tokens] to the [tokens, dim] that the head reads."""
+        """From packed [tokens] to the [tokens, dim] that the head reads.
+
+        `earlier` holds the tokens before each one. It is needed only if the sequences do not lie end to end.
+        """
         x = self.embedding(tokens)
+        if self.ngrams:
+            x = x + self.ngrams(tokens, earlier_tokens(tokens, positions) if earlier is None else earlier)
         if self.config.position == "rotary":
             rotation = rotations(positions, self.config.head_width, self.config.rope_theta, self.config.rope_scaling)
         else:
@@ -132,6 +141,7 @@ class Transformer(nn.Module):
     def flops_per_token(self) -> int:
         """Of training, by the usual rule: six for each parameter but those that are only looked up."""
         looked_up = 0 if self.config.tie_embeddings else self.embedding.weight.numel()
+        looked_up += self.ngrams.weight.numel() if self.ngrams else 0
         return 6 * (self.parameter_count - looked_up)
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor, nn
 
-from hvdlm.roles import Role, owner_of, role_of
+from hvdlm.roles import Role, owner_of, parts_of, role_of
 
 #: Each weight starts on a multiple of so many elements. Compiled kernels assume 16 bytes, and caches like more.
 ALIGNMENT = 64
@@ -21,6 +21,8 @@ class Piece:
     role: Role
     #: Of the whole weight.
     shape: tuple[int, ...]
+    #: The rows of each matrix that is stacked in it.
+    parts: tuple[int, ...]
     #: Where the whole weight begins in the flat buffers.
     offset: int
     start: int
@@ -46,18 +48,22 @@ class FlatParameters:
     def __init__(self, model: nn.Module) -> None:
         roles = {name: role_of(model, name) for name, _ in model.named_parameters()}
         self.named = {name: weight for name, weight in model.named_parameters() if roles[name] is not Role.FROZEN}
+        head = {name for name in self.named if getattr(owner_of(model, name), "role", None) is Role.HEAD}
         offsets, size = {}, 0
-        for name in sorted(self.named, key=lambda name: getattr(owner_of(model, name), "role", None) is Role.HEAD):
+        for name in sorted(self.named, key=lambda name: (roles[name] is Role.TABLE, name in head)):
             offsets[name] = size
             size += aligned(self.named[name].numel())
-        #: Each weight as one piece.
-        self.pieces = [
-            Piece(name, roles[name], tuple(weight.shape), offsets[name], 0, weight.numel())
+        self._all = [
+            Piece(name, roles[name], tuple(weight.shape), parts_of(model, name), offsets[name], 0, weight.numel())
             for name, weight in self.named.items()
         ]
+        #: Each weight as one piece, except the table. That comes last in the buffers, after `dense_size` elements.
+        self.pieces = [piece for piece in self._all if piece.role is not Role.TABLE]
+        self.table = next((piece for piece in self._all if piece.role is Role.TABLE), None)
+        self.dense_size = self.table.offset if self.table else size
         self.weights = next(model.parameters()).detach().new_zeros(size)
         self.grads = torch.zeros_like(self.weights)
-        for piece in self.pieces:
+        for piece in self._all:
             weight = self.named[piece.name]
             weight.data = piece.of(self.weights).copy_(weight.detach())
             weight.grad = piece.of(self.grads)
@@ -68,7 +74,7 @@ class FlatParameters:
         return sorted(self.pieces, key=lambda piece: -piece.offset)
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
-        return {piece.name: piece.of(flat) for piece in self.pieces}
+        return {piece.name: piece.of(flat) for piece in self._all}
 
 
 def total_norm(tensors: Iterable[Tensor]) -> Tensor:

@@ -18,6 +18,7 @@ from hvdlm.optim.loss_scale import LossScale
 from hvdlm.optim.muon import Muon, takes_muon
 from hvdlm.optim.rule import Rule, Update
 from hvdlm.optim.sgd import Sgd
+from hvdlm.optim.table import TableRows
 from hvdlm.roles import Role
 
 _LARGEST_STACK = 1 << 26  # elements that Muon orthogonalises at once
@@ -33,6 +34,17 @@ class Scope:
     placement: Placement = Placement.REPLICATED
 
 
+@dataclass(frozen=True)
+class Gradient:
+    """What the optimizer must know of the gradients that it finds in the flat buffer."""
+
+    loss: Tensor
+    #: It leaves the table out, whose gradients are the embedding's, added up in other rows.
+    norm: Tensor
+    #: The distinct rows of the table that have a gradient.
+    rows: Tensor | None = None
+
+
 class Optimizer:
     def __init__(
         self,
@@ -43,10 +55,11 @@ class Optimizer:
         muon_dtype: torch.dtype = torch.float32,
     ) -> None:
         self._config = config
-        self._grads = flat.grads
+        self._dense_grads = flat.grads[: flat.dense_size]
         self._stages = [list(make_rules(flat, pieces, config, scope.placement, muon_dtype)) for pieces in scope.stages]
-        scale_placement = Placement.OWN if scope.placement is Placement.OWN else Placement.REPLICATED
-        self._loss_scale = LossScale(scale_loss, flat.weights.device, scale_placement)
+        unsharded = Placement.OWN if scope.placement is Placement.OWN else Placement.REPLICATED
+        self._table = TableRows(flat, flat.table, config, unsharded) if flat.table else None
+        self._loss_scale = LossScale(scale_loss, flat.weights.device, unsharded)
 
     @property
     def loss_scale(self) -> Tensor:
@@ -56,27 +69,30 @@ class Optimizer:
     @property
     def state(self) -> State:
         entries = [entry for rules in self._stages for rule in rules for entry in rule.entries]
+        entries += self._table.entries if self._table else []
         optional = ["momentum"] if self._config.name == "sgd" else []  # a resume may turn it on or off
         return State.joined([State(entries, optional), self._loss_scale.state])
 
     def zero_grad(self) -> None:
-        self._grads.zero_()
+        self._dense_grads.zero_()
 
     @torch.no_grad()
-    def step(self, lr: float, loss: Tensor, norm: Tensor, updated: Callable[[int], None] | None = None) -> Tensor:
-        """Apply the gradients, unless `loss` or their `norm` is not finite. Returns whether they were applied.
+    def step(self, lr: float, gradient: Gradient, updated: Callable[[int], None] | None = None) -> Tensor:
+        """Apply the gradients, unless the loss or their norm is not finite. Returns whether they were applied.
 
         `updated` hears of each stage as soon as it is done.
         """
-        norm = norm / self.loss_scale
-        finite = (norm + loss.float()).isfinite()
+        norm = gradient.norm / self.loss_scale
+        finite = (norm + gradient.loss.float()).isfinite()
         excess = (norm / self._config.clip).clamp(min=1) if self._config.clip else 1
-        update = Update(lr, self.loss_scale * excess, finite)
+        update = Update(lr, self.loss_scale * excess, finite, gradient.rows)
         for stage, rules in enumerate(self._stages):
             for rule in rules:
                 rule.step(update)
             if updated:
                 updated(stage)
+        if self._table:
+            self._table.step(update)
         self._loss_scale.update(finite)
         return finite
 
@@ -85,12 +101,9 @@ def make_rules(
     flat: FlatParameters, pieces: Sequence[Piece], config: OptimConfig, placement: Placement, muon_dtype: torch.dtype
 ) -> Iterator[Rule]:
     others = [piece for piece in pieces if not takes_muon(piece, config)]
-    matrices = [piece for piece in others if piece.role is not Role.VECTOR]
-    vectors = [piece for piece in others if piece.role is Role.VECTOR]  # apart, since they have no weight decay
-    elementwise = _ELEMENTWISE[config.name]
-    for group in (matrices, vectors):
-        if group:
-            yield elementwise(flat, group, config, placement)
+    for role in Role:
+        if group := [piece for piece in others if piece.role is role]:
+            yield _ELEMENTWISE[config.name](flat, group, config, placement)
     for stack in _stacks([piece for piece in pieces if takes_muon(piece, config)]):
         yield Muon(flat, stack, config, placement, muon_dtype)
 
@@ -98,7 +111,7 @@ def make_rules(
 def _stacks(matrices: Sequence[Piece]) -> Iterator[list[Piece]]:
     by_shape = defaultdict(list)
     for matrix in matrices:
-        by_shape[matrix.shape].append(matrix)
+        by_shape[matrix.shape, matrix.parts].append(matrix)
     for alike in by_shape.values():
         count = max(1, _LARGEST_STACK // alike[0].size)
         for first in range(0, len(alike), count):

@@ -13,6 +13,9 @@ from hvdlm.config import OptimConfig
 from hvdlm.optim.flat import FlatParameters, Piece
 from hvdlm.roles import Role
 
+#: Beside Muon, these roles learn at a multiple of `optim.lr`. See docs/benchmarks.md.
+_FASTER = {Role.LOOKUP: 6.0, Role.HEAD: 2.0}
+
 
 @dataclass(frozen=True)
 class Update:
@@ -23,10 +26,12 @@ class Update:
     divisor: Tensor
     #: If false, the step must change nothing.
     finite: Tensor
+    #: The distinct rows of the table that the step has used, if the model has one.
+    rows: Tensor | None = None
 
 
 class Rule(ABC):
-    """Updates some pieces of the weights, all with one weight decay, and owns their state."""
+    """Updates some pieces of the weights, all of one role, and owns their state."""
 
     def __init__(
         self, flat: FlatParameters, pieces: Sequence[Piece], config: OptimConfig, placement: Placement
@@ -34,7 +39,10 @@ class Rule(ABC):
         self.config = config
         self.pieces = pieces
         self.placement = placement
-        self.decay = 0.0 if pieces[0].role is Role.VECTOR else config.weight_decay or 0.0
+        role = pieces[0].role
+        self.rate = _FASTER.get(role, 1.0) if config.name == "muon" else 1.0
+        #: A higher rate does not decay a weight any faster.
+        self.decay = 0.0 if role is Role.VECTOR else (config.weight_decay or 0.0) / self.rate
         self.weights = [piece.of(flat.weights) for piece in pieces]
         self.grads = [piece.of(flat.grads) for piece in pieces]
         self.entries: list[StateEntry] = []
@@ -56,7 +64,7 @@ class Rule(ABC):
         """For torch's functional optimizers. Its classes take seconds to import, and do not store state by name."""
         return {
             "fused": True,
-            "lr": update.lr,
+            "lr": update.lr * self.rate,
             "weight_decay": self.decay,
             "grad_scale": update.divisor,
             "found_inf": (~update.finite).float(),

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from hvdlm.cluster import threads
 from hvdlm.model.kernels.attention import attend
+from hvdlm.model.ngrams import NO_TOKEN, REACH
 from hvdlm.model.transformer import Transformer
 from hvdlm.scoring.packed import window_start
 from hvdlm.scoring.precision import computing_in
@@ -98,8 +99,8 @@ class KeyValueCache:
         device = self.model.device
         size = _GROUP[device.type]
         groups = [_visible(states[first : first + size], device) for first in range(0, len(states), size)]
-        table = np.array([(state.tokens[-1], len(state.rows) - 1, state.rows[-1]) for state in states]).T
-        inputs, positions, rows = torch.from_numpy(table.copy()).to(device)
+        table = np.array([(len(state.rows) - 1, state.rows[-1], *_latest_tokens(state)) for state in states]).T
+        positions, rows, inputs, *earlier = torch.from_numpy(table.copy()).to(device)
 
         def attention(q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
             cache = self._with_room(k)[layer]
@@ -111,7 +112,7 @@ class KeyValueCache:
             return torch.cat(results)
 
         with self._lock, computing_in(self._precision, device):
-            return self.model(inputs, positions, attention)
+            return self.model(inputs, positions, attention, earlier=torch.stack(earlier, 1))
 
     def _with_room(self, keys: Tensor) -> Tensor:
         if self._rows is None or self._rows.shape[1] < self._size:
@@ -120,6 +121,11 @@ class KeyValueCache:
                 larger[:, : self._rows.shape[1]] = self._rows
             self._rows = larger
         return self._rows
+
+
+def _latest_tokens(state: State) -> tuple[int, ...]:
+    """Its last token, and those before it that the model reads beside it, the nearest first."""
+    return (*state.tokens[: -REACH - 2 : -1], *[NO_TOKEN] * REACH)[: REACH + 1]
 
 
 def _visible(states: Sequence[State], device: torch.device) -> tuple[Tensor, Tensor]:

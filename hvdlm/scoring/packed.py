@@ -11,6 +11,7 @@ from hvdlm.model.kernels.attention import Planned, positions_of
 from hvdlm.model.kernels.grouped import Grouped, group_slack
 from hvdlm.model.kernels.linear import padding_rows
 from hvdlm.model.kernels.prefix_tree import PrefixTree
+from hvdlm.model.ngrams import REACH, earlier_tokens
 from hvdlm.model.transformer import Transformer
 
 Array = NDArray[np.int64]
@@ -87,14 +88,17 @@ def _score(
     places = np.repeat(starts, lengths) + positions
     count = int(rows.max()) + 1
     padding = padding_rows(count, device)  # an extra sequence, whose scores are ignored
-    by_row = np.zeros((2, count + padding), np.int64)
-    by_row[:, rows] = inputs[places], positions
+    before = earlier_tokens(torch.from_numpy(inputs[places]), torch.from_numpy(positions)).numpy()
+    by_row = np.zeros((2 + REACH, count + padding), np.int64)
+    by_row[:, rows] = inputs[places], positions, *before.T
     all_lengths, all_rows = np.append(lengths, padding) if padding else lengths, np.r_[rows, count : count + padding]
     if len(rows) > 1.25 * count:  # with less sharing, the tree's masks cost more than they save
         attention: Planned = PrefixTree.plan(all_lengths, all_rows)
     else:
         attention = Grouped.plan(all_lengths, 4 * group_slack(device), all_rows)
-    hidden = model(*torch.from_numpy(by_row).to(device), attention.moved(lambda tensor: tensor.to(device)))
+    row_tokens, row_positions, *earlier = torch.from_numpy(by_row).to(device)
+    attention = attention.moved(lambda tensor: tensor.to(device))
+    hidden = model(row_tokens, row_positions, attention, earlier=torch.stack(earlier, 1))
     new = places >= np.repeat(firsts, lengths)
     wanted = torch.from_numpy(np.stack([rows[new], targets[places[new]]])).to(device)
     result[places[new]] = model.head.log_probabilities(hidden, *wanted).cpu().numpy()

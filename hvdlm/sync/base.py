@@ -10,7 +10,8 @@ from hvdlm.checkpoint.state import State, StateEntry
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.counts import Position
 from hvdlm.optim.flat import FlatParameters, total_norm
-from hvdlm.optim.optimizer import Scope
+from hvdlm.optim.optimizer import Gradient, Scope
+from hvdlm.sync.rows import Used
 from hvdlm.sync.stats import Request, StepStats
 
 #: This rank's requests, which ride on the next exchange.
@@ -28,14 +29,8 @@ class Share:
     step_tokens: int
     #: Where the data stands once this step is done.
     after: Position = field(default_factory=Position)
-
-
-@dataclass(frozen=True)
-class Gradient:
-    """What the optimizer must know of the gradients that it finds in the flat buffer."""
-
-    loss: Tensor
-    norm: Tensor
+    #: The rows of the model's table that it uses, if there is a table.
+    used: Used | None = None
 
 
 @dataclass(frozen=True)
@@ -58,7 +53,7 @@ class Sync(ABC):
         self.requests = requests
         self.device = flat.weights.device
         self.entries: list[StateEntry] = []
-        self._grads = list(flat.views(flat.grads).values())
+        self._grads = [piece.of(flat.grads) for piece in flat.pieces]
 
     @property
     def state(self) -> State:
@@ -68,6 +63,9 @@ class Sync(ABC):
     @abstractmethod
     def divisor(self, share: Share) -> int:
         """The tokens that this rank's summed loss is divided by."""
+
+    def before_step(self, share: Share) -> None:  # noqa: B027
+        """What is known of the step already may travel while it is computed."""
 
     def before_last_pass(self) -> None:  # noqa: B027
         """Each gradient is final once the next backward pass has reached it."""

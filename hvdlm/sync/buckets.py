@@ -12,7 +12,7 @@ _SMALLEST, _LARGEST = 1 << 20, 1 << 23  # elements
 
 def bucket_size(flat: FlatParameters) -> int:
     """Several buckets, so that most leave early, but none so small that latency decides."""
-    return min(max(len(flat.grads) // 8, _SMALLEST), _LARGEST)
+    return min(max(flat.dense_size // 8, _SMALLEST), _LARGEST)
 
 
 def cut_buckets(flat: FlatParameters) -> list[list[Piece]]:

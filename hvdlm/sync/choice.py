@@ -8,7 +8,7 @@ import torch
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.config import Config, OptimConfig
 from hvdlm.optim.flat import FlatParameters, Piece
-from hvdlm.optim.muon import iteration_flops, takes_muon
+from hvdlm.optim.muon import takes_muon, update_flops
 from hvdlm.optim.shards import Bucket, plan_shards
 from hvdlm.sync.base import StopRequests, Sync
 from hvdlm.sync.buckets import bucket_size, cut_buckets
@@ -46,7 +46,7 @@ def make_sync(config: Config, comm: Communicator, flat: FlatParameters, requests
 
 
 def update_cost(piece: Piece, config: OptimConfig) -> float:
-    return iteration_flops(*piece.shape) if takes_muon(piece, config) else 0
+    return update_flops(piece) if takes_muon(piece, config) else 0
 
 
 def sharding_pays(buckets: Sequence[Bucket], config: OptimConfig, device_type: str) -> bool:

@@ -12,6 +12,7 @@ from hvdlm.sync.buckets import cut_buckets
 from hvdlm.sync.compression import Quantizer
 from hvdlm.sync.device_stats import DeviceStats
 from hvdlm.sync.grad import GradientSum
+from hvdlm.sync.rows import RowSum
 from hvdlm.sync.stats import StepStats
 from hvdlm.sync.sums import rounded_sum
 
@@ -28,6 +29,7 @@ class FewBitSum(GradientSum):
         self._sums = [
             rounded_sum(comm, f"grad.{index}", quantizer, grads) for index, grads in enumerate(self.bucket_grads)
         ]
+        self.row_sum = RowSum(comm, config.grad_bits)
         self._on_first_leg: deque[int] = deque()
 
     def _send(self, index: int) -> None:

@@ -7,10 +7,11 @@ from torch import Tensor
 
 from hvdlm.cluster.communicator import Communicator, Pending
 from hvdlm.optim.flat import FlatParameters, Piece
-from hvdlm.optim.optimizer import Scope
-from hvdlm.sync.base import Agreed, Gradient, Share, StopRequests, Sync
+from hvdlm.optim.optimizer import Gradient, Scope
+from hvdlm.sync.base import Agreed, Share, StopRequests, Sync
 from hvdlm.sync.buckets import BucketSender, stretch
 from hvdlm.sync.device_stats import DeviceStats
+from hvdlm.sync.rows import RowSum
 from hvdlm.sync.stats import StepStats
 
 
@@ -24,6 +25,7 @@ class GradientSum(Sync):
         self.scope = Scope([flat.pieces])
         self.bucket_grads = [stretch(bucket, flat.grads) for bucket in buckets]
         self._sender = BucketSender(flat, buckets, self._send)
+        self.row_sum = RowSum(comm)
         self._under_way: list[Pending] = []
         self._summed = self._counted = DeviceStats.of(self.device)
         #: The last step that the weights hold, and the next one while the optimizer is at work on it.
@@ -35,6 +37,10 @@ class GradientSum(Sync):
         """The step's tokens on all ranks: a mean of the ranks' means would overweight the emptier ones."""
         return share.step_tokens
 
+    def before_step(self, share: Share) -> None:
+        if share.used:
+            self.row_sum.announce(share.used)
+
     def before_last_pass(self) -> None:
         self._sender.watch()
 
@@ -43,10 +49,13 @@ class GradientSum(Sync):
 
     def after_backward(self, share: Share, loss: Tensor) -> Gradient:
         self._sender.finish()
+        if self.flat.table:
+            self.row_sum.send(self.flat.table.of(self.flat.grads))
         mine = replace(DeviceStats.of(self.device, share.tokens, share.sentences, self.requests()), loss=loss)
         self._summed, norm = self._complete(mine)
+        rows = self.row_sum.finish() if self.flat.table else None
         self._updating = share
-        return Gradient(self._summed.loss, norm)
+        return Gradient(self._summed.loss, norm, rows)
 
     def _complete(self, mine: DeviceStats) -> tuple[DeviceStats, Tensor]:
         """Wait for all that was sent. Returns the sum of the ranks' stats, and the gradient's norm."""

@@ -10,11 +10,12 @@ from hvdlm.checkpoint.state import Placement
 from hvdlm.cluster.communicator import Communicator, Pending
 from hvdlm.config import SyncConfig
 from hvdlm.optim.flat import FlatParameters
-from hvdlm.optim.optimizer import Scope
+from hvdlm.optim.optimizer import Gradient, Scope
 from hvdlm.optim.outer import OuterOptimizer
-from hvdlm.sync.base import Agreed, Gradient, Share, StopRequests, Sync
+from hvdlm.sync.base import Agreed, Share, StopRequests, Sync
 from hvdlm.sync.compression import Quantizer
 from hvdlm.sync.device_stats import DeviceStats
+from hvdlm.sync.rows import RowSum, Used, on_device
 from hvdlm.sync.stats import StepStats
 from hvdlm.sync.sums import ExactSum, Sum, rounded_sum
 
@@ -33,6 +34,8 @@ class _PendingAverage:
 
     shares: list[Share]
     stats: Pending
+    #: This rank's weighted change, which becomes the mean.
+    change: Tensor
     #: The steps that are trained meanwhile, and this rank's weights before them.
     steps: int
     left_from: Tensor | None
@@ -52,7 +55,9 @@ class ParameterAverage(Sync):
         self._unreported = StepStats()
         self._sum: Sum = ExactSum(comm, "change")
         if config.compress_bits:
-            self._sum = rounded_sum(comm, "change", Quantizer(config.compress_bits, _BLOCK), self._anchor)
+            quantizer = Quantizer(config.compress_bits, _BLOCK)
+            self._sum = rounded_sum(comm, "change", quantizer, self._anchor[: flat.dense_size])
+        self._row_sum = RowSum(comm, config.compress_bits)
         self._pending: _PendingAverage | None = None
         #: The steps since an average last left, and this rank's counts of the latest and of them all.
         self._shares: list[Share] = []
@@ -67,7 +72,8 @@ class ParameterAverage(Sync):
         if not share.tokens:
             return None
         self._latest = replace(DeviceStats.of(self.device, share.tokens, share.sentences), loss=loss)
-        return Gradient(loss, self.gradient_norm())
+        rows = on_device(share.used.rows, self.device) if share.used else None
+        return Gradient(loss, self.gradient_norm(), rows)
 
     @torch.no_grad()
     def after_step(self, applied: Tensor | None) -> StepStats:
@@ -112,8 +118,10 @@ class ParameterAverage(Sync):
         votes = DeviceStats.of(self.device, votes=self.requests()).votes
         mine = replace(self._counted, votes=votes, squares=weight * change.norm().double() ** 2)
         stats = self.comm.start_gather(mine.pack(), "stats")
-        self._sum.start(change.mul_(weight))
-        self._pending = _PendingAverage(self._shares, stats, steps, weights.clone() if steps else None)
+        self._sum.start(change.mul_(weight)[: self.flat.dense_size])
+        if table := self.flat.table:
+            self._row_sum.announce(Used.joined([share.used for share in self._shares if share.used], table.shape[0]))
+        self._pending = _PendingAverage(self._shares, stats, change, steps, weights.clone() if steps else None)
         self._counted = self._counted.emptied()
         self._shares = []
 
@@ -121,13 +129,18 @@ class ParameterAverage(Sync):
         average = self._pending
         if average and not average.relayed and steps_done >= average.steps / 2:
             self._sum.relay()
+            if self.flat.table:
+                self._row_sum.send(self.flat.table.of(average.change))
             average.relayed = True
 
     def _arrive(self) -> None:
         average = self._pending
         assert average
         self._relay_at_half_time(average.steps)
-        mean = self._sum.finish()
+        mean = average.change
+        mean[: self.flat.dense_size] = self._sum.finish()
+        if self.flat.table:
+            self._row_sum.finish()
         by_rank = average.stats().cpu()
         self._pending = None
 

@@ -12,14 +12,16 @@ from torch import Tensor
 from hvdlm.cluster import threads
 from hvdlm.config import TrainConfig
 from hvdlm.data.batches import Batch, made_up
-from hvdlm.model.kernels.attention import Lengths
+from hvdlm.model.kernels.attention import Lengths, Planner
 from hvdlm.model.kernels.choice import choose_attention
 from hvdlm.model.kernels.linear import padding_rows
 from hvdlm.model.kernels.loss import Loss, SoftmaxGradient, gradient_of, softmax_gradient
+from hvdlm.model.kernels.varlen import Varlen
 from hvdlm.model.transformer import Transformer, eagerly
 from hvdlm.training.arithmetic import Arithmetic
 from hvdlm.training.cuda_graph import RecordedPass
 from hvdlm.training.packed import Packed
+from hvdlm.training.teachers import Teachers, blend
 
 log = logging.getLogger(__name__)
 
@@ -35,34 +37,49 @@ class _Code(NamedTuple):
     #: Calls each half of a block.
     run: Callable[..., Any]
     softmax_gradient: SoftmaxGradient
+    blend: Callable[..., Tensor]
 
 
 class Backprop:
     """It starts eager. Compiled code has a single static size: a batch that fills over half of that is padded."""
 
-    def __init__(self, model: Transformer, config: TrainConfig, arithmetic: Arithmetic, loss: Loss | None = None):
+    def __init__(
+        self,
+        model: Transformer,
+        config: TrainConfig,
+        arithmetic: Arithmetic,
+        loss: Loss | None = None,
+        teachers: Teachers | None = None,
+    ) -> None:
         self.model = model
         self.arithmetic = arithmetic
         #: The most tokens that a pass may have.
         self.cap = config.pass_cap
         self._config = config
         self._device = model.device
-        self._eager = _Code(eagerly, gradient_of(loss, model.vocab_size) if loss else softmax_gradient)
+        self._teachers = teachers or Teachers()
+        self._eager = _Code(eagerly, gradient_of(loss, model.vocab_size) if loss else softmax_gradient, blend)
         self._fast = self._eager
         self._graph: RecordedPass | None = None
         self._static: int | None = None
-        self._plan = choose_attention(model.config, self._device, arithmetic.dtype, None)
+        self._plan = self._choose_attention(None)
 
     def speed_up(self, fraction: float = 1, lengths: Lengths | None = None) -> None:
         """`fraction` is this rank's part of a step's tokens, and `lengths` are those of a real step's sequences."""
         size = static_size(self._config.batch_tokens, fraction, self.cap)
         if lengths is not None and not self._config.cuda_graphs:  # a graph holds only variable-length attention
             sample = _one_pass_of(lengths, size)
-            self._plan = choose_attention(self.model.config, self._device, self.arithmetic.dtype, sample)
+            self._plan = self._choose_attention(sample)
         if self.arithmetic.compile:
             self._try("compilation", self._compile, size, _COMPILER_NEEDS[self._device.type])
         if self._config.cuda_graphs:
             self._try("a CUDA graph", self._record, size, "Set train.cuda_graphs=false")
+
+    def _choose_attention(self, sample: Lengths | None) -> Planner:
+        """The teachers read the same passes, so the model that the fewest kernels serve decides."""
+        dtype, shapes = self.arithmetic.dtype, [model.config for model in [self.model, *self._teachers.models]]
+        shape = min(shapes, key=lambda shape: Varlen.serves(self._device, dtype, shape.head_width))
+        return choose_attention(shape, self._device, dtype, sample)
 
     @property
     def capacity(self) -> int | None:
@@ -91,8 +108,9 @@ class Backprop:
         code = self._fast if packed.static else self._eager
         recompute = self._config.activation_checkpointing
         with torch.autocast(self._device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
+            correction = self._teachers.correction(packed, scale, dtype, code.run, code.blend)
             hidden = self.model(packed.inputs, packed.positions, packed.attention, code.run, recompute)
-        loss = self.model.head.summed_loss(hidden, packed.targets, scale, dtype, code.softmax_gradient)
+        loss = self.model.head.summed_loss(hidden, packed.targets, scale, dtype, code.softmax_gradient, correction)
         loss.backward()
         return loss.detach()
 
@@ -139,7 +157,7 @@ class Backprop:
             return compiled(method.__func__)(method.__self__, *arguments)
 
         gradient = self._eager.softmax_gradient
-        self._fast = _Code(run, compiled(gradient) if gradient is softmax_gradient else gradient)
+        self._fast = _Code(run, compiled(gradient) if gradient is softmax_gradient else gradient, compiled(blend))
         if not self._forward_and_backward(packed, scale).isfinite():
             raise ArithmeticError("its loss is not finite")
 

@@ -23,7 +23,8 @@ class RecordedPass:
         if not isinstance(first.attention, Varlen):
             raise NotImplementedError("it needs a GPU with variable-length attention")
         self._model = model
-        self._deepest = model.embedding.weight  # its gradient has passed through all others
+        # Their gradients have passed through all others. In a new model, only the block has seen an attention.
+        self._deepest = [model.embedding.weight, *model.blocks[0].parameters()]
         self._scale = scale
         self._bounds = first.attention.bounds.new_empty(len(first) // _SHORTEST_MEAN + 2)
         self._static = replace(first, attention=Varlen(self._bounds, model.config.max_len))
@@ -64,6 +65,4 @@ class RecordedPass:
         self._model.zero_grad(set_to_none=False)
         torch.manual_seed(0)
         run()
-        grad = self._deepest.grad
-        assert grad is not None
-        return grad.clone()
+        return torch.cat([weight.grad.flatten() for weight in self._deepest if weight.grad is not None])

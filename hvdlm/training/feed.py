@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+import torch
+
 from hvdlm.cluster.connect import Cluster
 from hvdlm.cluster.cores import memory_limit
 from hvdlm.config import Config
@@ -11,8 +13,10 @@ from hvdlm.data.corpus import Overwritten
 from hvdlm.data.order import Order, Step
 from hvdlm.data.readahead import read_ahead
 from hvdlm.model.kernels.attention import Lengths
+from hvdlm.model.ngrams import REACH, NgramTable, earlier_tokens
 from hvdlm.runs.state import RunState
 from hvdlm.sync.base import Share
+from hvdlm.sync.rows import Used
 from hvdlm.sync.stats import Request
 from hvdlm.training.backprop import Backprop
 from hvdlm.training.balance import Balance
@@ -56,8 +60,9 @@ class Feed:
             self._check_corpora()  # and so is what was read
             tokens = sum(len(batch.inputs) for batch in batches)
             sentences = sum(batch.sentences for batch in batches)
-            share = Share(number, tokens, sentences, step.tokens, step.after)
-            yield Work(step, share, [backprop.pack(batch) for batch in batches])
+            passes = [backprop.pack(batch) for batch in batches]
+            used = _used_rows(table, passes, step.tokens) if (table := backprop.model.ngrams) else None
+            yield Work(step, Share(number, tokens, sentences, step.tokens, step.after, used), passes)
 
     def _check_corpora(self) -> None:
         try:
@@ -75,3 +80,12 @@ class Feed:
     def requests(self) -> set[Request]:
         """The steps that were prefetched give the ranks time to save together, which a sharded optimizer needs."""
         return {Request.CHECKPOINT} if self._runs_dry else set()
+
+
+def _used_rows(table: NgramTable, passes: list[Packed], step_tokens: int) -> Used:
+    """They are found on the host, so that no step waits for the device."""
+    rows = [torch.zeros(0, dtype=torch.int64)]
+    for packed in passes:
+        all_rows = table.rows(packed.inputs, earlier_tokens(packed.inputs, packed.positions))
+        rows.append(all_rows[: len(packed) - packed.padding].flatten())
+    return Used(torch.cat(rows).unique(), min(REACH * step_tokens, len(table.weight)))

@@ -44,6 +44,7 @@ from hvdlm.training.feed import Feed
 from hvdlm.training.job import Job, OwnCode
 from hvdlm.training.memory import fit_passes, require_room
 from hvdlm.training.stopping import Ending, Watch, deadline, ending_of, say_farewell, say_nothing_to_do
+from hvdlm.training.teachers import load_teachers
 from hvdlm.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -162,7 +163,8 @@ def build_trainer(
         model = _build_model(config, corpora.vocab_size, origin, code, cluster)
     flat = _distribute(model, comm, origin.root)
 
-    backprop = Backprop(model, config.train, arithmetic, code.loss)
+    teachers = load_teachers(config, corpora.tokenizer, code.block, cluster)
+    backprop = Backprop(model, config.train, arithmetic, code.loss, teachers)
     with comm.together():
         fit_passes(backprop, config.train, feed.balance.fraction(0), cluster.ranks_on_device)
     backprop.speed_up(feed.balance.fraction(0), feed.first_lengths())

@@ -72,6 +72,7 @@ class Trainer:
         if self.config.model.dropout or self.config.model.block:  # so that a resumed run draws the same
             torch.manual_seed(derive("dropout", self.config.seed, share.step, self.comm.rank))
 
+        sync.before_step(share)
         optimizer.zero_grad()
         scale = optimizer.loss_scale / sync.divisor(share)
         loss = scale.new_zeros((), dtype=torch.float64)
@@ -81,7 +82,7 @@ class Trainer:
             loss += self.backprop(packed, scale)  # forward and backward
 
         gradient = sync.after_backward(share, loss)  # grad: the sum over all ranks
-        applied = optimizer.step(lr, gradient.loss, gradient.norm, sync.after_stage) if gradient else None
+        applied = optimizer.step(lr, gradient, sync.after_stage) if gradient else None
         stats = sync.after_step(applied)  # param: an average, now and then
         self.average.update(share.step)
 

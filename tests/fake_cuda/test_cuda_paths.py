@@ -139,7 +139,7 @@ def exchange_without_waiting(card, comm, words):
     comm.engine, comm.direct, real = Nccl(comm.size), True, comm.engine
     card.waits.clear()
     gradient = sync.after_backward(Share(1, 0, 0, 9), torch.zeros((), device="cuda"))
-    sync.after_step(optimizer.step(0.1, gradient.loss, gradient.norm, sync.after_stage))
+    sync.after_step(optimizer.step(0.1, gradient, sync.after_stage))
     calls, comm.engine, comm.direct = comm.engine.calls, real, False
     assert not card.waits
     return optimizer, calls

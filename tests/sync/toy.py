@@ -31,7 +31,7 @@ class Toy:
             total = sum(weight.sum() for weight in self.model.parameters())
             (total * slope * tokens / self.sync.divisor(share)).backward()
         gradient = self.sync.after_backward(share, torch.tensor(2.0 * tokens))
-        applied = self.optimizer.step(1.0, gradient.loss, gradient.norm, self.sync.after_stage) if gradient else None
+        applied = self.optimizer.step(1.0, gradient, self.sync.after_stage) if gradient else None
         return self.sync.after_step(applied)
 
     @property

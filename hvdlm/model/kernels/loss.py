@@ -19,6 +19,8 @@ IGNORE = -1
 #: From logits [tokens, vocabulary] and targets [tokens] to the sum of the tokens' losses.
 Loss = Callable[[Tensor, Tensor], Tensor]
 SoftmaxGradient = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+#: From a chunk's rows, its logits and their gradient to the gradient that is used instead.
+Correction = Callable[[slice, Tensor, Tensor], Tensor]
 
 
 def chunk_rows(vocab_size: int, device: torch.device) -> int:
@@ -27,7 +29,7 @@ def chunk_rows(vocab_size: int, device: torch.device) -> int:
     return max(fewest, logits // vocab_size // 64 * 64)
 
 
-def _output_layer(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
+def output_layer(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """In 16 bits the matrix units want a multiple of 64 rows. The added ones get no probability."""
     extra = 0 if dtype == torch.float32 else -len(weight) % 64
     if extra:
@@ -64,8 +66,9 @@ class _ChunkedLoss(torch.autograd.Function):
         scale: Tensor,
         dtype: torch.dtype,
         gradient: SoftmaxGradient,
+        correction: Correction | None,
     ) -> Tensor:
-        matrix, offset = _output_layer(weight, bias, dtype)
+        matrix, offset = output_layer(weight, bias, dtype)
         grad_hidden = torch.empty_like(hidden)
         grad_weight = torch.zeros_like(weight)
         grad_bias = None if bias is None else torch.zeros_like(bias)
@@ -75,7 +78,10 @@ class _ChunkedLoss(torch.autograd.Function):
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             chunk = hidden[rows].to(dtype)
-            loss, grad = gradient(linear(chunk, matrix, offset), targets[rows], scale)
+            logits = linear(chunk, matrix, offset)
+            loss, grad = gradient(logits, targets[rows], scale)
+            if correction:
+                grad = correction(rows, logits, grad)
             total += loss
             grad_hidden[rows] = linear(grad, matrix.T)
             if dtype == torch.float32:
@@ -91,7 +97,7 @@ class _ChunkedLoss(torch.autograd.Function):
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         grads = [None if grad is None else grad.mul_(factor) for grad in ctx.grads]
         ctx.grads = None
-        return *grads, None, None, None, None
+        return *grads, None, None, None, None, None
 
 
 def summed_loss(
@@ -102,9 +108,10 @@ def summed_loss(
     scale: Tensor,
     dtype: torch.dtype = torch.float32,
     gradient: SoftmaxGradient = softmax_gradient,
+    correction: Correction | None = None,
 ) -> Tensor:
     """The summed cross-entropy. Its gradients are those of `scale` times it: 16 bits need that factor early."""
-    return _ChunkedLoss.apply(hidden, weight, bias, targets, scale, dtype, gradient)
+    return _ChunkedLoss.apply(hidden, weight, bias, targets, scale, dtype, gradient, correction)
 
 
 def gradient_of(loss: Loss, vocab_size: int) -> SoftmaxGradient:

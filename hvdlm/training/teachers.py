@@ -1,0 +1,86 @@
+"""`train.teacher`. A share of the loss is on the teachers' mean distribution, in place of the text's next token."""
+
+import logging
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from hvdlm.checkpoint import store
+from hvdlm.checkpoint.format import Checkpoint
+from hvdlm.checkpoint.models import load_model
+from hvdlm.cluster.communicator import shared
+from hvdlm.cluster.connect import Cluster
+from hvdlm.config import Config
+from hvdlm.errors import UserError
+from hvdlm.model.kernels.linear import linear
+from hvdlm.model.kernels.loss import IGNORE, Correction, output_layer
+from hvdlm.model.transformer import Block, Transformer
+from hvdlm.text.tokenizer import Tokenizer
+from hvdlm.training.packed import Packed
+
+log = logging.getLogger(__name__)
+
+
+def blend(grad: Tensor, logits: Tensor, theirs: list[Tensor], row_scales: Tensor, share: float) -> Tensor:
+    """Replace `share` of a chunk's gradient by that of the cross-entropy with the teachers' mean distribution."""
+    wanted = sum(each.softmax(-1, dtype=torch.float32) for each in theirs) / len(theirs)
+    taught = (logits.softmax(-1, dtype=torch.float32) - wanted) * row_scales
+    return grad.float().lerp(taught, share).to(grad.dtype)
+
+
+@dataclass(frozen=True)
+class Teachers:
+    models: Sequence[Transformer] = ()
+    #: Of the loss.
+    share: float = 0
+
+    @torch.no_grad()
+    def correction(
+        self, packed: Packed, scale: Tensor, dtype: torch.dtype, run: Callable[..., Any], blend: Callable[..., Tensor]
+    ) -> Correction | None:
+        """Let the teachers read a pass. Their logits are computed later, for one chunk at a time."""
+        if not self.models:
+            return None
+        states = [model(packed.inputs, packed.positions, packed.attention, run).to(dtype) for model in self.models]
+        layers = [output_layer(model.head.matrix, model.head.bias, dtype) for model in self.models]
+        row_scales = (packed.targets != IGNORE)[:, None] * scale
+
+        def correct(rows: slice, logits: Tensor, grad: Tensor) -> Tensor:
+            theirs = [linear(hidden[rows], *layer) for hidden, layer in zip(states, layers, strict=True)]
+            return blend(grad, logits, theirs, row_scales[rows], self.share)
+
+        return correct
+
+
+def load_teachers(config: Config, tokenizer: Tokenizer, block: type[Block], cluster: Cluster) -> Teachers:
+    """All ranks call it, and each reads the teachers from its own disk."""
+    if not config.train.teacher:
+        return Teachers()
+    with cluster.comm.together():
+        checkpoints = [_find(name, config, tokenizer) for name in config.train.teacher]
+        models = [load_model(each, block if each.config.model.block else Block) for each in checkpoints]
+    digests = cluster.comm.gather_json([each.weights_digest for each in checkpoints], "teachers")
+    if any(theirs != digests[0] for theirs in digests):
+        raise shared(UserError("the ranks found different models in train.teacher; copy the same ones to every host"))
+    if cluster.comm.rank == 0:
+        names = ", ".join(str(each.path) for each in checkpoints)
+        log.info("Teaching: %g%% of the loss is on the distribution of %s", 100 * config.train.teacher_weight, names)
+    return Teachers([model.requires_grad_(False).to(cluster.device) for model in models], config.train.teacher_weight)
+
+
+def _find(name: str, config: Config, tokenizer: Tokenizer) -> Checkpoint:
+    try:
+        checkpoint = store.find(name)
+    except UserError as error:
+        raise UserError(f"train.teacher: {error}. To train without a teacher, set train.teacher=null") from error
+    if checkpoint.tokenizer().fingerprint != tokenizer.fingerprint:
+        raise UserError(
+            f"the teacher {name} has another tokenizer than data.train; dump the corpus with --tokenizer {name}, "
+            "or train the teacher on this corpus"
+        )
+    if (longest := checkpoint.config.model.max_len) < config.model.max_len:
+        raise UserError(f"the teacher {name} reads at most {longest} tokens; set model.max_len={longest}")
+    return checkpoint
