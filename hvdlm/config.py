@@ -344,6 +344,22 @@ class Config(Section):
             )
         if self.optim.schedule == "newbob" and self.data.train and not self.data.dev:
             raise UserError("optim.schedule=newbob follows the dev perplexity; set data.dev")
+        if model.family == "plus" and not self.init_from:
+            self._require_whole_epochs()
+
+    def _require_whole_epochs(self) -> None:
+        """The n-gram table must see each sentence only once, so it is emptied when an epoch begins."""
+        epochs, most = self.train.epochs, max((corpus.weight for corpus in self.data.train), default=1)
+        if most > 1:
+            raise UserError(
+                "model.family=plus must not see a sentence twice in one epoch; divide the weights in data.train by "
+                f"{most:g}, and raise train.epochs by that factor"
+            )
+        if epochs > 1 and epochs % 1:
+            raise UserError(
+                "model.family=plus learns its n-gram table anew in each epoch, so a short last one would leave it "
+                f"nearly empty; set train.epochs={math.floor(epochs)} or {math.ceil(epochs)}"
+            )
 
 
 def _keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:

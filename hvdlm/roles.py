@@ -39,8 +39,7 @@ def role_of(model: nn.Module, name: str) -> Role:
     return Role.LOOKUP if isinstance(owner, nn.Embedding) else Role.MATRIX
 
 
-def parts_of(model: nn.Module, name: str) -> tuple[int, ...]:
-    """The rows of each matrix in a weight. A module that stacks several declares them in its attribute `parts`."""
-    weight = model.get_parameter(name)
+def parts_of(model: nn.Module, name: str) -> int:
+    """A module whose weight stacks several matrices of one shape declares their number in its attribute `parts`."""
     declared = getattr(owner_of(model, name), "parts", None)
-    return declared if isinstance(declared, tuple) and weight.dim() == 2 else tuple(weight.shape[:1])
+    return declared if isinstance(declared, int) else 1

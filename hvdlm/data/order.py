@@ -36,6 +36,8 @@ class Step:
     done: float
     after: Position
     ends_sub_epoch: bool
+    #: Whether it is the first step of an epoch other than the first.
+    repeats_corpus: bool
 
 
 class Order:
@@ -113,7 +115,8 @@ class Order:
         slot = int(last["slot"]) + finished_slots
         ends_sub_epoch = base + slot == self._first_slot(sub_epoch + 1)
         after = Position(sub_epoch + 1) if ends_sub_epoch else Position(sub_epoch, slot, window)
-        return Step(windows, tokens, float(began + done) / 2, float(done), after, ends_sub_epoch)
+        repeats = sub_epoch > 0 and not (sub_epoch % self.split or first["slot"] or first["index"])
+        return Step(windows, tokens, float(began + done) / 2, float(done), after, ends_sub_epoch, repeats)
 
     def _windows(self, base: int, start: int, stop: int) -> Windows:
         epoch, offset = divmod(base, self.size)

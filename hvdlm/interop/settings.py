@@ -60,7 +60,7 @@ def families(config: ModelConfig) -> list[str]:
     if config.family == "plus":
         raise UserError(
             "no stock transformers class has the n-gram table of model.family=plus; use this model through hvdlm.load "
-            "or --format onnx, or make it the train.teacher of a run with model.family=llama, and export that"
+            "or --format onnx, or train one with model.family=llama"
         )
     needed: dict[str, Any] = {**_NEEDED, "embed_dim": config.embed_dim and config.dim}
     if config.qk_norm:

@@ -22,19 +22,17 @@ def random_matrix(rows: int, columns: int, std: float) -> nn.Parameter:
 
 class Linear(nn.Linear):
     def __init__(
-        self, inputs: int, outputs: int | list[int], bias: bool, zero: bool = False, role: Role = Role.MATRIX
+        self, inputs: int, outputs: int, bias: bool, parts: int = 1, zero: bool = False, role: Role = Role.MATRIX
     ) -> None:
-        """A list of `outputs` stacks several matrices. With `zero`, it starts at zero."""
-        parts = tuple(outputs) if isinstance(outputs, list) else (outputs,)
-        rows = sum(parts)
-        super().__init__(inputs, rows, bias=False, device="meta")
+        """It may stack several matrices of one shape, which are its `parts`. With `zero`, it starts at zero."""
+        super().__init__(inputs, outputs, bias=False, device="meta")
         self.role = role
         self.parts = parts
         self.weight = (
-            nn.Parameter(torch.zeros(rows, inputs)) if zero else random_matrix(rows, inputs, 0.5 * inputs**-0.5)
+            nn.Parameter(torch.zeros(outputs, inputs)) if zero else random_matrix(outputs, inputs, 0.5 * inputs**-0.5)
         )
         if bias:
-            self.bias = nn.Parameter(torch.zeros(rows))
+            self.bias = nn.Parameter(torch.zeros(outputs))
 
     def forward(self, input: Tensor) -> Tensor:
         return linear(input, self.weight, self.bias)

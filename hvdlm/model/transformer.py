@@ -1,5 +1,6 @@
 """One decoder-only transformer. Its defaults are Llama's shape, and its switches give the 2019 LibriSpeech models."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -44,18 +45,19 @@ class Block(nn.Module):
         self.head_dim = config.head_width
         self.dropout = config.dropout
         self.gated = config.activation == "swiglu"
-        qkv_rows = [count * self.head_dim for count in self.head_counts]
+        # Muon treats each part as a matrix of its own. Heads learn better so, and quarters as well and more cheaply.
+        heads, quarters = sum(self.head_counts), math.gcd(config.dim, 4)
 
         # The last matrix of each branch starts at zero, so a new block changes nothing.
         self.attention_norm = make_norm(config)
-        self.qkv = Linear(config.dim, qkv_rows, config.attention_bias != "none")
+        self.qkv = Linear(config.dim, heads * self.head_dim, config.attention_bias != "none", parts=heads)
         self.q_norm = RmsNorm(self.head_dim, config.norm_eps) if config.qk_norm else None
         self.k_norm = RmsNorm(self.head_dim, config.norm_eps) if config.qk_norm else None
-        self.out = Linear(config.heads * self.head_dim, config.dim, config.attention_bias == "all", zero=True)
+        self.out = Linear(config.heads * self.head_dim, config.dim, config.attention_bias == "all", quarters, zero=True)
         self.ffn_norm = make_norm(config)
         ffn_bias = config.bias or config.ffn_bias
         self.up = Linear(config.dim, 2 * config.ffn_dim if self.gated else config.ffn_dim, ffn_bias)
-        self.down = Linear(config.ffn_dim, config.dim, ffn_bias, zero=True)
+        self.down = Linear(config.ffn_dim, config.dim, ffn_bias, quarters, zero=True)
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """From [tokens, dim] to [tokens, dim]."""

@@ -21,8 +21,8 @@ class Piece:
     role: Role
     #: Of the whole weight.
     shape: tuple[int, ...]
-    #: The rows of each matrix that is stacked in it.
-    parts: tuple[int, ...]
+    #: How many matrices of one shape are stacked in it.
+    parts: int
     #: Where the whole weight begins in the flat buffers.
     offset: int
     start: int
@@ -72,6 +72,9 @@ class FlatParameters:
     def in_backward_order(self) -> list[Piece]:
         """As the backward pass finishes their gradients."""
         return sorted(self.pieces, key=lambda piece: -piece.offset)
+
+    def empty_table(self, flat: Tensor) -> None:
+        flat[self.dense_size :] = 0
 
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         return {piece.name: piece.of(flat) for piece in self._all}

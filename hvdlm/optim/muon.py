@@ -17,7 +17,8 @@ def takes_muon(piece: Piece, config: OptimConfig) -> bool:
 
 
 def update_flops(piece: Piece) -> int:
-    return sum(orthogonal.flops(rows, piece.shape[1]) for rows in piece.parts)
+    rows, columns = piece.shape
+    return piece.parts * orthogonal.flops(rows // piece.parts, columns)
 
 
 class Muon(Rule):
@@ -33,7 +34,6 @@ class Muon(Rule):
     ) -> None:
         super().__init__(flat, pieces, config, placement)
         self._dtype = dtype
-        self._parts = list(pieces[0].parts)
         self._momentum = flat.weights.new_zeros(len(pieces), *pieces[0].shape)
         self.hold("momentum", self._momentum.unbind())
 
@@ -43,9 +43,9 @@ class Muon(Rule):
         grad = torch.stack(self.grads).div_(update.divisor).nan_to_num_(0, 0, 0)
         self._momentum.lerp_(grad, (1 - beta) * update.finite)
         change = grad.lerp_(self._momentum, beta)  # Nesterov's look ahead
-        for part in change.split(self._parts, dim=1):
-            # This is about the size of an AdamW update, so that one learning rate serves both.
-            size = 0.2 * max(part.shape[1:]) ** 0.5
-            part.copy_(orthogonal.orthogonalize(part, self._dtype)).mul_(lr * size)
+        parts = change.view(len(change) * self.pieces[0].parts, -1, change.shape[2])
+        # This is about the size of an AdamW update, so that one learning rate serves both.
+        size = 0.2 * max(parts.shape[1:]) ** 0.5
+        parts.copy_(orthogonal.orthogonalize(parts, self._dtype)).mul_(lr * size)
         torch._foreach_mul_(self.weights, 1 - lr * self.decay)
         torch._foreach_sub_(self.weights, change.unbind())

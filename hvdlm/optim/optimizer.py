@@ -21,7 +21,8 @@ from hvdlm.optim.sgd import Sgd
 from hvdlm.optim.table import TableRows
 from hvdlm.roles import Role
 
-_LARGEST_STACK = 1 << 26  # elements that Muon orthogonalises at once
+#: The elements that Muon orthogonalises at once. A CPU wants them to stay in its cache.
+_LARGEST_STACK = {"cpu": 1 << 20, "cuda": 1 << 26}
 #: The rule for all weights that Muon does not take.
 _ELEMENTWISE: dict[str, type[AdamW | Sgd]] = {"adamw": AdamW, "muon": AdamW, "sgd": Sgd}
 
@@ -104,15 +105,15 @@ def make_rules(
     for role in Role:
         if group := [piece for piece in others if piece.role is role]:
             yield _ELEMENTWISE[config.name](flat, group, config, placement)
-    for stack in _stacks([piece for piece in pieces if takes_muon(piece, config)]):
+    for stack in _stacks([piece for piece in pieces if takes_muon(piece, config)], flat.weights.device):
         yield Muon(flat, stack, config, placement, muon_dtype)
 
 
-def _stacks(matrices: Sequence[Piece]) -> Iterator[list[Piece]]:
+def _stacks(matrices: Sequence[Piece], device: torch.device) -> Iterator[list[Piece]]:
     by_shape = defaultdict(list)
     for matrix in matrices:
         by_shape[matrix.shape, matrix.parts].append(matrix)
     for alike in by_shape.values():
-        count = max(1, _LARGEST_STACK // alike[0].size)
+        count = max(1, _LARGEST_STACK[device.type] // alike[0].size)
         for first in range(0, len(alike), count):
             yield alike[first : first + count]

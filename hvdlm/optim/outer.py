@@ -11,6 +11,7 @@ class OuterOptimizer:
     """Nesterov momentum. With no momentum and a rate of 1, this is plain averaging."""
 
     def __init__(self, flat: FlatParameters, lr: float, momentum: float) -> None:
+        self._flat = flat
         self._lr = lr
         self._momentum = momentum
         self._velocity = torch.zeros_like(flat.weights) if momentum else None
@@ -22,3 +23,7 @@ class OuterOptimizer:
             self._velocity.mul_(self._momentum).add_(change)
             change.add_(self._velocity, alpha=self._momentum)
         weights.add_(change, alpha=self._lr)
+
+    def forget_table(self) -> None:
+        if self._velocity is not None:
+            self._flat.empty_table(self._velocity)

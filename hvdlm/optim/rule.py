@@ -14,7 +14,7 @@ from hvdlm.optim.flat import FlatParameters, Piece
 from hvdlm.roles import Role
 
 #: Beside Muon, these roles learn at a multiple of `optim.lr`. See docs/benchmarks.md.
-_FASTER = {Role.LOOKUP: 6.0, Role.HEAD: 2.0}
+_FASTER = {Role.LOOKUP: 6.0, Role.TABLE: 5.0, Role.HEAD: 2.0}
 
 
 @dataclass(frozen=True)

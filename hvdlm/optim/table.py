@@ -13,6 +13,8 @@ class TableRows(Rule):
 
     def __init__(self, flat: FlatParameters, table: Piece, config: OptimConfig, placement: Placement) -> None:
         super().__init__(flat, [table], config, placement)
+        if config.name == "sgd":  # whose rates are about a hundred times Adam's
+            self.rate = 0.03
         self._variances, self._uses = (flat.weights.new_zeros(table.shape[0], 1) for _ in range(2))
         for kind, tensor in [("variance", self._variances), ("step", self._uses)]:
             self.entries.append(StateEntry.whole(f"{kind}/{table.name}", tensor, placement))

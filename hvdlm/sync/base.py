@@ -32,6 +32,10 @@ class Share:
     #: The rows of the model's table that it uses, if there is a table.
     used: Used | None = None
 
+    @property
+    def empties_table(self) -> bool:
+        return bool(self.used and self.used.begins_epoch)
+
 
 @dataclass(frozen=True)
 class Agreed:

@@ -55,6 +55,8 @@ class GradientSum(Sync):
         self._summed, norm = self._complete(mine)
         rows = self.row_sum.finish() if self.flat.table else None
         self._updating = share
+        if share.empties_table:
+            self.flat.empty_table(self.flat.weights)
         return Gradient(self._summed.loss, norm, rows)
 
     def _complete(self, mine: DeviceStats) -> tuple[DeviceStats, Tensor]:

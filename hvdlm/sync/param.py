@@ -152,6 +152,9 @@ class ParameterAverage(Sync):
         if self._config.outer_stretch:
             mean.mul_(min(math.hypot(1, stats.drift), math.sqrt(self.comm.size)))  # at most as for unrelated changes
         self._outer.step(self._anchor, mean)
+        if any(share.empties_table for share in average.shares):
+            self.flat.empty_table(self._anchor)
+            self._outer.forget_table()
         self._anchored = average.shares[-1]
         self._unreported.add(stats)
         if average.left_from is None:

@@ -23,10 +23,13 @@ class Used:
     rows: Tensor
     #: No rank has more. All ranks give the same number.
     most: int
+    #: Then the table is emptied, since a model would learn to copy from one that has seen its sentences before.
+    begins_epoch: bool = False
 
     @classmethod
     def joined(cls, steps: Sequence["Used"], table_rows: int) -> "Used":
-        return cls(torch.cat([step.rows for step in steps]).unique(), min(sum(step.most for step in steps), table_rows))
+        rows = torch.cat([step.rows for step in steps]).unique()
+        return cls(rows, min(sum(step.most for step in steps), table_rows))
 
 
 class RowSum:

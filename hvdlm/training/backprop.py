@@ -4,6 +4,7 @@ import functools
 import logging
 import math
 from collections.abc import Callable
+from importlib import import_module
 from typing import Any, NamedTuple
 
 import torch
@@ -151,6 +152,8 @@ class Backprop:
 
     def _compile(self, packed: Packed, scale: Tensor) -> None:
         log.info("Compiling the model for %d tokens per pass", len(packed))
+        # Else the compiler builds and runs a program for each instruction set, which is a third of its time on a CPU.
+        import_module("torch._inductor.config").cpp.vec_isa_ok = True
         compiled = functools.cache(functools.partial(torch.compile, dynamic=False))
 
         def run(method: Any, *arguments: Any) -> Any:

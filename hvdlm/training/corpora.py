@@ -39,6 +39,15 @@ class Corpora:
     def epoch_tokens(self) -> int:
         return round(sum(len(corpus.tokens) * weight for corpus, weight in zip(self.train, self.weights, strict=True)))
 
+    def require_new_to(self, model: str, run: dict[str, Any] | None) -> None:
+        """For fine-tuning a model whose n-gram table holds the sentences of its own `run`."""
+        known = {fingerprint for fingerprint, _ in run["corpora"]} if run else set()
+        if seen := [corpus.path for corpus in self.train if corpus.fingerprint in known]:
+            raise UserError(
+                f"the n-gram table of {model} has seen {seen[0]}, so training on that again would only teach the model "
+                "to copy from it; leave that corpus out, or raise train.epochs of that run instead"
+            )
+
     def enter_into(self, state: RunState, run_dir: str) -> None:
         """A new run notes its corpora. A resumed one must know them again, under whatever paths."""
         train = [[corpus.fingerprint, weight] for corpus, weight in zip(self.train, self.weights, strict=True)]

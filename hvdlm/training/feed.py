@@ -61,7 +61,7 @@ class Feed:
             tokens = sum(len(batch.inputs) for batch in batches)
             sentences = sum(batch.sentences for batch in batches)
             passes = [backprop.pack(batch) for batch in batches]
-            used = _used_rows(table, passes, step.tokens) if (table := backprop.model.ngrams) else None
+            used = _used_rows(backprop.model.ngrams, passes, step)
             yield Work(step, Share(number, tokens, sentences, step.tokens, step.after, used), passes)
 
     def _check_corpora(self) -> None:
@@ -82,10 +82,12 @@ class Feed:
         return {Request.CHECKPOINT} if self._runs_dry else set()
 
 
-def _used_rows(table: NgramTable, passes: list[Packed], step_tokens: int) -> Used:
+def _used_rows(table: NgramTable | None, passes: list[Packed], step: Step) -> Used | None:
     """They are found on the host, so that no step waits for the device."""
+    if not (table and table.weight.requires_grad):
+        return None
     rows = [torch.zeros(0, dtype=torch.int64)]
     for packed in passes:
         all_rows = table.rows(packed.inputs, earlier_tokens(packed.inputs, packed.positions))
         rows.append(all_rows[: len(packed) - packed.padding].flatten())
-    return Used(torch.cat(rows).unique(), min(REACH * step_tokens, len(table.weight)))
+    return Used(torch.cat(rows).unique(), min(REACH * step.tokens, len(table.weight)), step.repeats_corpus)

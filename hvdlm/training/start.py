@@ -141,6 +141,8 @@ def with_corpora(origin: Origin, config: Config, corpora: Corpora, comm: Communi
         if origin.source:
             owner = config.run_dir if origin.config else str(config.init_from)
             corpora.require_tokenizer(owner, origin.source.tokenizer())
+            if config.model.family == "plus" and not origin.config:
+                corpora.require_new_to(owner, origin.source.run)
     with comm.together():
         corpora.enter_into(origin.state, config.run_dir)
     return origin
@@ -161,6 +163,8 @@ def build_trainer(
         feed = Feed(config, corpora, state, cluster)
         require_room(config, corpora.vocab_size, device, comm.size)
         model = _build_model(config, corpora.vocab_size, origin, code, cluster)
+    if model.ngrams and config.init_from:  # it would be emptied with each epoch, and lose what it has learnt
+        model.ngrams.requires_grad_(False)
     flat = _distribute(model, comm, origin.root)
 
     teachers = load_teachers(config, corpora.tokenizer, code.block, cluster)
