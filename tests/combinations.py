@@ -57,7 +57,8 @@ class Combination:
 
 def draw(choose, inputs):
     sync = choose.choice(SYNCS).split()
-    extra = f"{{path: {inputs}/extra.h5, weight: {choose.choice([0.4, 1.5])}}}"
+    family = choose.choice(["llama", "llama", "plus"])
+    extra = f"{{path: {inputs}/extra.h5, weight: {choose.choice([0.4, 1.5 if family == 'llama' else 1])}}}"
     words = [
         *sync,
         choose.choice([f"data.train={inputs}/train.h5", f"data.train=[{inputs}/train.h5, {extra}]"]),
@@ -67,7 +68,9 @@ def draw(choose, inputs):
         f"optim.name={choose.choice(['muon', 'adamw', 'sgd'])}",
         f"checkpoint.every_host={choose.choice(['true', 'false'])}",
         f"checkpoint.keep_last={choose.choice([1, 9])}",
-        *choose.choice([[], [], [f"init_from={inputs}/base"]]),
+        f"model.family={family}",
+        *choose.choice([[], [], [f"init_from={inputs}/{family}"]]),
+        *choose.choice([[], [], [], [f"train.teacher=[{inputs}/llama, {inputs}/plus]"]]),
     ]
     if "sync.reduce_type=param" not in sync:  # there, a checkpoint at another time brings another average
         words += choose.choice([[], ["optim.average=0.5"]]) + choose.choice([[], ["checkpoint.every_minutes=1e-9"]])
@@ -78,10 +81,17 @@ def make_inputs(folder):
     text, _ = builtin.write_text(folder)
     lines = [line for line in text.read_text().splitlines(True) if len(line) < 100]
     tokenizer = Recipe(vocab_size=200)
-    for name, part in [("train", lines[:130]), ("extra", lines[130:160]), ("dev", lines[160:170])]:
+    for name, part in {
+        "train": lines[:130],
+        "extra": lines[130:160],
+        "dev": lines[160:170],
+        "base": lines[170:200],
+    }.items():
         (folder / name).write_text("".join(part))
         _, tokenizer = dump([str(folder / name)], Output(folder / f"{name}.h5"), tokenizer, TextFormat())
-    train(1, *TINY, f"data.train={folder}/extra.h5", f"run_dir={folder}/base", "log.tensorboard=false")
+    for family in ("llama", "plus"):
+        words = f"model.family={family}", f"data.train={folder}/base.h5", f"run_dir={folder}/{family}"
+        train(1, *TINY, *words, "log.tensorboard=false")
     return folder
 
 
@@ -165,6 +175,8 @@ class Run:
 
 def weights_of(checkpoint):
     tensors = checkpoint.tensors(WEIGHTS)
+    if checkpoint.config.init_from:  # then the table is frozen, and no part of the flat weights
+        tensors = {name: tensor for name, tensor in tensors.items() if name != "ngrams.weight"}
     return digest(tensors[name] for name in sorted(tensors))
 
 

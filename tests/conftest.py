@@ -85,6 +85,14 @@ def run(data, tmp_path_factory):
     return path
 
 
+@pytest.fixture(scope="session")
+def plus_run(data, tmp_path_factory):
+    """The same with `model.family=plus`."""
+    path = tmp_path_factory.mktemp("plus") / "run"
+    train(1, *data.words, f"run_dir={path}", "model.family=plus", "optim.lr=0.02")
+    return path
+
+
 @pytest.fixture
 def corpus_of(cli, data, tmp_path):
     def make(lines, name="corpus", *options):

@@ -15,7 +15,7 @@ import pytest
 import hvdlm
 from hvdlm.data.corpus import Corpus
 from tests.faults import read_trace
-from tests.support import ROOT, TINY, records, shell, train
+from tests.support import ROOT, TINY, records, shell, tensors, train
 
 VERSIONS = sorted((ROOT / "tests/fixtures").glob("format-*"))
 SENTENCES = ["the red fox sees a stone", "a café hides the river", ""]
@@ -46,7 +46,22 @@ def test_a_released_run(version, name):
     shutil.copytree(version, ".", dirs_exist_ok=True)
     expected, found = json.loads(Path("expected.json").read_text())[name], observe(name)
     assert found["order"] == expected["order"] and found["scores"] == pytest.approx(expected["scores"], abs=1e-4)
-    assert found["records"] == [pytest.approx(record, 1e-4) for record in expected["records"]]
+    assert [record[:3] for record in found["records"]] == [record[:3] for record in expected["records"]]
+    # The first two formats trained with another form of Muon, which is not kept.
+    tolerance = 0.2 if name == "grad" and int(version.name.split("-")[2]) < 3 else 1e-4
+    assert found["records"] == [pytest.approx(record, tolerance) for record in expected["records"]]
+
+
+@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
+def test_a_released_run_keeps_its_optimizers_state(cli, version):
+    shutil.copytree(version, ".", dirs_exist_ok=True)
+    before = tensors("grad", "training.safetensors")
+    slow_to_forget = [f"optim.{key}=0.9999999" for key in ("momentum", "beta1", "beta2")]
+    cli("train", "run_dir=grad", *slow_to_forget, "train.stop_after_steps=18").ok()
+    after = tensors("grad", "training.safetensors")
+    assert after.keys() == before.keys() and any(name.startswith("momentum/") for name in before)
+    for name, tensor in before.items():
+        assert (after[name] - name.startswith("step/") - tensor).norm() < 1e-3 * tensor.norm(), name
 
 
 @pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)

@@ -114,6 +114,15 @@ def test_a_step_compiles_nothing_and_waits_only_for_the_one_before(on, data, mod
     assert "warning" not in result.err and str(dtype).removeprefix("torch.") in result.err
 
 
+def learn_from_teachers(card, words):
+    train_without_waiting(card, [*words, *SHAPE, "run_dir=run", "train.stop_after_steps=4"], Varlen)
+
+
+def test_a_table_and_teachers_make_no_step_wait(on, data, run, plus_run):
+    words = [*data.words, "model.family=plus", f"train.teacher=[{run}, {plus_run}]"]
+    assert "warning" not in on(H100, learn_from_teachers, words).err
+
+
 def choose_by_time(card, words):
     words = [*words, "model.kv_heads=1", "model.head_dim=8", "train.compile=false", "train.stop_after_steps=3"]
     card.costs["torch_attn::_varlen_attn"] = 1000

@@ -9,7 +9,9 @@ import hvdlm
 
 
 @pytest.mark.slow
-def test_sherpas_inputs_give_our_scores(cli, run, data):
+@pytest.mark.parametrize("model", ["run", "plus_run"])
+def test_sherpas_inputs_give_our_scores(cli, data, model, request):
+    run = request.getfixturevalue(model)
     lm = hvdlm.load(run)
     pieces = ["<blk>", "<sos/eos>", "<unk>", *reversed(lm.pieces[3:]), "#0"]
     Path("tokens.txt").write_text("".join(f"{piece} {i}\n" for i, piece in enumerate(pieces)))

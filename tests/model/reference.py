@@ -8,6 +8,15 @@ import torch.nn.functional as F
 from torch.utils._python_dispatch import TorchDispatchMode
 
 
+def ngram_rows(prefix, size):
+    """Stored models depend on this very hash."""
+    c, b, a = ([-1, -1, *map(int, prefix)])[:-4:-1]
+    unigram = (c + 1) * 1_000_000_007 % (2**31 - 1)
+    bigram = (unigram + b + 2) * 1_000_000_007 % (2**31 - 1)
+    trigram = (bigram + a + 2) * 1_000_000_007 % (2**31 - 1)
+    return [bigram % size, trigram % size]
+
+
 def log_probs(model, inputs):
     config, w, n = model.config, dict(model.named_parameters()), len(inputs)
     device = w["embedding.weight"].device
@@ -29,6 +38,10 @@ def log_probs(model, inputs):
         return torch.cat([even * a.cos() - odd * a.sin(), even * a.sin() + odd * a.cos()], -1)
 
     x = w["embedding.weight"][torch.tensor(inputs)]
+    if config.family == "plus":
+        x = x + torch.stack(
+            [w["ngrams.weight"][ngram_rows(inputs[: t + 1], len(w["ngrams.weight"]))].sum(0) for t in range(n)]
+        )
     if config.position == "sinusoidal":
         x = x + torch.cat([angles(x.shape[1]).sin(), angles(x.shape[1]).cos()], -1)
     if "projection.weight" in w:

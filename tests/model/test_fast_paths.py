@@ -22,6 +22,7 @@ from tests.model import reference
 EAGER, COMPILED = Arithmetic(torch.float32, compile=False), Arithmetic(torch.float32, compile=True)
 SHAPES = {
     "llama": {"qk_norm": False},
+    "plus": {"family": "plus", "dim": 8},
     "qwen, tied": {"qk_norm": True, "tie_embeddings": True},
     "grouped heads": {"heads": 4, "kv_heads": 2, "head_dim": 16, "rope_theta": 500, "norm_eps": 0.01},
     "2019": {

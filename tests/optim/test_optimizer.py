@@ -5,21 +5,22 @@ import torch
 
 from hvdlm.config import ModelConfig, OptimConfig
 from hvdlm.model.transformer import new_model
-from hvdlm.optim import muon
+from hvdlm.optim import orthogonal
 from hvdlm.optim.flat import FlatParameters
-from hvdlm.optim.optimizer import Optimizer, Scope
+from hvdlm.optim.optimizer import Gradient, Optimizer, Scope
 from hvdlm.optim.schedule import learning_rate, newbob
 
 
-def make(**options):
+def make(family="llama", **options):
     torch.manual_seed(0)
-    model = new_model(ModelConfig(layers=2, dim=16, heads=2, ffn_dim=40), 30, 0)
+    model = new_model(ModelConfig(family=family, layers=2, dim=16, heads=2, ffn_dim=40), 30, 0)
     twin, flat = copy.deepcopy(model), FlatParameters(model)
     return twin, flat, Optimizer(flat, OptimConfig(**options), Scope([flat.pieces]), scale_loss=True)
 
 
 def step(optimizer, flat, loss=1.0):
-    return optimizer.step(0.1, torch.tensor(loss), torch.cat([w.grad.flatten() for w in flat.named.values()]).norm())
+    norm = torch.cat([w.grad.flatten() for w in flat.named.values()]).norm()
+    return optimizer.step(0.1, Gradient(torch.tensor(loss), norm, torch.arange(5)))
 
 
 def state_of(optimizer):
@@ -36,17 +37,40 @@ def test_weights_of_odd_sizes_start_aligned():
     assert not any(weight.any() for weight in model.parameters())
 
 
-@pytest.mark.parametrize(("name", "tolerance"), [("adamw", 1e-5), ("sgd", 1e-5), ("muon", 0.05)])
-def test_steps_equal_torchs_own(name, tolerance):
+def quintics_by_svd(x):
+    u, values, v = torch.linalg.svd(x.double(), full_matrices=False)
+    values = values / values.square().norm(dim=-1, keepdim=True).sqrt()
+    for a, b, c in orthogonal._QUINTICS:
+        values = a * values + b * values**3 + c * values**5
+    return (u * values[..., None, :] @ v).float()
+
+
+class PlainMuon:
+    def __init__(self, weight, parts):
+        self.weight, self.parts, self.momentum = weight, parts, 0
+
+    @torch.no_grad()
+    def step(self):
+        self.momentum = 0.8 * self.momentum + self.weight.grad
+        ahead = self.weight.grad + 0.8 * self.momentum
+        self.weight *= 1 - 0.1 * 0.1
+        for weight, part in zip(self.weight.chunk(self.parts), ahead.chunk(self.parts), strict=True):
+            weight -= 0.1 * 0.2 * max(part.shape) ** 0.5 * quintics_by_svd(part)
+
+
+@pytest.mark.parametrize(("name", "tolerance"), [("adamw", 1e-5), ("sgd", 1e-5), ("muon", 1e-3)])
+def test_steps_equal_torchs_own_and_the_plain_muon(name, tolerance):
     twin, flat, ours = make(name=name, momentum=0.8, weight_decay=0.1)
     start, named = flat.weights.clone(), dict(twin.named_parameters())
-    hidden = [w for n, w in named.items() if name == "muon" and w.dim() == 2 and n.startswith("blocks")]
-    groups = [
-        {"params": [w], "weight_decay": 0.1 * (w.dim() == 2)} for w in named.values() if all(w is not h for h in hidden)
-    ]
-    theirs = [torch.optim.SGD(groups, 0.1, 0.8) if name == "sgd" else torch.optim.AdamW(groups, 0.1, (0.9, 0.98))]
-    if hidden:  # in bf16, hence the tolerance
-        theirs.append(torch.optim.Muon(hidden, 0.1, 0.1, 0.8, adjust_lr_fn="match_rms_adamw"))
+    rates = {"embedding.weight": 6, "head.weight": 2} if name == "muon" else {}
+    groups, theirs = [], []
+    for key, w in named.items():
+        if name == "muon" and w.dim() == 2 and key.startswith("blocks"):
+            theirs.append(PlainMuon(w, {"qkv": 6, "out": 4, "up": 1, "down": 4}[key.split(".")[2]]))
+        else:
+            rate = rates.get(key, 1)
+            groups.append({"params": [w], "lr": 0.1 * rate, "weight_decay": 0.1 * (w.dim() == 2) / rate})
+    theirs.append(torch.optim.SGD(groups, 0.1, 0.8) if name == "sgd" else torch.optim.AdamW(groups, 0.1, (0.9, 0.98)))
     for _ in range(3):
         flat.grads.normal_()
         for key, weight in named.items():
@@ -63,31 +87,53 @@ def test_steps_equal_torchs_own(name, tolerance):
 @pytest.mark.parametrize("name", ["adamw", "sgd", "muon"])
 @pytest.mark.parametrize(("grad", "loss"), [(torch.nan, 1.0), (torch.inf, 1.0), (1.0, torch.nan)])
 def test_a_non_finite_step_changes_only_the_loss_scale(name, grad, loss):
-    _, flat, optimizer = make(name=name, momentum=0.8)
+    _, flat, optimizer = make("plus", name=name, momentum=0.8)
     flat.grads.normal_()
     step(optimizer, flat)
     weights, state = flat.weights.clone(), state_of(optimizer)
-    flat.named["blocks.0.up.weight"].grad[3, 3] = grad
+    flat.named["blocks.0.up.weight"].grad[3, 3] = flat.named["ngrams.weight"].grad[3, 3] = grad
     assert not step(optimizer, flat, loss) and torch.equal(flat.weights, weights)
     expected = {**state, "loss_scale": state["loss_scale"] / 2, "finite_steps": torch.zeros(())}
     torch.testing.assert_close(state_of(optimizer), expected, atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("rank", [1, 8, 64])
-def test_the_gram_iteration_equals_the_plain_one(rank):
+@pytest.mark.parametrize(
+    ("rows", "rank", "columns"),
+    [(64, 1, 200), (64, 8, 200), (200, 64, 64), (64, 64, 64), (400, 1, 700), (400, 30, 700), (400, 400, 400)],
+)
+def test_every_way_of_iterating_applies_the_quintics_to_the_singular_values(rows, rank, columns):
     torch.manual_seed(0)
-    x = torch.randn(3, 64, rank) @ torch.randn(3, rank, 200)
-    plain = muon._iterate((x / x.norm(dim=(1, 2), keepdim=True)).double())
-    assert (muon.orthogonalize(x) - plain).norm() < 0.01 * plain.norm()
-    assert not muon.orthogonalize(torch.zeros(1, 4, 9)).any()
+    x = torch.randn(2, rows, rank) @ torch.randn(2, rank, columns)
+    plain = quintics_by_svd(x)
+    assert (orthogonal.orthogonalize(x) - plain).norm() < 0.01 * plain.norm()
 
 
-@pytest.mark.parametrize(("rank", "columns"), [(1, 700), (30, 700), (400, 700), (400, 400)])
-def test_halved_symmetric_products_equal_whole_ones(rank, columns):
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("shape", [(32, 128), (64, 64), (344, 64)])
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e4])
+def test_singular_values_end_near_one_and_none_explodes(dtype, shape, scale):
     torch.manual_seed(0)
-    x = torch.randn(1, 400, rank) @ torch.randn(1, rank, columns)
-    plain = muon._iterate((x / x.norm()).double())
-    assert (muon.orthogonalize(x) - plain).norm() < 0.01 * plain.norm()
+    u, _, v = torch.linalg.svd(torch.randn(3, *shape), full_matrices=False)
+    falling = 1 / torch.arange(1, min(shape) + 1) ** torch.tensor([[0.5], [2], [9]])
+    values = torch.linalg.svdvals(orthogonal.orthogonalize(scale * u * falling[:, None] @ v, dtype).float())
+    assert values[0].min() > 0.7 and values.max() < 1.6
+    assert not orthogonal.orthogonalize(torch.zeros(1, *shape), dtype).any()
+
+
+def test_a_row_of_the_table_takes_adams_steps_whenever_it_is_used():
+    _, flat, optimizer = make("plus", name="adamw", clip=None)
+    table, row = flat.named["ngrams.weight"], torch.zeros(16, requires_grad=True)
+    adam = torch.optim.Adam([row], 0.1, (0.0, 0.98))
+    for size in [1, None, None, 3.0, 0.5]:
+        rows = torch.tensor([2, 7] if size else [2])
+        table.grad[2] = 1
+        if size:
+            row.grad = size * torch.randn(16).sign()
+            table.grad[7] = row.grad * optimizer.loss_scale
+            adam.step()
+        optimizer.step(0.1, Gradient(torch.ones(()), torch.ones(()), rows))
+    torch.testing.assert_close(table[7], row)
+    assert table.any(1).nonzero().flatten().tolist() == [2, 7] and not table.grad.any()
 
 
 def test_schedules():

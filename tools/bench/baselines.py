@@ -15,7 +15,7 @@ LAYERS, BATCH_TOKENS = 4, 2048
 
 
 def heads_for(width: int) -> int:
-    return max(4, width // 64)
+    return width // 32 if width < 256 else width // 64
 
 
 def our_shape(width: int) -> list[str]:

@@ -32,17 +32,16 @@ from tools.bench.common import (
 
 ADAMW = "optim.name=adamw"
 #: By width: the steps that are left out of the timing, and all steps.
-STEPS = {128: (4, 24), 512: (2, 6)}
+STEPS = {128: (4, 24), 224: (4, 16), 512: (2, 6)}
 RATIOS = [
     ("default", "plain"),
     ("default", "returnn"),
-    ("default", "older"),
     ("adamw", "plain"),
     ("adamw, compiled", "plain"),
     ("adamw", "returnn"),
     ("adamw", "product rate"),
     ("two ranks", "default"),
-    ("two ranks, twice the batch", "two lone jobs"),
+    ("two ranks", "two lone jobs"),
 ]
 
 
@@ -76,7 +75,10 @@ class Round:
 
     def baseline(self, name: str) -> float:
         """In the better of the precisions that this CPU has."""
-        speeds = []
+        return max(self.baseline_speeds(name).values())
+
+    def baseline_speeds(self, name: str) -> dict[str, float]:
+        speeds = {}
         for precision in ["fp32", "bf16"] if cpu_has_bf16() else ["fp32"]:
             if name == "plain":
                 command = plain_command(self.corpus, self.width, precision, *STEPS[self.width])
@@ -86,8 +88,8 @@ class Round:
                     self.folder / precision, Corpus(self.corpus), self.width, precision, skip, steps + 1
                 )
             _, (output,) = run_together([*pinned(0), *command])
-            speeds.append(figures_in(output)["tokens_per_second"])
-        return max(speeds)
+            speeds[precision] = figures_in(output)["tokens_per_second"]
+        return speeds
 
     def limit(self, run: str) -> float:
         """If a step were only its matrix products, in the precision that the run used."""
@@ -96,22 +98,17 @@ class Round:
         model = outline(config.model, Corpus(self.corpus).tokenizer.ids.size)
         return product_rate(self.width, dtype) / model.flops_per_token
 
-    def measure(self, older: Path | None) -> dict[str, float]:
+    def measure(self) -> dict[str, float]:
         """Those that are compared run next to each other."""
         alone, pair = [*pinned(0), *TRAIN], [*HOROVODRUN, "2", *TRAIN]
-        speeds = {"two ranks": self.ours({"pair": pair}), "default": self.ours({"default": alone})}
-        if older:
-            speeds["older"] = self.ours({"older": ["env", "--chdir", str(older), *alone]})
+        speeds = {"two lone jobs": self.ours({"first": TRAIN, "second": TRAIN}), "two ranks": self.ours({"pair": pair})}
+        speeds["default"] = self.ours({"default": alone})
+        speeds["plain"] = self.baseline("plain")
         speeds["returnn"] = self.baseline("returnn")
         speeds["adamw"] = self.ours({"adamw": alone}, ADAMW)
         speeds["product rate"] = self.limit("adamw")
-        speeds["plain"] = self.baseline("plain")
         if self.width == 128:
             speeds["adamw, compiled"] = self.ours({"compiled": alone}, ADAMW, "train.compile=true")
-            speeds["two lone jobs"] = self.ours({"first": TRAIN, "second": TRAIN}, ADAMW)
-            speeds["two ranks, twice the batch"] = self.ours(
-                {"both": pair}, ADAMW, f"train.batch_tokens={2 * BATCH_TOKENS}"
-            )
         return speeds
 
 
@@ -120,14 +117,13 @@ def main() -> None:
     flags.add_argument("corpus", type=Path)
     flags.add_argument("--rounds", type=int, default=3)
     flags.add_argument("--widths", type=int, nargs="+", choices=STEPS, default=list(STEPS))
-    flags.add_argument("--older", type=Path, metavar="CHECKOUT", help="also time that hvdlm, which dumped CORPUS")
     args = flags.parse_args()
     report("cpu", model=cpu_name(), bf16=cpu_has_bf16())
     for width in args.widths:
         speeds = defaultdict(list)
         for _ in range(args.rounds):
             with scratch() as folder:
-                found = Round(args.corpus.absolute(), width, folder).measure(args.older)
+                found = Round(args.corpus.absolute(), width, folder).measure()
             print({name: round(speed) for name, speed in found.items()}, file=sys.stderr)
             for name, speed in found.items():
                 speeds[name].append(speed)

@@ -1,58 +1,79 @@
-"""What a user waits for: the time to the dev perplexity that RETURNN has after one epoch, at its best rate.
+"""What a user waits for: the time to the dev perplexity that another trainer has after one epoch, at its best rate.
 
 Each trainer has one core, and its rate decays to zero over its run. Ours has default settings, and ever larger shares
-of the corpus until it gets there. Two jobs run at a time, so that all meet an equally busy machine.
+of the corpus until it gets there. Times are of the whole command. Two jobs run at a time, so that all meet an equally
+busy machine.
 
 example: python -m tools.bench.waiting train.h5 dev.h5
 """
 
-import json
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from hvdlm.data.corpus import Corpus
 from hvdlm.reporting import metrics
-from tools.bench.baselines import figures_in, our_shape, returnn_command
+from tools.bench.baselines import figures_in, our_shape, plain_command, returnn_command
 from tools.bench.common import TRAIN, cpu_name, parser, report, returnn_python, run_together, scratch
+from tools.bench.speed import Round
 
 WIDTH = 128
-SHARES = (0.3, 0.4, 0.5, 0.6, 0.8, 1)
+SHARES = (0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.8, 1)
+Figures = dict[str, float]
 
 
-def returnn(train: Path, dev: Path, lr: float) -> dict[str, float]:
+def theirs(name: str, train: Path, dev: Path, precision: str, lr: float) -> Figures:
     with scratch() as folder:
-        command = returnn_command(folder / "run", Corpus(train), WIDTH, "fp32", 0, None, Corpus(dev), lr)
-        _, (output,) = run_together(command)
-    figures = figures_in(output)
-    report("RETURNN, one epoch", lr=lr, **figures)
+        if name == "plain":
+            command = [*plain_command(train, WIDTH, precision, 1, 0), lr, dev]
+        else:
+            command = returnn_command(folder / "run", Corpus(train), WIDTH, precision, 0, None, Corpus(dev), lr)
+        seconds, (output,) = run_together(command)
+    figures = {"dev_ppl": figures_in(output)["dev_ppl"], "seconds": seconds}
+    report(f"{name}, one epoch", precision=precision, lr=lr, **figures)
     return figures
 
 
-def ours(train: Path, dev: Path, share: float) -> dict[str, float]:
-    source = json.dumps({"path": str(train), "weight": share})
-    with scratch() as run:
-        run_together([*TRAIN, *our_shape(WIDTH), f"data.train={source}", f"data.dev={dev}", f"run_dir={run}"])
-        record = list(metrics.read(run))[-1]
-    figures = {key: record[key] for key in ("dev_ppl", "seconds")}
-    report("hvdlm", share=share, **figures)
-    return figures
+def ours(family: str, train: Path, dev: Path, target: float) -> list[Figures]:
+    """The attempts up to the first that reaches `target`."""
+    attempts = []
+    for share in SHARES:
+        words = [f"model.family={family}", f"train.epochs={share}", f"data.train={train}", f"data.dev={dev}"]
+        with scratch() as run:
+            seconds, _ = run_together([*TRAIN, *our_shape(WIDTH), *words, f"run_dir={run}"])
+            attempts.append({"dev_ppl": list(metrics.read(run))[-1]["dev_ppl"], "seconds": seconds})
+        report(family, share=share, **attempts[-1])
+        if attempts[-1]["dev_ppl"] <= target:
+            break
+    return attempts
+
+
+def faster_precision(name: str, train: Path) -> str:
+    with scratch() as folder:
+        speeds = Round(train, WIDTH, folder).baseline_speeds(name)
+    return max(speeds, key=lambda precision: speeds[precision])
 
 
 def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("train", type=Path)
     flags.add_argument("dev", type=Path)
-    flags.add_argument("--rates", type=float, nargs="+", default=[0.002, 0.004, 0.008], help="RETURNN's")
+    flags.add_argument("--rates", type=float, nargs="+", default=[0.002, 0.004, 0.008], help="of the other trainers")
     args = flags.parse_args()
     returnn_python()
+    precisions = {name: faster_precision(name, args.train) for name in ("returnn", "plain")}
     with ThreadPoolExecutor(2) as pool:
-        theirs = [pool.submit(returnn, args.train, args.dev, lr) for lr in args.rates]
-        attempts: list[Future[dict[str, float]]] = [pool.submit(ours, args.train, args.dev, share) for share in SHARES]
-        target = min((job.result() for job in theirs), key=lambda figures: figures["dev_ppl"])
-        reached = next((job.result() for job in attempts if job.result()["dev_ppl"] <= target["dev_ppl"]), None)
-        pool.shutdown(cancel_futures=True)
-    share_of_time = reached and reached["seconds"] / target["seconds"]
-    report("time to RETURNN's perplexity", cpu=cpu_name(), target=target["dev_ppl"], share_of_its_time=share_of_time)
+        jobs = {
+            name: [pool.submit(theirs, name, args.train, args.dev, precision, lr) for lr in args.rates]
+            for name, precision in precisions.items()
+        }
+        best = {name: min((job.result() for job in jobs[name]), key=lambda found: found["dev_ppl"]) for name in jobs}
+        lowest = min(figures["dev_ppl"] for figures in best.values())
+        families = {family: pool.submit(ours, family, args.train, args.dev, lowest) for family in ("llama", "plus")}
+    for name, target in best.items():
+        for family, attempts in families.items():
+            reached = next((each for each in attempts.result() if each["dev_ppl"] <= target["dev_ppl"]), None)
+            share_of_time = reached and reached["seconds"] / target["seconds"]
+            report(f"{family} against {name}", cpu=cpu_name(), target=target["dev_ppl"], share_of_time=share_of_time)
 
 
 if __name__ == "__main__":
