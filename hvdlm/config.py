@@ -344,8 +344,13 @@ class Config(Section):
             )
         if self.optim.schedule == "newbob" and self.data.train and not self.data.dev:
             raise UserError("optim.schedule=newbob follows the dev perplexity; set data.dev")
-        if model.family == "plus" and not self.init_from:
+        if self.learns_table:
             self._require_whole_epochs()
+
+    @property
+    def learns_table(self) -> bool:
+        """A fine-tuning keeps the n-gram table as it is, since emptying it would lose what it has learnt."""
+        return self.model.family == "plus" and not self.init_from
 
     def _require_whole_epochs(self) -> None:
         """The n-gram table must see each sentence only once, so it is emptied when an epoch begins."""

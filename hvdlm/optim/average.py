@@ -29,10 +29,16 @@ class MovingAverage:
     def update(self, step: int) -> None:
         """Its memory grows with the steps so far, so the run's length plays no part."""
         if self._share and self._average is not None:
-            self._average.lerp_(self._flat.weights, min(1.0, 1 / (self._share * step)))
+            dense = slice(self._flat.dense_size)
+            self._average[dense].lerp_(self._flat.weights[dense], min(1.0, 1 / (self._share * step)))
 
     def model_for(self, latest: Tensor) -> Tensor:
-        return latest if self._average is None else self._average
+        """A table is not averaged, since a step must not cost as much as all of its rows."""
+        if self._average is None:
+            return latest
+        table = slice(self._flat.dense_size, None)
+        self._average[table] = latest[table]
+        return self._average
 
     @contextmanager
     def in_the_model(self) -> Iterator[None]:
@@ -42,7 +48,7 @@ class MovingAverage:
             return
         weights = self._flat.weights
         latest = weights.to("cpu", copy=True)  # a GPU may be full
-        weights.copy_(self._average)
+        weights.copy_(self.model_for(weights))
         try:
             yield
         finally:

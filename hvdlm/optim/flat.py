@@ -73,9 +73,6 @@ class FlatParameters:
         """As the backward pass finishes their gradients."""
         return sorted(self.pieces, key=lambda piece: -piece.offset)
 
-    def empty_table(self, flat: Tensor) -> None:
-        flat[self.dense_size :] = 0
-
     def views(self, flat: Tensor) -> dict[str, Tensor]:
         return {piece.name: piece.of(flat) for piece in self._all}
 

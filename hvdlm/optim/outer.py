@@ -1,6 +1,5 @@
 """The optimizer that `reduce_type: param` applies to the ranks' mean change."""
 
-import torch
 from torch import Tensor
 
 from hvdlm.checkpoint.state import StateEntry
@@ -11,11 +10,10 @@ class OuterOptimizer:
     """Nesterov momentum. With no momentum and a rate of 1, this is plain averaging."""
 
     def __init__(self, flat: FlatParameters, lr: float, momentum: float) -> None:
-        self._flat = flat
         self._lr = lr
         self._momentum = momentum
-        self._velocity = torch.zeros_like(flat.weights) if momentum else None
-        views = {} if self._velocity is None else flat.views(self._velocity)
+        self._velocity = flat.weights.new_zeros(flat.dense_size) if momentum else None
+        views = {} if self._velocity is None else {piece.name: piece.of(self._velocity) for piece in flat.pieces}
         self.entries = [StateEntry.whole(f"outer_momentum/{name}", view) for name, view in views.items()]
 
     def step(self, weights: Tensor, change: Tensor) -> None:
@@ -23,7 +21,3 @@ class OuterOptimizer:
             self._velocity.mul_(self._momentum).add_(change)
             change.add_(self._velocity, alpha=self._momentum)
         weights.add_(change, alpha=self._lr)
-
-    def forget_table(self) -> None:
-        if self._velocity is not None:
-            self._flat.empty_table(self._velocity)

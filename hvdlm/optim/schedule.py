@@ -21,12 +21,12 @@ def cools_down_soon(config: OptimConfig, progress: float, done: float) -> bool:
     return config.schedule == "wsd" and done + 2 * (done - progress) > 1 - config.cooldown
 
 
-def newbob(config: OptimConfig, factor: float, dev_ppls: Sequence[float]) -> float:
-    """The factor after an evaluation. Every rank has the same perplexities, so all decide alike."""
-    if (
-        config.schedule == "newbob"
-        and len(dev_ppls) > 1
-        and dev_ppls[-1] > dev_ppls[-2] * (1 - config.newbob_threshold)
-    ):
-        return factor * config.newbob_factor
-    return factor
+def newbob(config: OptimConfig, factor: float, dev_ppls: Sequence[float], period: int = 1) -> float:
+    """The factor after an evaluation. Every rank has the same perplexities, so all decide alike.
+
+    If the perplexity jumps up every `period` evaluations, each is compared with the one a whole period before it.
+    """
+    if config.schedule != "newbob" or len(dev_ppls) < 2:
+        return factor
+    before = dev_ppls[-1 - period] if len(dev_ppls) > period else dev_ppls[-2]
+    return factor * config.newbob_factor if dev_ppls[-1] > before * (1 - config.newbob_threshold) else factor

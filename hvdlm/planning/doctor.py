@@ -12,6 +12,7 @@ import torch
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.cluster.connect import Cluster
 from hvdlm.config import Config
+from hvdlm.model.ngrams import REACH
 from hvdlm.model.transformer import Transformer, new_model
 from hvdlm.reporting.advice import recommend
 from hvdlm.training.arithmetic import Arithmetic, choose_arithmetic, choose_for_cpu, cpu_has_bf16
@@ -29,10 +30,17 @@ def examine(cluster: Cluster, config: Config, vocab_size: int) -> dict[str, Any]
     row = {"launcher": cluster.launcher, "backend": comm.backend, "world_size": comm.size}
     row.update({f"{name}s": [getattr(m, name) for m in cluster.members] for name in ("host", "device", "interface")})
     latency, rate = _link(comm, cluster.device) if comm.size > 1 else (0.0, math.inf)
-    exchange = 4 * model.parameter_count / rate
+    exchange = 4 * _exchanged(model, config) / rate
     row.update(latency_ms=1000 * latency, bandwidth_mbit=8e-6 * rate, parameters=model.parameter_count)
     row.update(step_seconds=seconds, allreduce_seconds=latency + exchange)
     return {**row, **recommend(seconds, latency, exchange, comm.size)}
+
+
+def _exchanged(model: Transformer, config: Config) -> int:
+    """The most gradients that a step sends. Of a table, only the rows in use travel."""
+    rows, width = model.ngrams.weight.shape if model.ngrams else (0, 0)
+    unused = max(0, rows - REACH * config.train.batch_tokens) if config.learns_table else rows
+    return model.parameter_count - unused * width
 
 
 def _median_seconds(action: Callable[[], object], device: torch.device, repeats: int) -> float:

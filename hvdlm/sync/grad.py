@@ -56,7 +56,7 @@ class GradientSum(Sync):
         rows = self.row_sum.finish() if self.flat.table else None
         self._updating = share
         if share.empties_table:
-            self.flat.empty_table(self.flat.weights)
+            self.flat.weights[self.flat.dense_size :] = 0
         return Gradient(self._summed.loss, norm, rows)
 
     def _complete(self, mine: DeviceStats) -> tuple[DeviceStats, Tensor]:

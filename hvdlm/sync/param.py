@@ -15,7 +15,7 @@ from hvdlm.optim.outer import OuterOptimizer
 from hvdlm.sync.base import Agreed, Share, StopRequests, Sync
 from hvdlm.sync.compression import Quantizer
 from hvdlm.sync.device_stats import DeviceStats
-from hvdlm.sync.rows import RowSum, Used, on_device
+from hvdlm.sync.rows import RowAverage, RowSum, on_device
 from hvdlm.sync.stats import StepStats
 from hvdlm.sync.sums import ExactSum, Sum, rounded_sum
 
@@ -34,8 +34,6 @@ class _PendingAverage:
 
     shares: list[Share]
     stats: Pending
-    #: This rank's weighted change, which becomes the mean.
-    change: Tensor
     #: The steps that are trained meanwhile, and this rank's weights before them.
     steps: int
     left_from: Tensor | None
@@ -50,14 +48,17 @@ class ParameterAverage(Sync):
         self._outer = OuterOptimizer(flat, config.outer_lr, config.outer_momentum)
         self.entries = self._outer.entries
         #: The weights after the last average, and the last step in them. Only `_arrive` changes either.
-        self._anchor = flat.weights.clone()
+        self._agreed = flat.weights.clone()
         self._anchored: Share | None = None
+        #: The part of both that is averaged whole. A table's rows are averaged apart.
+        self._weights, self._anchor = flat.weights[: flat.dense_size], self._agreed[: flat.dense_size]
+        self._table = flat.table and RowAverage(
+            flat.table.of(flat.weights), flat.table.of(self._agreed), RowSum(comm, config.compress_bits)
+        )
         self._unreported = StepStats()
         self._sum: Sum = ExactSum(comm, "change")
         if config.compress_bits:
-            quantizer = Quantizer(config.compress_bits, _BLOCK)
-            self._sum = rounded_sum(comm, "change", quantizer, self._anchor[: flat.dense_size])
-        self._row_sum = RowSum(comm, config.compress_bits)
+            self._sum = rounded_sum(comm, "change", Quantizer(config.compress_bits, _BLOCK), self._anchor)
         self._pending: _PendingAverage | None = None
         #: The steps since an average last left, and this rank's counts of the latest and of them all.
         self._shares: list[Share] = []
@@ -84,7 +85,7 @@ class ParameterAverage(Sync):
         if self._pending and steps >= self._pending.steps:
             self._arrive()
         due_after = period(self._config, self._shares[-1].step)
-        if steps >= due_after and not self._config.overlap_steps:
+        if self._shares[-1].empties_table or (steps >= due_after and not self._config.overlap_steps):
             return self.settle()
         if steps >= due_after:  # periods only grow, so this average is back before the next one leaves
             self._leave(min(self._config.overlap_steps, due_after))
@@ -104,11 +105,11 @@ class ParameterAverage(Sync):
         return stats
 
     def last_agreed(self) -> Agreed | None:
-        return None if self.comm.queues_on_gpu else Agreed(self._anchor, self._anchored, self._report())
+        return None if self.comm.queues_on_gpu else Agreed(self._agreed, self._anchored, self._report())
 
     def _leave(self, steps: int) -> None:
         """Start an average, which arrives so many steps later."""
-        weights = self.flat.weights
+        weights = self._weights
         change = weights - self._anchor if steps else weights.sub_(self._anchor)  # in place, if they are not needed
         if not change.norm().isfinite():  # weights that overflowed must reach no other rank
             weights.copy_(self._anchor)
@@ -118,10 +119,10 @@ class ParameterAverage(Sync):
         votes = DeviceStats.of(self.device, votes=self.requests()).votes
         mine = replace(self._counted, votes=votes, squares=weight * change.norm().double() ** 2)
         stats = self.comm.start_gather(mine.pack(), "stats")
-        self._sum.start(change.mul_(weight)[: self.flat.dense_size])
-        if table := self.flat.table:
-            self._row_sum.announce(Used.joined([share.used for share in self._shares if share.used], table.shape[0]))
-        self._pending = _PendingAverage(self._shares, stats, change, steps, weights.clone() if steps else None)
+        self._sum.start(change.mul_(weight))
+        if self._table:
+            self._table.leave([share.used for share in self._shares if share.used])
+        self._pending = _PendingAverage(self._shares, stats, steps, weights.clone() if steps else None)
         self._counted = self._counted.emptied()
         self._shares = []
 
@@ -129,19 +130,18 @@ class ParameterAverage(Sync):
         average = self._pending
         if average and not average.relayed and steps_done >= average.steps / 2:
             self._sum.relay()
-            if self.flat.table:
-                self._row_sum.send(self.flat.table.of(average.change))
+            if self._table:
+                self._table.relay()
             average.relayed = True
 
     def _arrive(self) -> None:
         average = self._pending
         assert average
         self._relay_at_half_time(average.steps)
-        mean = average.change
-        mean[: self.flat.dense_size] = self._sum.finish()
-        if self.flat.table:
-            self._row_sum.finish()
+        mean = self._sum.finish()
         by_rank = average.stats().cpu()
+        if self._table:  # the last wait, since it changes the agreed weights
+            self._table.arrive()
         self._pending = None
 
         total = replace(DeviceStats.unpack(by_rank.sum(0)), failing=DeviceStats.unpack(by_rank).failing.max())
@@ -152,15 +152,12 @@ class ParameterAverage(Sync):
         if self._config.outer_stretch:
             mean.mul_(min(math.hypot(1, stats.drift), math.sqrt(self.comm.size)))  # at most as for unrelated changes
         self._outer.step(self._anchor, mean)
-        if any(share.empties_table for share in average.shares):
-            self.flat.empty_table(self._anchor)
-            self._outer.forget_table()
         self._anchored = average.shares[-1]
         self._unreported.add(stats)
         if average.left_from is None:
-            self.flat.weights.copy_(self._anchor)
+            self._weights.copy_(self._anchor)
         else:  # what this rank has learnt meanwhile stays on top
-            self.flat.weights.sub_(average.left_from).add_(self._anchor)
+            self._weights.sub_(average.left_from).add_(self._anchor)
 
 
 def _planned_tokens(shares: list[Share]) -> int:

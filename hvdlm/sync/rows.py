@@ -1,4 +1,4 @@
-"""Summing a lookup table over the ranks, where each rank has changed only a few of its rows."""
+"""Summing or averaging a lookup table over the ranks, where each rank has changed only a few of its rows."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,11 +26,6 @@ class Used:
     #: Then the table is emptied, since a model would learn to copy from one that has seen its sentences before.
     begins_epoch: bool = False
 
-    @classmethod
-    def joined(cls, steps: Sequence["Used"], table_rows: int) -> "Used":
-        rows = torch.cat([step.rows for step in steps]).unique()
-        return cls(rows, min(sum(step.most for step in steps), table_rows))
-
 
 class RowSum:
     """All ranks call `announce`, `send` and `finish`, in that order, and may compute in between."""
@@ -39,6 +34,8 @@ class RowSum:
     _sum: Sum
     _table: Tensor
     _rows: Tensor
+    #: For each row that `finish` returns, the number of ranks that have changed it.
+    users: Tensor
 
     def __init__(self, comm: Communicator, bits: int | None = None) -> None:
         """Without `bits` the sum is exact."""
@@ -53,7 +50,8 @@ class RowSum:
         """`table` must be zero outside the rows that this rank has announced."""
         announced = self._announced()
         self._table = table
-        self._rows = on_device(announced[announced >= 0].unique().long(), table.device)
+        found = torch.stack(announced[announced >= 0].long().unique(return_counts=True))
+        self._rows, self.users = on_device(found, table.device)
         if self._comm.size > 1:
             values = table.index_select(0, self._rows).flatten()
             quantizer = self._quantizer
@@ -68,6 +66,43 @@ class RowSum:
             self._sum.relay()
             self._table.index_copy_(0, self._rows, self._sum.finish().view(len(self._rows), -1))
         return self._rows
+
+
+class RowAverage:
+    """Parameter averaging for a table. A row takes the mean change of the ranks that have used it."""
+
+    _mine: Tensor
+    _left_from: Tensor
+    _empties: bool
+
+    def __init__(self, table: Tensor, agreed: Tensor, row_sum: RowSum) -> None:
+        self._table = table
+        self._agreed = agreed
+        self._sum = row_sum
+        self._change = torch.zeros_like(table)
+
+    def leave(self, steps: Sequence[Used]) -> None:
+        """`steps` are those since the last average left."""
+        rows = torch.cat([step.rows for step in steps]).unique()
+        self._sum.announce(Used(rows, min(sum(step.most for step in steps), len(self._table))))
+        self._mine = on_device(rows, self._table.device)
+        self._left_from = self._table[self._mine]
+        self._change[self._mine] = self._left_from - self._agreed[self._mine]
+        self._empties = any(step.begins_epoch for step in steps)
+
+    def relay(self) -> None:
+        self._sum.send(self._change)
+
+    def arrive(self) -> None:
+        rows = self._sum.finish()
+        mean = self._change[rows] / self._sum.users[:, None]
+        self._change.index_fill_(0, rows, 0)
+        learnt_meanwhile = self._table[self._mine] - self._left_from
+        self._table[self._mine] = self._agreed[self._mine] + learnt_meanwhile
+        for table in (self._table, self._agreed):
+            table.index_add_(0, rows, mean)
+            if self._empties:
+                table.zero_()
 
 
 def on_device(rows: Tensor, device: torch.device) -> Tensor:

@@ -39,13 +39,12 @@ class Corpora:
     def epoch_tokens(self) -> int:
         return round(sum(len(corpus.tokens) * weight for corpus, weight in zip(self.train, self.weights, strict=True)))
 
-    def require_new_to(self, model: str, run: dict[str, Any] | None) -> None:
-        """For fine-tuning a model whose n-gram table holds the sentences of its own `run`."""
-        known = {fingerprint for fingerprint, _ in run["corpora"]} if run else set()
+    def require_new_to(self, model: str, known: list[str]) -> None:
+        """For fine-tuning a model whose n-gram table has learnt the corpora with the `known` fingerprints."""
         if seen := [corpus.path for corpus in self.train if corpus.fingerprint in known]:
             raise UserError(
                 f"the n-gram table of {model} has seen {seen[0]}, so training on that again would only teach the model "
-                "to copy from it; leave that corpus out, or raise train.epochs of that run instead"
+                "to copy from it; leave that corpus out, or raise train.epochs of the run that learnt it"
             )
 
     def enter_into(self, state: RunState, run_dir: str) -> None:

@@ -13,7 +13,7 @@ import torch
 
 from hvdlm import overrides
 from hvdlm.checkpoint import store
-from hvdlm.checkpoint.format import WEIGHTS
+from hvdlm.checkpoint.format import WEIGHTS, Checkpoint
 from hvdlm.checkpoint.models import load_weights
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.cluster.connect import Cluster, connect
@@ -141,11 +141,21 @@ def with_corpora(origin: Origin, config: Config, corpora: Corpora, comm: Communi
         if origin.source:
             owner = config.run_dir if origin.config else str(config.init_from)
             corpora.require_tokenizer(owner, origin.source.tokenizer())
-            if config.model.family == "plus" and not origin.config:
-                corpora.require_new_to(owner, origin.source.run)
+    if config.model.family == "plus" and not origin.config:
+        origin.state.seen_by_table = _seen_by_table(config, origin, corpora, comm)
     with comm.together():
         corpora.enter_into(origin.state, config.run_dir)
     return origin
+
+
+def _seen_by_table(config: Config, origin: Origin, corpora: Corpora, comm: Communicator) -> list[str]:
+    if config.learns_table:
+        return [corpus.fingerprint for corpus in corpora.train]
+    tuned = origin.source.run_summary if isinstance(origin.source, Checkpoint) else {}
+    seen: list[str] = comm.broadcast_json(tuned.get("seen_by_table", []), "seen_by_table", origin.root)
+    with comm.together():
+        corpora.require_new_to(str(config.init_from), seen)
+    return seen
 
 
 def build_trainer(
@@ -163,11 +173,11 @@ def build_trainer(
         feed = Feed(config, corpora, state, cluster)
         require_room(config, corpora.vocab_size, device, comm.size)
         model = _build_model(config, corpora.vocab_size, origin, code, cluster)
-    if model.ngrams and config.init_from:  # it would be emptied with each epoch, and lose what it has learnt
-        model.ngrams.requires_grad_(False)
+    if model.ngrams:
+        model.ngrams.requires_grad_(config.learns_table)
     flat = _distribute(model, comm, origin.root)
 
-    teachers = load_teachers(config, corpora.tokenizer, code.block, cluster)
+    teachers = load_teachers(config, state, corpora.tokenizer, code.block, cluster)
     backprop = Backprop(model, config.train, arithmetic, code.loss, teachers)
     with comm.together():
         fit_passes(backprop, config.train, feed.balance.fraction(0), cluster.ranks_on_device)

@@ -18,6 +18,7 @@ from hvdlm.errors import UserError
 from hvdlm.model.kernels.linear import linear
 from hvdlm.model.kernels.loss import IGNORE, Correction, output_layer
 from hvdlm.model.transformer import Block, Transformer
+from hvdlm.runs.state import RunState
 from hvdlm.text.tokenizer import Tokenizer
 from hvdlm.training.packed import Packed
 
@@ -55,32 +56,34 @@ class Teachers:
         return correct
 
 
-def load_teachers(config: Config, tokenizer: Tokenizer, block: type[Block], cluster: Cluster) -> Teachers:
-    """All ranks call it, and each reads the teachers from its own disk."""
-    if not config.train.teacher:
-        return Teachers()
+def load_teachers(
+    config: Config, state: RunState, tokenizer: Tokenizer, block: type[Block], cluster: Cluster
+) -> Teachers:
+    """All ranks call it, and each reads the teachers from its own disk. `state` notes which they are."""
     with cluster.comm.together():
-        checkpoints = [_find(name, config, tokenizer) for name in config.train.teacher]
+        checkpoints = [_find(name, config, tokenizer, state.teachers.get(name)) for name in config.train.teacher]
         models = [load_model(each, block if each.config.model.block else Block) for each in checkpoints]
-    digests = cluster.comm.gather_json([each.weights_digest for each in checkpoints], "teachers")
-    if any(theirs != digests[0] for theirs in digests):
-        raise shared(UserError("the ranks found different models in train.teacher; copy the same ones to every host"))
-    if cluster.comm.rank == 0:
+    digests = [each.weights_digest for each in checkpoints]
+    if any(theirs != digests for theirs in cluster.comm.gather_json(digests, "teachers")):
+        raise shared(UserError("the ranks found different models in train.teacher; give every host the same ones"))
+    state.teachers = dict(zip(config.train.teacher, digests, strict=True))
+    if models and cluster.comm.rank == 0:
         names = ", ".join(str(each.path) for each in checkpoints)
         log.info("Teaching: %g%% of the loss is on the distribution of %s", 100 * config.train.teacher_weight, names)
     return Teachers([model.requires_grad_(False).to(cluster.device) for model in models], config.train.teacher_weight)
 
 
-def _find(name: str, config: Config, tokenizer: Tokenizer) -> Checkpoint:
+def _find(name: str, config: Config, tokenizer: Tokenizer, digest_so_far: str | None) -> Checkpoint:
     try:
         checkpoint = store.find(name)
     except UserError as error:
         raise UserError(f"train.teacher: {error}. To train without a teacher, set train.teacher=null") from error
-    if checkpoint.tokenizer().fingerprint != tokenizer.fingerprint:
-        raise UserError(
-            f"the teacher {name} has another tokenizer than data.train; dump the corpus with --tokenizer {name}, "
-            "or train the teacher on this corpus"
-        )
+    checkpoint.tokenizer().require_same(name, tokenizer, "data.train")
     if (longest := checkpoint.config.model.max_len) < config.model.max_len:
         raise UserError(f"the teacher {name} reads at most {longest} tokens; set model.max_len={longest}")
+    if digest_so_far not in (None, checkpoint.weights_digest):
+        raise UserError(
+            f"the teacher {name} has other weights than when this run last used it; to go on with the new ones, name "
+            f"them by another path, such as train.teacher={checkpoint.path.absolute()}"
+        )
     return checkpoint

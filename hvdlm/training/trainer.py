@@ -148,6 +148,7 @@ class Trainer:
         if is_last and not any(earlier["tokens"] for earlier in state.records):
             raise Diverged(state.step, "no step had a finite loss and gradient")
         if record["tokens"]:  # a sub-epoch of skipped steps is no plateau
-            state.lr_factor = newbob(config.optim, state.lr_factor, state.dev_ppls)
+            period = config.data.epoch_split if config.learns_table else 1
+            state.lr_factor = newbob(config.optim, state.lr_factor, state.dev_ppls, period)
         for report in self.reports:
             report.sub_epoch(record)

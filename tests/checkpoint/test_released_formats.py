@@ -28,7 +28,9 @@ RUNS = {
         "model.norm=layer",
         "model.bias=true",
     ],
+    "plus": ["data.train=pieces.h5", "model.family=plus"],
 }
+STORED = [(version, name) for version in VERSIONS for name in RUNS if (version / name).is_dir()]
 
 
 def observe(name):
@@ -40,8 +42,7 @@ def observe(name):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("version", VERSIONS, ids=lambda path: path.name)
-@pytest.mark.parametrize("name", RUNS)
+@pytest.mark.parametrize(("version", "name"), STORED, ids=lambda value: getattr(value, "name", value))
 def test_a_released_run(version, name):
     shutil.copytree(version, ".", dirs_exist_ok=True)
     expected, found = json.loads(Path("expected.json").read_text())[name], observe(name)

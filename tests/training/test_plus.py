@@ -8,6 +8,7 @@ from hvdlm.config import ModelConfig
 from hvdlm.model.transformer import new_model
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.optimizer import Optimizer
+from hvdlm.optim.schedule import newbob
 from hvdlm.settings import resolve
 from hvdlm.sync.base import Share
 from hvdlm.sync.choice import make_sync
@@ -88,7 +89,7 @@ def test_only_the_rows_in_use_travel_and_all_ranks_get_them():
 
 @pytest.mark.parametrize("sync", ["sync.reduce_type=grad", "sync.reduce_type=param"])
 def test_each_epoch_learns_its_table_anew(data, sync):
-    words = *data.words, PLUS, sync, "sync.sync_step=1", "train.epochs=2", "data.epoch_split=2", "run_dir=run"
+    words = *data.words, PLUS, sync, "sync.period_growth=null", "train.epochs=2", "data.epoch_split=2", "run_dir=run"
     train(2, *words, "train.stop_after_steps=35")
     late_in_the_first = rows_in_use("run").sum()
     train(2, "run_dir=run", "train.stop_after_steps=47")
@@ -101,6 +102,20 @@ def test_fine_tuning_keeps_the_table(cli, plus_run, data):
     cli("train", *words, f"data.train={data.dev}").ok()
     before, after = tensors(plus_run), tensors("run")
     assert [name for name in before if torch.equal(before[name], after[name])] == ["ngrams.weight"]
+    again = "init_from=run", "train.batch_tokens=256", "run_dir=again"
+    cli("train", *again, f"data.train={data.train}").refused("has seen")
+    cli("train", *again, f"data.train={data.dev}").ok()
+
+
+def test_a_moving_average_takes_the_latest_table(cli, data):
+    cli("train", *data.words, PLUS, "optim.average=0.5", "run_dir=run").ok()
+    model, training = tensors("run"), tensors("run", "training.safetensors")
+    assert [name for name in model if torch.equal(model[name], training[f"latest/{name}"])] == ["ngrams.weight"]
+
+
+def test_newbob_does_not_take_an_emptied_table_for_a_plateau():
+    config = resolve({"optim.schedule": "newbob", "data.dev": "dev.h5"}).config.optim
+    assert newbob(config, 1, [90, 50, 60], period=2) == 1 > newbob(config, 1, [90, 50, 60, 50], period=2)
 
 
 def test_what_would_spoil_the_table_is_refused(cli, data):

@@ -48,18 +48,21 @@ def test_a_student_is_the_same_on_two_ranks_and_across_a_resume(data, run):
 def test_a_teacher_that_does_not_fit_is_refused(cli, data, run, corpus_of):
     other = corpus_of(data.lines, "other", "--model-type", "char")
     words = *data.words, f"train.teacher={run}", "run_dir=run"
-    cli("train", *words, f"data.train={other}", "data.dev=null").refused("another tokenizer", f"--tokenizer {run}")
+    cli("train", *words, f"data.train={other}", "data.dev=null").refused("different tokenizers", f"--tokenizer {run}")
     cli("train", *words, "model.max_len=600").refused("model.max_len=512")
 
 
 def test_ranks_must_find_the_same_teacher(data, run, plus_run):
-    each = {0: [f"train.teacher={run}"], 1: [f"train.teacher={plus_run}"]}
-    run_ranks(2, *data.words, "run_dir=run", each=each)[0].refused("different models")
+    for other in (plus_run, "null"):
+        each = {0: [f"train.teacher={run}"], 1: [f"train.teacher={other}"]}
+        run_ranks(2, *data.words, "run_dir=run", each=each)[0].refused("different models")
 
 
-def test_a_run_outlives_its_teacher(cli, data, run):
+def test_a_run_outlives_its_teacher_and_notices_another(cli, data, run, plus_run):
     shutil.copytree(run, "teacher")
     cli("train", *data.words, "train.teacher=teacher", "run_dir=run", "train.stop_after_steps=3").ok()
     shutil.rmtree("teacher")
     cli("train", "run_dir=run").refused("train.teacher=null")
+    shutil.copytree(plus_run, "teacher")
+    cli("train", "run_dir=run").refused("other weights", "teacher/checkpoints/step-")
     cli("train", "run_dir=run", "train.teacher=null").ok()
