@@ -22,7 +22,7 @@ from hvdlm.optim.table import TableRows
 from hvdlm.roles import Role
 
 #: The elements that Muon orthogonalises at once. A CPU wants them to stay in its cache.
-_LARGEST_STACK = {"cpu": 1 << 20, "cuda": 1 << 26}
+_LARGEST_STACK, _LARGEST_STACK_ON_CPU = 1 << 26, 1 << 20
 #: The rule for all weights that Muon does not take.
 _ELEMENTWISE: dict[str, type[AdamW | Sgd]] = {"adamw": AdamW, "muon": AdamW, "sgd": Sgd}
 
@@ -113,7 +113,8 @@ def _stacks(matrices: Sequence[Piece], device: torch.device) -> Iterator[list[Pi
     by_shape = defaultdict(list)
     for matrix in matrices:
         by_shape[matrix.shape, matrix.parts].append(matrix)
+    largest = _LARGEST_STACK_ON_CPU if device.type == "cpu" else _LARGEST_STACK
     for alike in by_shape.values():
-        count = max(1, _LARGEST_STACK[device.type] // alike[0].size)
+        count = max(1, largest // alike[0].size)
         for first in range(0, len(alike), count):
             yield alike[first : first + count]
