@@ -133,7 +133,7 @@ def _rank(words, notes, fault):
     def noting_arrival(self):
         number = self._pending.shares[-1].step
         arrive(self)
-        note_weights(number, self.flat, self._anchor)
+        note_weights(number, self.flat, self._agreed)
 
     Communicator._start = lambda *arguments, **options: operation("collective") or start(*arguments, **options)
     Trainer.step, ParameterAverage._arrive = noting_step, noting_arrival
