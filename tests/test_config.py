@@ -77,7 +77,7 @@ def test_paths_in_a_file_may_use_the_environment(cli, monkeypatch):
         ("model.heads=3", "model.dim"),
         ("optim.lr=nan", "optim.lr"),
         ("sync.reduce_type=params", "'grad' or 'param'"),
-        ("model=3", "model.layers"),
+        ("model=3", "model.family"),
         ("data.train=[{path: a, wait: 2}]", "weight"),
         ("missing.yaml", "missing.yaml"),
         ("data.train=missing.h5", "missing.h5"),

@@ -5,7 +5,7 @@ Nothing here reads a value back from the device: a non-finite step is skipped by
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -78,7 +78,9 @@ class Optimizer:
         self._dense_grads.zero_()
 
     @torch.no_grad()
-    def step(self, lr: float, gradient: Gradient, updated: Callable[[int], None] | None = None) -> Tensor:
+    def step(
+        self, lr: float, gradient: Gradient, updated: Callable[[int], None] | None = None, table_lr: float | None = None
+    ) -> Tensor:
         """Apply the gradients, unless the loss or their norm is not finite. Returns whether they were applied.
 
         `updated` hears of each stage as soon as it is done.
@@ -93,7 +95,7 @@ class Optimizer:
             if updated:
                 updated(stage)
         if self._table:
-            self._table.step(update)
+            self._table.step(update if table_lr is None else replace(update, lr=table_lr))
         self._loss_scale.update(finite)
         return finite
 

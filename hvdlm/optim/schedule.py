@@ -16,6 +16,11 @@ def learning_rate(config: OptimConfig, progress: float, factor: float) -> float:
     return config.lr * factor * shapes.get(config.schedule, 1.0)
 
 
+def table_rate(config: OptimConfig, progress: float, factor: float, epochs: float) -> float:
+    """An n-gram table is learnt anew in each epoch, so it goes through the whole schedule in each."""
+    return learning_rate(config, progress * max(1, epochs) % 1, factor)
+
+
 def cools_down_soon(config: OptimConfig, progress: float, done: float) -> bool:
     """Whether the next step may have wsd's falling rate. This one's middle is at `progress`, and its end at `done`."""
     return config.schedule == "wsd" and done + 2 * (done - progress) > 1 - config.cooldown

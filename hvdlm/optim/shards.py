@@ -33,8 +33,8 @@ class Bucket:
 
 def plan_shards(weights: Sequence[Piece], ranks: int, cost: Cost, smallest: int) -> list[Bucket]:
     """Runs of `weights`. Each grows until it has `smallest` elements and can be shared out evenly."""
-    buckets = []
-    work = [0.0] * ranks  # of the buckets so far
+    buckets: list[Bucket] = []
+    work = work_before_last = [0.0] * ranks  # of the buckets so far
     waiting: list[Piece] = []
     for weight in weights:
         waiting.append(weight)
@@ -44,9 +44,11 @@ def plan_shards(weights: Sequence[Piece], ranks: int, cost: Cost, smallest: int)
         bucket, work_after = _share_out(waiting, work, cost)
         even_in_size = bucket.width * ranks <= _EVEN_ENOUGH * bucket.size
         even_in_work = max(work_after) * ranks <= _EVEN_ENOUGH * sum(work_after)
+        if is_last and buckets and not even_in_size:  # too few are left over, so they join the bucket before
+            bucket, work_after = _share_out(buckets.pop().weights + waiting, work_before_last, cost)
         if is_last or (even_in_size and even_in_work):
             buckets.append(bucket)
-            work = work_after
+            work_before_last, work = work, work_after
             waiting = []
     return buckets
 

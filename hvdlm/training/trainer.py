@@ -13,7 +13,7 @@ from hvdlm.data.permutation import derive
 from hvdlm.errors import Diverged
 from hvdlm.optim.average import MovingAverage
 from hvdlm.optim.optimizer import Optimizer
-from hvdlm.optim.schedule import cools_down_soon, learning_rate, newbob
+from hvdlm.optim.schedule import cools_down_soon, learning_rate, newbob, table_rate
 from hvdlm.reporting.meter import Meter
 from hvdlm.reporting.metrics import Record
 from hvdlm.reporting.report import Report, StepDone
@@ -82,7 +82,7 @@ class Trainer:
             loss += self.backprop(packed, scale)  # forward and backward
 
         gradient = sync.after_backward(share, loss)  # grad: the sum over all ranks
-        applied = optimizer.step(lr, gradient, sync.after_stage) if gradient else None
+        applied = optimizer.step(lr, gradient, sync.after_stage, self._table_rate(work)) if gradient else None
         stats = sync.after_step(applied)  # param: an average, now and then
         self.average.update(share.step)
 
@@ -90,6 +90,9 @@ class Trainer:
         self.state.position = share.after
         self.state.lr = lr
         return self._counted(stats)
+
+    def _table_rate(self, work: Work) -> float:
+        return table_rate(self.config.optim, work.step.progress, self.state.lr_factor, self.config.train.epochs)
 
     def _counted(self, stats: StepStats) -> StepStats:
         """Stats are counted as soon as they arrive, since the next collective may fail."""

@@ -92,7 +92,7 @@ def test_products_by_onednn_equal_the_plain_ones(shape, recompute, monkeypatch):
 def test_16_bits_with_a_padded_vocabulary(dtype, tolerance, shape):
     model, flat = make(**SHAPES[shape])
     assert_matches_plain(
-        model, flat, Backprop(model, TrainConfig(), Arithmetic(dtype, compile=False)), batch_of([30, 7]), tolerance
+        model, flat, Backprop(model, TrainConfig(), Arithmetic(dtype, compile=False)), batch_of([70, 30, 7]), tolerance
     )
 
 

@@ -28,7 +28,7 @@ def traced(size, *words, engine="torch", **options):
 @pytest.mark.slow
 def test_grad_under_horovod_is_exact_on_1_2_and_3_ranks(data):
     for size in (1, 2, 3):
-        horovodrun(size, *data.words, *SGD, f"run_dir=n{size}")
+        horovodrun(size, *data.words, *SGD, "optim.lr=0.6", f"run_dir=n{size}")
         (record,) = records(f"n{size}")
         assert (record["sentences"], record["tokens"], record["world_size"]) == (300, data.tokens, size)
         assert record["backend"] == ("horovod" if size > 1 else "local") and record["dev_ppl"] < 450
@@ -181,13 +181,13 @@ def test_stop_on_2_ranks_and_resume_on_3(data, reduce_type):
     ids=["few bits", "overlap"],
 )
 def test_a_stop_in_few_bits_loses_no_sentence_and_hardly_any_perplexity(data, mode):
-    words = [*data.words, *mode, "data.epoch_split=2"]
+    words = [*data.words, *mode, "data.epoch_split=2", "train.epochs=2"]
     train(3, *words, "run_dir=whole")
     train(3, *words, "run_dir=cut", "train.stop_after_steps=9")
     _, steps = traced(3, "run_dir=cut")
     for key in ("step", "sentences", "tokens"):
         assert [record[key] for record in records("cut")] == [record[key] for record in records("whole")]
-    # One step's rounding error is lost, and this run has only 40 steps.
+    # One step's rounding error is lost, and this run has only 80 steps.
     assert records("cut")[-1]["dev_ppl"] == pytest.approx(records("whole")[-1]["dev_ppl"], rel=0.02)
     if mode == ["sync.grad_bits=1"]:
         assert steps[0] == steps[1] == steps[2]

@@ -8,7 +8,7 @@ from hvdlm.config import ModelConfig
 from hvdlm.model.transformer import new_model
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.optimizer import Optimizer
-from hvdlm.optim.schedule import newbob
+from hvdlm.optim.schedule import learning_rate, newbob, table_rate
 from hvdlm.settings import resolve
 from hvdlm.sync.base import Share
 from hvdlm.sync.choice import make_sync
@@ -111,6 +111,12 @@ def test_a_moving_average_takes_the_latest_table(cli, data):
     cli("train", *data.words, PLUS, "optim.average=0.5", "run_dir=run").ok()
     model, training = tensors("run"), tensors("run", "training.safetensors")
     assert [name for name in model if torch.equal(model[name], training[f"latest/{name}"])] == ["ngrams.weight"]
+
+
+def test_the_table_follows_the_schedule_in_each_epoch():
+    config = resolve({}).config.optim
+    rates = [table_rate(config, progress, 1, epochs) for progress, epochs in [(0.2, 0.5), (0.05, 4), (0.8, 4)]]
+    assert rates == pytest.approx([learning_rate(config, 0.2, 1)] * 3)
 
 
 def test_newbob_does_not_take_an_emptied_table_for_a_plateau():
