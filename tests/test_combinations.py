@@ -16,7 +16,9 @@ def test_drawn_settings_with_a_drawn_fault(inputs, seed):
 
 
 def test_a_rank_lost_between_the_two_averages_that_end_a_sub_epoch(inputs, tmp_path):
-    words = [*combinations.PARAM.split(), "sync.overlap_steps=4", f"data.train={inputs}/train.h5", "data.epoch_split=2"]
+    words = [*combinations.PARAM.split(), "sync.overlap_steps=4", f"data.train={inputs}/train.h5"]
     reference = combinations.Reference(combinations.Combination(words, ranks=2), tmp_path)
+    averaged = [step for step, known in reference.steps[1].items() if "weights" in known]
+    assert len(averaged) > 2  # with no average before those two, a stale position would be step 0, which is not saved
     site = next(note["site"] for note in reference.notes[1][1] if "_leave < settle" in note.get("site", ""))
     assert reference.check_fault(1, victim=1, fault=[site, 1, "kill"])
