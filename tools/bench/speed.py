@@ -129,7 +129,7 @@ def main() -> None:
                 speeds[name].append(speed)
         report(f"width {width}: tokens a second", **{name: spread(values) for name, values in speeds.items()})
         for ours, theirs in RATIOS:
-            if theirs in speeds:
+            if ours in speeds:
                 report(f"width {width}: {ours} against {theirs}", **ratio(speeds[ours], speeds[theirs]))
 
 

@@ -17,6 +17,7 @@ from tools.bench.common import TRAIN, cpu_name, parser, report, returnn_python, 
 from tools.bench.speed import Round
 
 WIDTH = 128
+RATES = (0.001, 0.0014, 0.002, 0.004, 0.008)
 SHARES = (0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.8, 1)
 Figures = dict[str, float]
 
@@ -57,7 +58,7 @@ def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("train", type=Path)
     flags.add_argument("dev", type=Path)
-    flags.add_argument("--rates", type=float, nargs="+", default=[0.002, 0.004, 0.008], help="of the other trainers")
+    flags.add_argument("--rates", type=float, nargs="+", default=RATES, help="of the other trainers")
     args = flags.parse_args()
     returnn_python()
     precisions = {name: faster_precision(name, args.train) for name in ("returnn", "plain")}
