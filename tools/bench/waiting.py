@@ -2,7 +2,7 @@
 
 Each trainer has one core, and its rate decays to zero over its run. Ours has default settings, and ever larger shares
 of the corpus until it gets there. Times are of the whole command. Two jobs run at a time, so that all meet an equally
-busy machine.
+busy machine: two rates of the others, and two seeds of ours.
 
 example: python -m tools.bench.waiting train.h5 dev.h5
 """
@@ -18,7 +18,8 @@ from tools.bench.speed import Round
 
 WIDTH = 128
 RATES = (0.001, 0.0014, 0.002, 0.004, 0.008)
-SHARES = (0.1, 0.15, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.8, 1)
+SEEDS = (0, 1)
+SHARES = (0.05, 0.075, 0.1, 0.125, 0.15, 0.175, 0.2, 0.25, 0.3, 0.4, 0.5, 0.6, 0.8, 1)
 Figures = dict[str, float]
 
 
@@ -35,15 +36,18 @@ def theirs(name: str, train: Path, dev: Path, precision: str, lr: float) -> Figu
 
 
 def ours(family: str, train: Path, dev: Path, target: float) -> list[Figures]:
-    """The attempts up to the first that reaches `target`."""
+    """The attempts up to the first that reaches `target`. Each has the figures of its worse and its slower seed."""
     attempts = []
     for share in SHARES:
-        words = [f"model.family={family}", f"train.epochs={share}", f"data.train={train}", f"data.dev={dev}"]
-        with scratch() as run:
-            seconds, _ = run_together([*TRAIN, *our_shape(WIDTH), *words, f"run_dir={run}"])
-            attempts.append({"dev_ppl": list(metrics.read(run))[-1]["dev_ppl"], "seconds": seconds})
+        command = [*TRAIN, *our_shape(WIDTH), f"model.family={family}", f"train.epochs={share}"]
+        command += [f"data.train={train}", f"data.dev={dev}"]
+        with scratch() as folder:
+            runs = {seed: folder / str(seed) for seed in SEEDS}
+            seconds, _ = run_together(*([*command, f"seed={seed}", f"run_dir={run}"] for seed, run in runs.items()))
+            dev_ppl = max(list(metrics.read(run))[-1]["dev_ppl"] for run in runs.values())
+        attempts.append({"dev_ppl": dev_ppl, "seconds": seconds})
         report(family, share=share, **attempts[-1])
-        if attempts[-1]["dev_ppl"] <= target:
+        if dev_ppl <= target:
             break
     return attempts
 
@@ -67,12 +71,12 @@ def main() -> None:
             name: [pool.submit(theirs, name, args.train, args.dev, precision, lr) for lr in args.rates]
             for name, precision in precisions.items()
         }
-        best = {name: min((job.result() for job in jobs[name]), key=lambda found: found["dev_ppl"]) for name in jobs}
-        lowest = min(figures["dev_ppl"] for figures in best.values())
-        families = {family: pool.submit(ours, family, args.train, args.dev, lowest) for family in ("llama", "plus")}
+    best = {name: min((job.result() for job in jobs[name]), key=lambda found: found["dev_ppl"]) for name in jobs}
+    lowest = min(figures["dev_ppl"] for figures in best.values())
+    families = {family: ours(family, args.train, args.dev, lowest) for family in ("llama", "plus")}
     for name, target in best.items():
         for family, attempts in families.items():
-            reached = next((each for each in attempts.result() if each["dev_ppl"] <= target["dev_ppl"]), None)
+            reached = next((each for each in attempts if each["dev_ppl"] <= target["dev_ppl"]), None)
             share_of_time = reached and reached["seconds"] / target["seconds"]
             report(f"{family} against {name}", cpu=cpu_name(), target=target["dev_ppl"], share_of_time=share_of_time)
 
