@@ -18,7 +18,8 @@ import psutil
 from tqdm import tqdm
 
 from hvdlm import files
-from hvdlm.cluster.horovod_edits import VERSION, edits
+from hvdlm.cluster.horovod_edits import edits
+from hvdlm.cluster.horovod_edits.patching import VERSION
 from hvdlm.cluster.toolchain import WITHOUT_HOROVOD, Toolchain, find_toolchain
 from hvdlm.errors import RunError, UserError
 

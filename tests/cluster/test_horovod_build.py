@@ -4,7 +4,8 @@ from pathlib import Path
 import pytest
 
 from hvdlm.cluster import horovod_build
-from hvdlm.cluster.horovod_edits import Edit, edits
+from hvdlm.cluster.horovod_edits import edits
+from hvdlm.cluster.horovod_edits.patching import Edit
 from hvdlm.cluster.toolchain import find_toolchain
 from hvdlm.errors import RunError, UserError
 from tests.support import shell

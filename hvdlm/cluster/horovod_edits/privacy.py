@@ -1,39 +1,10 @@
-"""What Horovod's last release, which is from 2023, needs changed for today's torch, compilers and networks."""
+"""The edits that keep a job's sockets, messages and variables to its own workers."""
 
-import hashlib
-from dataclasses import dataclass
 from pathlib import Path
 
+from hvdlm.cluster.horovod_edits.patching import Edit, NewFile, after, before
 from hvdlm.cluster.horovod_privacy import SECRET
-from hvdlm.errors import UserError
 
-VERSION = "0.28.1"
-#: Horovod, Gloo and Flatbuffers use these without including them, which works less with each GCC from 13 on.
-_FORGOTTEN_HEADERS = ("cstdint", "stdexcept", "string")
-_PROCESS_SET = "  assert(global_context.IsEnabled());\n"
-_MEETING = "#if HAVE_GLOO\n#if HAVE_MPI\n  if (global_mpi_context.IsEnabled()) {\n    // Initialize gloo context if"
-_MET = "    state.process_set_table.Initialize(global_gloo_context);\n  }\n"
-_MEET_AGAIN = """\
-  break;
-  } catch (const std::exception& error) {
-    bool removed = std::string(error.what()).find("removed from elastic job") != std::string::npos;
-    if (removed || attempt == 5 || !GetBoolEnvOrDefault(HOROVOD_ELASTIC, false)) throw;
-    LOG(WARNING) << "The ranks could not meet, and try again: " << error.what();
-    state.process_set_table.Finalize(global_gloo_context, SHUT_DOWN_ERROR);
-    global_gloo_context.Finalize();
-  }
-"""
-_DISCOVER = """\
-        exit_code = safe_shell_exec.execute(
-            self._discovery_script, stdout=stdout)
-"""
-_DISCOVER_CHEAPLY = """\
-        import subprocess
-        done = subprocess.run(
-            self._discovery_script, shell=True, stdout=subprocess.PIPE, text=True, start_new_session=True)
-        stdout.write(done.stdout)
-        exit_code = done.returncode
-"""
 _IMPORT = "from horovod.runner import horovod_privacy\n"
 _CHECK_SECRET = """\
     def parse_request(self):
@@ -139,44 +110,8 @@ _LISTEN_LAST = """\
 """
 
 
-@dataclass(frozen=True)
-class Edit:
-    path: str
-    old: str
-    new: str
-    times: int = 1
-
-    def apply(self, root: Path) -> None:
-        text = (root / self.path).read_text(encoding="utf-8")
-        count = text.count(self.old)
-        if count != self.times:
-            raise UserError(f"{self.path} holds {self.old!r} {count} times; use Horovod {VERSION}'s source")
-        (root / self.path).write_text(text.replace(self.old, self.new), encoding="utf-8")
-
-
-@dataclass(frozen=True)
-class NewFile:
-    path: str
-    text: str
-
-    def apply(self, root: Path) -> None:
-        (root / self.path).write_text(self.text, encoding="utf-8")
-
-
-def edits(torch_version: str) -> list[Edit | NewFile]:
-    mark = NewFile("horovod/hvdlm_edits.py", f"FINGERPRINT = {fingerprint()!r}\n")
-    return [*_for_building(torch_version), *_for_behaviour(), mark]
-
-
-def fingerprint() -> str:
-    """Tells whether an installed Horovod behaves as these edits make it."""
-    return hashlib.sha256(repr(_for_behaviour()).encode()).hexdigest()[:12]
-
-
-def _for_behaviour() -> list[Edit | NewFile]:
+def for_privacy() -> list[Edit | NewFile]:
     return [
-        *_for_running(),
-        *_for_outliving_a_rank(),
         *map(_copy_of, ["routes.py", "horovod_privacy.py"]),
         *_for_one_interface(),
         *_for_hearing_only_workers(),
@@ -186,116 +121,8 @@ def _for_behaviour() -> list[Edit | NewFile]:
 
 
 def _copy_of(name: str) -> NewFile:
-    text = Path(__file__).with_name(name).read_text(encoding="utf-8")
+    text = Path(__file__).parent.with_name(name).read_text(encoding="utf-8")
     return NewFile(f"horovod/runner/{name}", text.replace("from hvdlm.cluster import", "from horovod.runner import"))
-
-
-def _before(path: str, old: str, addition: str) -> Edit:
-    return Edit(path, old, addition + old)
-
-
-def _after(path: str, old: str, addition: str) -> Edit:
-    return Edit(path, old, old + addition)
-
-
-def _for_building(torch_version: str) -> list[Edit]:
-    release = tuple(int(part) for part in torch_version.split(".")[:2])
-    standard = f"CMAKE_CXX_STANDARD {20 if release >= (2, 14) else 17}"
-    flags = "-pthread -fPIC -Wall -ftree-vectorize"
-    includes = "".join(f" -include {header}" for header in _FORGOTTEN_HEADERS)
-    return [
-        # torch's headers need it. With only the second file changed, linking fails on a duplicate Gloo symbol.
-        Edit("CMakeLists.txt", "CMAKE_CXX_STANDARD 14", standard),
-        Edit("horovod/torch/CMakeLists.txt", "CMAKE_CXX_STANDARD 14", standard),
-        Edit("CMakeLists.txt", flags, flags + includes),
-        # It is assigned to, in a template that GCC checks from 14 on.
-        Edit(
-            "third_party/flatbuffers/include/flatbuffers/stl_emulation.h",
-            "const size_type count_;",
-            "size_type count_;",
-        ),
-        # Else a CUDA torch demands a toolkit, even for a build that has no GPU code.
-        Edit(
-            "cmake/Modules/FindPytorch.cmake",
-            'string(TOUPPER "${Pytorch_CUDA}" Pytorch_CUDA)',
-            "set(Pytorch_CUDA ${HAVE_CUDA})",
-        ),
-        # Else such a build still tries whichever nvcc it finds, and fails with a broken one.
-        Edit(
-            "CMakeLists.txt",
-            "check_language(CUDA)\nif(NOT CMAKE_CUDA_COMPILER)",
-            "if(HOROVOD_GPU_OPERATIONS)\ncheck_language(CUDA)\nendif()\n"
-            "if(HOROVOD_GPU_OPERATIONS AND NOT CMAKE_CUDA_COMPILER)",
-        ),
-        # For `Toolchain.older_runtime`.
-        Edit("horovod/torch/CMakeLists.txt", "${Pytorch_LIBRARIES})", "${Pytorch_LIBRARIES} $ENV{HVDLM_LINK_LAST})"),
-        # Debugging symbols only lengthen the build.
-        Edit("setup.py", "'RelWithDebInfo'", "'Release'"),
-    ]
-
-
-def _for_running() -> list[Edit]:
-    parse = "    args = parser.parse_args()\n"
-    return [
-        # Else the chosen interface is ignored, and hosts whose name resolves to loopback cannot be reached.
-        Edit(
-            "horovod/common/gloo/gloo_context.cc",
-            _PROCESS_SET,
-            _PROCESS_SET + "  gloo_iface_ = global_context.gloo_iface_;\n",
-        ),
-        # Else the stall inspector sees no ranks, and a stalled job hangs for ever.
-        Edit("horovod/common/gloo/gloo_controller.cc", "global_ranks_.reserve(", "global_ranks_.resize("),
-        # Else a build with MPI turns plain horovodrun into mpirun, which spins while it waits and leaves a
-        # signalled job one second to save. `horovodrun --mpi` still gives that.
-        Edit(
-            "horovod/runner/launch.py",
-            parse,
-            parse + "    args.use_gloo = args.use_gloo or not (args.use_mpi or args.use_jsrun or args.mpi_args)\n",
-        ),
-        # Else an elastic launcher starts a new Python every second, at the cost of the ranks on its host.
-        Edit("horovod/runner/elastic/discovery.py", _DISCOVER, _DISCOVER_CHEAPLY),
-        # Else the launcher waits for ever for a host that has lost power.
-        _after("horovod/runner/util/remote.py", "-o PasswordAuthentication=no", " -o ServerAliveInterval=60"),
-    ]
-
-
-def _for_outliving_a_rank() -> list[Edit]:
-    enqueuing = "  ThrowIfError(common::CheckInitialized());\n"
-    not_fixed = " {\n    Eigen::VectorXd v = TunableParameter::BestValue();"
-    starting = "void Controller::Initialize() {\n"
-    declaration = "  void RemoveCachedTensor("
-    return [
-        # Else a rank that has seen the failure keeps its sockets open, and those that wait for it hear nothing.
-        Edit("horovod/common/gloo/gloo_context.cc", _PROCESS_SET, _PROCESS_SET + "  enabled_ = true;\n"),
-        # After a failure Horovod frees tensors, which takes the GIL, while it holds a lock that this call waits for.
-        Edit(
-            "horovod/torch/mpi_ops_v2.cc", enqueuing, enqueuing + "  pybind11::gil_scoped_release no_gil;\n", times=18
-        ),
-        # Else a second init() crashes if both the cycle time and the fusion threshold are set.
-        Edit(
-            "horovod/common/parameter_manager.cc",
-            "else" + not_fixed,
-            "else if (!fixed_values_.count(variable))" + not_fixed,
-        ),
-        # Else a rank that dies while the others regroup makes them abort.
-        Edit(
-            "horovod/common/operations.cc",
-            _MEETING,
-            _MEETING.replace("\n", "\n  for (int attempt = 1;; ++attempt) try {\n", 1),
-        ),
-        Edit("horovod/common/operations.cc", _MET, _MET + _MEET_AGAIN),
-        # Else collectives that the failure cut short still count after a second init().
-        Edit(
-            "horovod/common/controller.cc",
-            starting,
-            starting + "  message_table_.clear();\n  stall_inspector_.Clear();\n",
-        ),
-        Edit(
-            "horovod/common/stall_inspector.h",
-            declaration,
-            "  void Clear() { cached_tensor_table.clear(); uncached_tensor_table.clear(); }\n" + declaration,
-        ),
-    ]
 
 
 def _for_one_interface() -> list[Edit]:
@@ -307,10 +134,10 @@ def _for_one_interface() -> list[Edit]:
     gloo_run = "horovod/runner/gloo_run.py"
     basics = "horovod/common/basics.py"
     return [
-        _before(network, "from horovod.runner.util import threads\n", _IMPORT),
+        before(network, "from horovod.runner.util import threads\n", _IMPORT),
         Edit(network, "def find_port(server_factory):", "def find_port(address, server_factory):"),
         Edit(network, "addr = ('', port)", "addr = (address, port)"),
-        _before(network, "    iface = list(nics)[0]\n", "    return horovod_privacy.listening_address(nics)\n"),
+        before(network, "    iface = list(nics)[0]\n", "    return horovod_privacy.listening_address(nics)\n"),
         # Debian gives a host's own name the address 127.0.1.1, which Horovod takes for another host's.
         Edit(
             network,
@@ -318,22 +145,22 @@ def _for_one_interface() -> list[Edit]:
             "not horovod_privacy.is_local(host_name)",
         ),
         Edit(service, "import find_port\n", "import find_port, get_driver_ip\n"),
-        _after(service, "self._server, _ = find_port(", "get_driver_ip(nics),"),
+        after(service, "self._server, _ = find_port(", "get_driver_ip(nics),"),
         Edit("horovod/runner/elastic/worker.py", "Service(secret_key, nic, self)", "Service(secret_key, [nic], self)"),
         Edit(server, "def start(self, handler_cls", "def start(self, address, handler_cls"),
-        _after(server, "self._httpd, port = find_port(", "address,"),
+        after(server, "self._httpd, port = find_port(", "address,"),
         Edit(gloo_run, "rendezvous.start()", "rendezvous.start(server_ip)"),
         Edit(gloo_run, _LISTEN_FIRST, _LISTEN_LAST),
         # Routes take the place of the probing, so an elastic job need not wait for a second host.
-        _before(probing, "from horovod.runner.task import task_service\n", _IMPORT),
-        _before(
+        before(probing, "from horovod.runner.task import task_service\n", _IMPORT),
+        before(
             probing,
             "    # Skipping interface discovery for LSF",
             "    return horovod_privacy.launcher_interfaces(settings.nics, all_host_names, settings.elastic)\n",
         ),
         Edit(gloo_run, "return 2 if settings.elastic and not settings.nics else 1", "return 1"),
-        _after(basics, "from horovod.common import util as util\n", _IMPORT),
-        _after(
+        after(basics, "from horovod.common import util as util\n", _IMPORT),
+        after(
             basics, "    def __init__(self, pkg_path, *args):\n", "        horovod_privacy.choose_worker_interface()\n"
         ),
     ]
@@ -345,11 +172,11 @@ def _for_hearing_only_workers() -> list[Edit]:
     service = "horovod/runner/common/util/network.py"
     store = "horovod/common/gloo/http_store.cc"
     return [
-        _before(server, "from horovod.runner.util.threads import in_thread\n", _IMPORT),
+        before(server, "from horovod.runner.util.threads import in_thread\n", _IMPORT),
         Edit(server, "SimpleHTTPRequestHandler", "BaseHTTPRequestHandler", times=2),
-        _before(server, "    # Override GET handler\n", _CHECK_SECRET),
+        before(server, "    # Override GET handler\n", _CHECK_SECRET),
         Edit("horovod/runner/http/http_client.py", "from urllib.request import urlopen\n", _OPEN_WITH_SECRET),
-        _before(store, "#include <cstring>\n", "#include <cstdlib>\n"),
+        before(store, "#include <cstring>\n", "#include <cstdlib>\n"),
         Edit(
             store,
             "http::Response response = request.send(method, body);",
@@ -358,14 +185,14 @@ def _for_hearing_only_workers() -> list[Edit]:
             "      http::Response response = request.send(method, body, headers);",
         ),
         # An elastic worker's server checks a signature. Before that, a stranger could fill its memory or its log.
-        _before(
+        before(
             service,
             "        message = rfile.read(message_len)\n",
             "        if not 0 <= message_len <= 65536:\n            raise EOFError('The message is too long.')\n",
         ),
         Edit(service, "raise Exception('Security error", "raise EOFError('Security error"),
         Edit(service, "except (EOFError, BrokenPipeError):", "except (EOFError, OSError, struct.error):"),
-        _before(service, "            def handle(self):\n", "            timeout = 10\n\n"),
+        before(service, "            def handle(self):\n", "            timeout = 10\n\n"),
     ]
 
 
@@ -390,7 +217,7 @@ def _for_no_pickle() -> list[Edit]:
         Edit(service, dumps, "json.dumps([type(obj).__name__, vars(obj)]).encode()"),
         Edit(service, "        return cloudpickle.loads(message)\n", _REBUILD_MESSAGE),
         Edit(service, "sock.connect(addr)", "sock.connect(tuple(addr))", times=2),
-        _before(
+        before(
             "horovod/runner/__init__.py",
             "    from .launch import _run\n",
             "    raise RuntimeError('this Horovod sends no pickled functions; start a script with horovodrun')\n",
@@ -404,13 +231,13 @@ def _for_clean_command_lines() -> list[Edit]:
     gloo_run = "horovod/runner/gloo_run.py"
     shell = "horovod/runner/common/util/safe_shell_exec.py"
     return [
-        _before(gloo_run, "from horovod.runner.driver import driver_service\n", _IMPORT),
+        before(gloo_run, "from horovod.runner.driver import driver_service\n", _IMPORT),
         Edit(gloo_run, _SLOT_COMMAND, _SLOT_COMMAND_APART),
         Edit(gloo_run, _JOB_COMMAND, _JOB_COMMAND_APART),
         Edit(gloo_run, _HOST_COMMAND, _HOST_COMMAND_APART),
-        _after(gloo_run, "safe_shell_exec.execute(command,", " env=env, script=script,"),
+        after(gloo_run, "safe_shell_exec.execute(command,", " env=env, script=script,"),
         Edit(shell, "prefix_output_with_timestamp=False):", "prefix_output_with_timestamp=False, script=None):"),
-        _after(shell, "args=(command, env,", " script,"),
-        _after(shell, "def _exec_middleman(command, env,", " script,"),
+        after(shell, "args=(command, env,", " script,"),
+        after(shell, "def _exec_middleman(command, env,", " script,"),
         Edit(shell, " " * 38 + "stdout=stdout_w, stderr=stderr_w)\n", _FEED_SCRIPT),
     ]
