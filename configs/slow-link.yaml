@@ -1,15 +1,7 @@
-# The model and optimizer of small.yaml, for hosts on a slow link such as Ethernet.
+# The model and optimizer of small.yaml, with a sixtieth of the traffic of exact gradients on any link.
 # The ranks average often and in few bits, which gives a better model than rare exact averages.
 run_dir: runs/slow-link
 model: {layers: 4, dim: 128, heads: 4, ffn_dim: 344}
 train: {epochs: 1, batch_tokens: 2048}
 optim: {name: muon, lr: 0.01}
-sync:
-  reduce_type: param
-  sync_step: 4
-  period_growth: 0.04
-  compress_bits: 2
-  overlap_steps: 1
-  outer_lr: 0.92
-  outer_momentum: 0
-  outer_stretch: true
+sync: {reduce_type: param, sync_step: 5, compress_bits: 2}

@@ -73,9 +73,14 @@ class Scope(Enum):
     ONE_START = "one start"
 
 
-def _key(scope: Scope, default: Any, description: str, per_host: bool = False, **limits: Any) -> Any:
-    """A key that is `per_host` may differ between the ranks of a job."""
-    declared: dict[str, Any] = {"scope": scope.value, "per_host": per_host}
+def _key(
+    scope: Scope, default: Any, description: str, per_host: bool = False, chosen: bool = False, **limits: Any
+) -> Any:
+    """A key that is `per_host` may differ between the ranks of a job.
+
+    One that is `chosen` gets its value from `sizing` if it is left out or null, and its default is only a placeholder.
+    """
+    declared: dict[str, Any] = {"scope": scope.value, "per_host": per_host, "chosen": chosen}
     return Field(default=default, description=description, json_schema_extra=declared, **limits)
 
 
@@ -97,7 +102,9 @@ class DataConfig(Section):
     dev: Annotated[list[PathName], BeforeValidator(_listed)] = inherited(
         [], "An .h5 file of held-out text, or a list of them. The first picks the best checkpoint.", per_host=True
     )
-    epoch_split: int = fixed(1, "Sub-epochs per epoch. Each ends with an evaluation and a checkpoint.", ge=1)
+    epoch_split: int = fixed(
+        1, "Sub-epochs per epoch. Each ends with an evaluation and a checkpoint.", chosen=True, ge=1
+    )
 
 
 class RopeScaling(Section):
@@ -113,12 +120,14 @@ class ModelConfig(Section):
     family: Literal["llama", "plus"] = fixed(
         "llama", "plus adds a table of bigrams and trigrams, and learns much faster. transformers cannot load it."
     )
-    layers: int = fixed(4, "The number of transformer blocks.", ge=1)
-    dim: int = fixed(128, "The width of the model.", ge=2)
-    heads: int = fixed(4, "The number of attention heads. It must divide dim, unless head_dim is set.", ge=1)
+    layers: int = fixed(4, "The number of transformer blocks.", chosen=True, ge=1)
+    dim: int = fixed(128, "The width of the model.", chosen=True, ge=2)
+    heads: int = fixed(
+        4, "The number of attention heads. It must divide dim, unless head_dim is set.", chosen=True, ge=1
+    )
     kv_heads: int | None = fixed(None, "Heads of keys and values, for grouped queries. null means heads.", ge=1)
     head_dim: int | None = fixed(None, "The width of one head. null means dim / heads.", ge=1)
-    ffn_dim: int = fixed(344, "The hidden width of the feed-forward layer.", ge=1)
+    ffn_dim: int = fixed(344, "The hidden width of the feed-forward layer.", chosen=True, ge=1)
     dropout: float = fixed(0.0, "Dropout on the embedding and on each residual branch.", ge=0, lt=1)
     max_len: int = fixed(512, "The context length. Longer sentences are read in windows.", ge=2)
     norm: Literal["rms", "layer"] = fixed("rms", "RMSNorm or LayerNorm, before each branch.")
@@ -160,14 +169,17 @@ class ModelConfig(Section):
 
 
 class TrainConfig(Section):
-    epochs: Annotated[float, AfterValidator(_int_if_whole), PlainSerializer(_int_if_whole)] = recipe(
-        1, "Passes over the corpus. 0.25 is the first quarter of one.", gt=0, le=1e9
+    budget_minutes: float | None = fixed(
+        None, "Choose what is left out so that the run ends after this time, on the ranks that start it.", gt=0, le=1e7
     )
-    batch_tokens: int = recipe(2048, "Tokens per step, counted over all ranks together.", ge=1)
+    epochs: Annotated[float, AfterValidator(_int_if_whole), PlainSerializer(_int_if_whole)] = recipe(
+        1, "Passes over the corpus. 0.25 is the first quarter of one.", chosen=True, gt=0, le=1e9
+    )
+    batch_tokens: int = recipe(2048, "Tokens per step, counted over all ranks together.", chosen=True, ge=1)
     micro_batch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] | None = inherited(
         None,
         "The most tokens in one forward pass. The rest of a step is accumulated. auto takes the most that fit, and "
-        "null takes a rank's whole share, unless its GPU lacks the memory.",
+        "null takes a rank's whole share, unless its GPU lacks the memory, and at most 4,096 on a CPU.",
         per_host=True,
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = recipe(
@@ -206,18 +218,19 @@ class OptimConfig(Section):
     )
     lr: float | None = recipe(
         None,
-        "The peak learning rate. null means 0.01 (128 / max(dim, 64)) ^ 0.8 for muon, 0.004 (128 / max(dim, 128)) for "
-        "adamw, and 1 for sgd, or a tenth of that with init_from.",
+        "The peak learning rate. The chosen one is 1 for sgd, and a tenth of the usual one with init_from.",
+        chosen=True,
         gt=0,
     )
     weight_decay: float | None = recipe(
         None,
-        "It applies to matrices, and is decoupled except for sgd with momentum. null means 0.1, or 0 for sgd.",
+        "It applies to matrices, and is decoupled except for sgd with momentum. The chosen one is 0 for sgd.",
+        chosen=True,
         ge=0,
     )
     beta1: float = recipe(0.9, "AdamW's first decay rate.", ge=0, lt=1)
     beta2: float = recipe(0.98, "AdamW's second decay rate.", ge=0, lt=1)
-    momentum: float | None = recipe(None, "null means 0.9 for muon, and 0 for sgd.", ge=0, lt=1)
+    momentum: float | None = recipe(None, "The chosen one is 0.9 for muon, and 0 for sgd.", chosen=True, ge=0, lt=1)
     clip: float | None = recipe(1.0, "The largest gradient norm. null or 0 turns clipping off.", ge=0)
     schedule: Literal["linear", "cosine", "constant", "newbob", "wsd"] = recipe(
         "linear", "How the rate falls after the warm-up. wsd suits runs that you may want to lengthen."
@@ -246,12 +259,24 @@ class SyncConfig(Section):
     grad_bits: Annotated[Literal[32, 16, 8, 4, 2, 1], BeforeValidator(_whole)] = recipe(
         32, "For grad, the bits that a gradient travels in. 16 is bfloat16, and fewer use error feedback."
     )
-    sync_step: int = recipe(50, "For param, the steps between two averages.", ge=1)
-    period_growth: float | None = recipe(
-        0.1, "For param, the period is at most this share of the steps so far. null keeps it at sync_step.", gt=0
+    sync_step: Annotated[int, Field(ge=0)] | Literal["auto"] = recipe(
+        "auto",
+        "For param, the steps between two averages. 0 sums the gradients in every step instead. auto measures the "
+        "link, and also chooses the bits and the overlap.",
     )
-    outer_lr: float = recipe(1.0, "For param, the averaged change is multiplied by this.", gt=0)
+    period_growth: float | None = recipe(
+        0.05, "For param, the period is at most this share of the steps so far. null keeps it at sync_step.", gt=0
+    )
+    outer_lr: float = recipe(
+        1.0,
+        "For param, the averaged change is multiplied by this. If you give none of the four outer settings, they are "
+        "chosen.",
+        gt=0,
+    )
     outer_momentum: float = recipe(0.5, "For param, Nesterov momentum on the averaged change.", ge=0, lt=1)
+    outer_lookahead: float = recipe(
+        0.0, "For param, the ranks go on from this share of the averaged change beyond the average.", ge=0, le=2
+    )
     outer_stretch: bool = recipe(False, "For param, lengthen the averaged change to the size of one rank's change.")
     compress_bits: int | None = recipe(
         None, "For param, send changes in 1, 2, 4 or 8 bits, with error feedback.", ge=1, le=8
@@ -265,6 +290,10 @@ class SyncConfig(Section):
     timeout_seconds: float = inherited(
         1800, "How long to wait for an absent or frozen rank.", per_host=True, ge=1, le=1e6
     )
+
+    @property
+    def averages(self) -> bool:
+        return self.reduce_type == "param" and self.sync_step != 0
 
 
 class CheckpointConfig(Section):
@@ -328,7 +357,7 @@ class Config(Section):
             raise UserError("model.tie_embeddings needs a full-width embedding; set model.embed_dim=null")
         if self.sync.compress_bits not in (None, 1, 2, 4, 8):
             raise UserError(f"sync.compress_bits={self.sync.compress_bits} is not one of 1, 2, 4, 8 and null")
-        if self.sync.reduce_type == "grad" and self.sync.grad_bits < 16 and self.sync.shard_optimizer is True:
+        if not self.sync.averages and self.sync.grad_bits < 16 and self.sync.shard_optimizer is True:
             raise UserError(
                 f"sync.grad_bits={self.sync.grad_bits} gains little with a sharded optimizer, whose new weights travel "
                 "in 32 bits; set sync.shard_optimizer=false, or sync.grad_bits=16"
@@ -385,6 +414,10 @@ def scope_of(key: str) -> Scope:
 
 def is_per_host(key: str) -> bool:
     return FIELDS[key].json_schema_extra["per_host"]
+
+
+def is_chosen(key: str) -> bool:
+    return FIELDS[key].json_schema_extra["chosen"]
 
 
 def flatten(config: Config) -> dict[str, Any]:

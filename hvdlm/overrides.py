@@ -15,7 +15,7 @@ from typing import Any, Literal, get_args, get_origin
 import yaml
 from pydantic import ValidationError
 
-from hvdlm.config import FIELDS, Config, dotted, flatten
+from hvdlm.config import FIELDS, Config, dotted, flatten, is_chosen
 from hvdlm.errors import UserError
 from hvdlm.upgrade import OLD_CONFIG_HEADER, upgrade_settings
 
@@ -188,7 +188,7 @@ def _suggest(key: str) -> str:
 def build(settings: Mapping[str, Any]) -> Config:
     """Validate `settings`, and fill in the defaults for all other keys."""
     try:
-        return Config.model_validate(_nested(settings))
+        return Config.model_validate(_nested(without_open_keys(settings)))
     except ValidationError as error:
         first = error.errors()[0]
         # pydantic's location also names the branch of a union, which is not part of the key.
@@ -198,6 +198,11 @@ def build(settings: Mapping[str, Any]) -> Config:
             problem = "an entry should be a path or {path: ..., weight: ...}"
         meaning = f". {FIELDS[key].description}" if key in FIELDS else ""
         raise UserError(f"bad value {first['input']!r} for {key}: {problem}{meaning}") from error
+
+
+def without_open_keys(settings: Mapping[str, Any]) -> Settings:
+    """For a key that hvdlm can choose, null means the same as leaving it out."""
+    return {key: value for key, value in settings.items() if not (value is None and key in FIELDS and is_chosen(key))}
 
 
 def _nested(settings: Mapping[str, Any]) -> dict[str, Any]:
@@ -220,7 +225,7 @@ def reference() -> list[tuple[str, str, str]]:
         meaning = field.description
         if get_origin(field.annotation) is Literal:
             meaning += f" One of: {', '.join(map(_as_typed, get_args(field.annotation)))}."
-        rows.append((key, _as_typed(field.default), meaning))
+        rows.append((key, "chosen" if is_chosen(key) else _as_typed(field.default), meaning))
     return rows
 
 

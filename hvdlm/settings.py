@@ -1,12 +1,15 @@
 """The one place where what a user gives and what a run has stored become a complete config. It reads no file."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from hvdlm.config import Config, Scope, flatten, is_per_host, scope_of
 from hvdlm.errors import UserError
-from hvdlm.overrides import Settings, build
+from hvdlm.overrides import Settings, build, without_open_keys
+from hvdlm.sizing.defaults import SOME_CORPUS, defaults
+from hvdlm.sizing.rules import CorpusSize
+from hvdlm.sizing.syncing import LINK_KEYS, OUTER_KEYS, outer_settings
 
-#: Their defaults follow from the optimizer, so null means that they are not given.
+#: Their values mean nothing for another optimizer.
 _OF_THE_OPTIMIZER = ("optim.lr", "optim.weight_decay", "optim.momentum")
 
 
@@ -31,7 +34,7 @@ class Machine:
     rank: int = 0
     #: None for a command that only describes a run.
     ranks: int | None = None
-    #: What the launcher suggests for keys that nobody asked for, and for those that are `auto`.
+    #: What the launcher or a timing suggests for keys that nobody asked for, and for those that are `auto`.
     defaults: Settings = field(default_factory=dict)
 
 
@@ -40,6 +43,8 @@ class Resolved:
     config: Config
     #: Everything that was given in this start or an earlier one. The run stores it beside the config.
     asked: Settings
+    #: The settings that were not left to the rules.
+    stated: Settings
 
 
 class AnotherRun(UserError):
@@ -49,17 +54,27 @@ class AnotherRun(UserError):
         super().__init__(f"{run_dir} {what}; choose a new run_dir, with init_from={run_dir} to keep the weights")
 
 
-def resolve(given: Settings, stored: Stored | None = None, machine: Machine | None = None) -> Resolved:
-    """Layer the settings, fill in the defaults that depend on others, and refuse what does not fit together."""
+def resolve(
+    given: Settings, stored: Stored | None = None, machine: Machine | None = None, corpus: CorpusSize | None = None
+) -> Resolved:
+    """Layer the settings, choose those that are left out, and refuse what does not fit together."""
     stored, machine = stored or Stored(), machine or Machine()
     wanted = _wanted(given, stored)
     asked = {**stored.asked, **wanted}
+    if wanted.get("sync.reduce_type") == "param" != stored.trained.get("sync.reduce_type"):
+        asked.setdefault("sync.sync_step", "auto")  # which tells this run from those that have always had a period
+    if wanted.get("sync.sync_step") == "auto":  # the stored period stands until the link is measured
+        del wanted["sync.sync_step"]
     suggested = {key: value for key, value in machine.defaults.items() if asked.get(key, "auto") == "auto"}
     # What shapes the result keeps its stored value, even where a later release has another default.
     kept = {key: value for key, value in stored.trained.items() if scope_of(key) in (Scope.FIXED, Scope.RECIPE)}
+    if stored.asked.get("sync.sync_step") == "auto" and _leaves_the_link(asked):
+        kept = {key: value for key, value in kept.items() if key not in LINK_KEYS}
     shape = {key: value for key, value in stored.init.items() if key.startswith("model.")}
-    # Later layers win. The launcher's suggestions hold only keys that the user has left open.
-    config = _with_optimizer_defaults({**shape, **asked, **kept, **wanted, **suggested})
+    # Later layers win. The machine's suggestions hold only keys that the user has left open.
+    stated = {**shape, **asked, **kept, **wanted, **suggested}
+    chosen = defaults(build(stated), stated, corpus or SOME_CORPUS)
+    config = build({**chosen, **stated, **_outer_for_new_period(build(stated), asked, stored)})
 
     if machine.rank == 0 and stored.trained:  # the other ranks are compared with rank 0
         _require_same_run(config, stored)
@@ -67,7 +82,20 @@ def resolve(given: Settings, stored: Stored | None = None, machine: Machine | No
         _require_shape_of_init(config, build(stored.init))
     config.check()
     _require_sound_changes(config, changes(config, stored), machine)
-    return Resolved(config, lasting(asked))
+    return Resolved(config, lasting(asked), stated)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The arguments of `resolve` that a start knows before it has opened the corpus or timed anything."""
+
+    given: Settings
+    stored: Stored
+    machine: Machine = Machine()
+
+    def resolve(self, corpus: CorpusSize | None = None, timed: Settings | None = None) -> Resolved:
+        machine = replace(self.machine, defaults={**self.machine.defaults, **(timed or {})})
+        return resolve(self.given, self.stored, machine, corpus)
 
 
 def lasting(settings: Settings) -> Settings:
@@ -86,25 +114,23 @@ def _wanted(given: Settings, stored: Stored) -> Settings:
     optimizer = unsaved.get("optim.name", stored.trained.get("optim.name"))
     if given.get("optim.name", optimizer) != optimizer:
         unsaved = {key: value for key, value in unsaved.items() if key not in _OF_THE_OPTIMIZER}
-    wanted = {**unsaved, **given}
+    wanted = without_open_keys({**unsaved, **given})
     typed = flatten(build(wanted))
-    return {key: typed[key] for key in wanted if not (key in _OF_THE_OPTIMIZER and typed[key] is None)}
+    return {key: typed[key] for key in wanted}
 
 
-def _with_optimizer_defaults(settings: Settings) -> Config:
-    stated = build(settings)
-    name = settings.get("optim.name", "adamw" if stated.init_from else "muon")
-    dim = stated.model.dim
-    # Muon's rate is fitted to widths from 64 to 512; see docs/benchmarks.md.
-    rates = {"muon": 0.01 * (128 / max(dim, 64)) ** 0.8, "adamw": 0.004 * 128 / max(dim, 128), "sgd": 1.0}
-    caution = 0.1 if stated.init_from else 1
-    defaults = {
-        "optim.name": name,
-        "optim.lr": caution * rates[name],
-        "optim.weight_decay": 0.0 if name == "sgd" else 0.1,
-        "optim.momentum": 0.9 if name == "muon" else 0.0,
-    }
-    return build({**defaults, **settings})
+def _leaves_the_link(asked: Settings) -> bool:
+    """Whether the run no longer syncs as a measured link suggests, so that what was chosen for one must go."""
+    return asked.get("sync.reduce_type") != "param" or asked["sync.sync_step"] != "auto"
+
+
+def _outer_for_new_period(stated: Config, asked: Settings, stored: Stored) -> Settings:
+    """The outer settings work together, so none is chosen if one is given."""
+    period = stated.sync.sync_step
+    is_new = (stored.trained.get("sync.reduce_type"), stored.trained.get("sync.sync_step")) != ("param", period)
+    if stated.sync.averages and period != "auto" and is_new and not asked.keys() & set(OUTER_KEYS):
+        return outer_settings(period)
+    return {}
 
 
 def _require_same_run(config: Config, stored: Stored) -> None:

@@ -32,6 +32,8 @@ def upgrade_settings(settings: dict[str, Any]) -> dict[str, Any]:
 def _upgrade_run(run: dict[str, Any], settings: dict[str, Any]) -> dict[str, Any]:
     """Those runs did not store what was asked for, so all that they stored counts as that."""
     asked = {key: value for key, value in settings.items() if scope_of(key) is not Scope.ONE_START}
+    if settings["sync.reduce_type"] == "grad":  # so that they are chosen if the run turns to averaging
+        asked = {key: value for key, value in asked.items() if not key.startswith(("sync.sync_step", "sync.outer_"))}
     fixed = [value for key, value in sorted(settings.items()) if scope_of(key) is Scope.FIXED]
     made_up_id = hashlib.sha256(json.dumps([run["corpora"], fixed]).encode()).hexdigest()
     return {"cpu": {}, **run, "id": run.get("id") or made_up_id, "asked": asked, "starts": 0}

@@ -36,6 +36,7 @@ SYNCS = [
     "sync.shard_optimizer=true",
     "sync.grad_bits=16",
     "sync.grad_bits=1",
+    "sync.reduce_type=param sync.sync_step=0",
     PARAM,
     f"{PARAM} sync.overlap_steps=3",
     f"{PARAM} sync.overlap_steps=4 sync.compress_bits=2 sync.outer_momentum=0 sync.outer_stretch=true",

@@ -17,7 +17,7 @@ from hvdlm.checkpoint import format
 from hvdlm.data import batches, readahead
 from hvdlm.data.corpus import Corpus
 from hvdlm.reporting.metrics import Metrics
-from hvdlm.training import start
+from hvdlm.training import assembly, start
 from hvdlm.training.backprop import Backprop
 from hvdlm.training.trainer import Trainer
 
@@ -145,7 +145,7 @@ def trace(path):
             super().account(work, event)
 
     batches.gather = traced_gather
-    start.Trainer = Traced
+    assembly.Trainer = Traced
 
 
 def digest(tensors):

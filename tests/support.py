@@ -18,7 +18,14 @@ ROOT = Path(__file__).parents[1]
 SHARED = ROOT.parent / "shared" / "data"
 needs_shared = pytest.mark.skipif(not SHARED.exists(), reason="needs the public corpora beside the checkout")
 
-TINY = ["model.layers=1", "model.dim=16", "model.heads=2", "model.ffn_dim=24", "train.batch_tokens=256"]
+TINY = [
+    "model.layers=1",
+    "model.dim=16",
+    "model.heads=2",
+    "model.ffn_dim=24",
+    "train.batch_tokens=256",
+    "train.epochs=1",
+]
 SGD = ["optim.name=sgd", "optim.lr=0.3", "optim.clip=null"]
 TRAIN = [sys.executable, "-m", "hvdlm.train"]
 

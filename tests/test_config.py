@@ -74,7 +74,7 @@ def test_paths_in_a_file_may_use_the_environment(cli, monkeypatch):
         ("train.max_hours=1", "'train.max_hours'; --help"),
         ("optim.warmup=1000", "share of the run, not the steps"),
         ("model.layers=many", "model.layers"),
-        ("model.heads=3", "model.dim"),
+        ("model={heads: 3, dim: 128}", "model.dim"),
         ("optim.lr=nan", "optim.lr"),
         ("sync.reduce_type=params", "'grad' or 'param'"),
         ("model=3", "model.family"),
@@ -106,7 +106,8 @@ def test_shipped_configs_load(cli, path):
 
 @pytest.mark.parametrize(("dim", "muon", "adamw"), [(16, 0.0174, 0.004), (128, 0.01, 0.004), (512, 0.0033, 0.001)])
 def test_the_default_rate_follows_the_width(dim, muon, adamw):
-    rates = [resolve({"model.dim": dim, "optim.name": name}).config.optim.lr for name in ("muon", "adamw")]
+    short = {"model.dim": dim, "train.epochs": 1, "train.batch_tokens": 2048}
+    rates = [resolve({**short, "optim.name": name}).config.optim.lr for name in ("muon", "adamw")]
     assert rates == pytest.approx([muon, adamw], rel=0.001)
 
 

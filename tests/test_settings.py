@@ -13,7 +13,7 @@ def words(text):
 
 
 def trained(text, **state):
-    resolved = resolve(words(text))
+    resolved = resolve(words(f"train.epochs=1 {text}"))
     return Stored(flatten(resolved.config), resolved.asked, step=9, **state)
 
 
@@ -40,7 +40,7 @@ def test_a_run_keeps_what_it_resolved_whatever_todays_defaults_are():
 
 @pytest.mark.parametrize("change", ["optim.lr=0.5", "train.batch_tokens=9", "sync.reduce_type=param"])
 def test_the_recipe_changes_only_while_there_are_steps_left(change):
-    assert resolve(words(change), trained("")).asked.keys() == words(change).keys()
+    assert resolve(words(change), trained("")).asked.keys() - {"train.epochs", "sync.sync_step"} == words(change).keys()
     resolve(words(f"{change} train.epochs=2"), trained("", finished=True))
     with pytest.raises(AnotherRun, match="no steps left"):
         resolve(words(change), trained("", finished=True))

@@ -30,7 +30,7 @@ def parser() -> Parser:
     add("--bpe-codes", type=Path, metavar="FILE", help="subword-nmt codes, for the vocabulary in --tokenizer")
     for role, name in [("bos", "start"), ("eos", "end"), ("unk", "unknown")]:
         add(f"--{role}", metavar="PIECE", help=f"the {name} symbol of a vocabulary file")
-    add("--vocab-size", type=number(int, 4, 1 << 24), help=f"maximum vocabulary size (default: {Recipe.vocab_size})")
+    add("--vocab-size", type=number(int, 4, 1 << 24), help="maximum vocabulary size (default: follows the text)")
     add(
         "--model-type",
         choices=["bpe", "unigram", "char", "word"],

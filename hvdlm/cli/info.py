@@ -30,16 +30,17 @@ Row = dict[str, Any]
 
 def parser() -> Parser:
     result = Parser("hvdlm-info", __doc__, "hvdlm-info runs/small runs/large --plot curves.png")
-    result.add_argument("paths", nargs="+", metavar="PATH", help="a corpus, checkpoint, run directory or YAML config")
+    result.add_argument("paths", nargs="*", metavar="PATH", help="a corpus, checkpoint, run directory or YAML config")
     result.add_argument(
         "--overlap", type=Path, metavar="TRAIN.h5", help="count the sentences of PATH that also occur in TRAIN.h5"
     )
     result.add_argument("--plot", type=Path, metavar="FILE.png", help="plot the training curves of the runs")
-    result.add_argument("--plan", action="store_true", help="time a few steps, and estimate the run's time and memory")
+    result.add_argument("--plan", action="store_true", help="show the chosen settings, and estimate time and memory")
     result.add_argument("--ranks", type=number(int, 1), metavar="N", help="plan for N devices like this one")
     result.add_argument(
         "--vocab-size", type=number(int, 1), metavar="N", help="vocabulary size, if the corpus is missing"
     )
+    result.add_argument("--tokens", type=number(int, 1), metavar="N", help="plan for a corpus of N tokens")
     result.add_force("the plot")
     result.add_json()
     return result
@@ -51,9 +52,11 @@ def main(argv: Sequence[str] | None) -> None:
     words = [word for word in args.paths if "=" in word and not os.path.exists(word)]
     paths = [Path(word) for word in args.paths if word not in words]
     settings = overrides.from_words(words)
-    if args.plan or args.ranks:
-        print_rows([_plan(paths, settings, args.ranks or 1, args.vocab_size)], args.json)
+    if args.plan or args.ranks or args.tokens:
+        print_rows([_plan(paths, settings, args.ranks or 1, args.vocab_size, args.tokens)], args.json)
         return
+    if not args.paths:
+        raise UserError("there is nothing to describe; name a corpus, checkpoint, run directory or config")
     rows = [{"path": str(path), **_describe(path, settings, args.vocab_size)} for path in paths]
     if words and not paths:
         rows = [_config(settings, "the command line", args.vocab_size)]
@@ -74,15 +77,14 @@ def main(argv: Sequence[str] | None) -> None:
         print_rows([row], args.json)
 
 
-def _plan(paths: list[Path], settings: Settings, ranks: int, vocab_size: int | None) -> Row:
+def _plan(paths: list[Path], settings: Settings, ranks: int, vocab_size: int | None, tokens: int | None) -> Row:
     if len(paths) > 1 or any(path.is_dir() or is_hdf5(path) for path in paths):
         raise UserError("--plan takes one config, and key=value words; for a run, give its config.yaml")
     given = {**(overrides.from_file(paths[0]) if paths else {}), **settings}
     import_torch()
     from hvdlm.planning.forecast import forecast
 
-    config = config_to_describe(given)
-    return forecast(config, ranks, vocabulary_size(config, vocab_size))
+    return forecast(given, ranks, vocab_size, tokens)
 
 
 def _print_comparison(comparison: Comparison, rows: list[Row], as_json: bool) -> None:

@@ -21,8 +21,7 @@ from hvdlm.cluster.launch import detect
 from hvdlm.console import wrapped
 from hvdlm.errors import RunError
 from hvdlm.outputs import Kind, Output
-from hvdlm.runs.stored import stored_here
-from hvdlm.settings import resolve
+from hvdlm.runs.stored import config_to_describe, stored_here
 from hvdlm.training.signals import Signals
 
 
@@ -47,7 +46,7 @@ def main(argv: Sequence[str] | None) -> int:
     with signals.caught(signal.SIGUSR1):  # a scheduler's warning must not kill a job that is still starting
         args, given = parse_job(parser(), argv)
         if args.print_config:
-            print(overrides.to_yaml(resolve(given, stored_here(given)).config), end="")
+            print(overrides.to_yaml(config_to_describe(given, stored_here(given))), end="")
             return 0
         if args.nproc:
             return _start_ranks(args, given)

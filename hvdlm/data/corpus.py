@@ -42,6 +42,8 @@ def open_hdf5(path: str | Path) -> Iterator[tuple[h5py.File, BinaryIO]]:
     """Open through a Python file, which takes no lock: many cluster file systems have none."""
     if not os.path.exists(path):
         raise UserError(f"{path} does not exist; check the path, or make the corpus with hvdlm-dump")
+    if os.path.isfile(path) and not os.path.getsize(path):
+        raise _empty(path)
     if not is_hdf5(path):
         raise UserError(f"{path} is not an HDF5 corpus; make one from text with `hvdlm-dump TEXT OUT.h5`")
     with open(path, "rb") as raw:
@@ -58,6 +60,10 @@ def open_hdf5(path: str | Path) -> Iterator[tuple[h5py.File, BinaryIO]]:
 
 class Overwritten(UserError):
     """A corpus was overwritten while in use. Everything read before this error is valid."""
+
+
+def _empty(path: str | Path) -> UserError:
+    return UserError(f"{path} is empty; make a corpus from text with `hvdlm-dump TEXT OUT.h5`")
 
 
 def damaged(path: str | Path) -> UserError:
@@ -101,6 +107,8 @@ class Corpus:
                 raise UserError(f"{path} was repacked or compressed and cannot be mapped; use the dump's own file")
             self.offsets: NDArray[np.int64] = self._view(file["offsets"])
             self.tokens: NDArray[Any] = self._view(file["tokens"])
+            if len(self.offsets) == 1:
+                raise _empty(path)
             if len(self.offsets) < 2 or self.offsets[-1] != len(self.tokens):
                 raise damaged(path)
 

@@ -21,6 +21,7 @@ from hvdlm.data.workers import Chunk, Workers
 from hvdlm.data.writer import Statistics, no_sentences, write_corpus
 from hvdlm.errors import UserError, describe, remedy
 from hvdlm.outputs import Output
+from hvdlm.sizing import rules
 from hvdlm.text import sentencepieces
 from hvdlm.text.form import Form
 from hvdlm.text.formats import TextFormat, read_records
@@ -34,6 +35,7 @@ from hvdlm.text.vocabularies import frequency_list
 log = logging.getLogger(__name__)
 
 Input = tuple[str, TextFormat]
+_WORDS = 8000
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,8 @@ class Recipe:
     """The settings for training a new tokenizer."""
 
     model_type: str = "bpe"
-    vocab_size: int = 8000
+    #: None follows the text.
+    vocab_size: int | None = None
     normalizer: Normalizer = field(default_factory=Normalizer)
 
 
@@ -150,9 +153,13 @@ def _spool(path: str, form: TextFormat, output: Path, stack: ExitStack) -> tuple
 def _train(text: Iterable[Chunk], recipe: Recipe, source: str) -> Tokenizer:
     split = recipe.normalizer.words
     if recipe.model_type == "word":
-        words = frequency_list((split(record) for chunk in text for record in chunk), recipe.vocab_size)
+        words = frequency_list((split(record) for chunk in text for record in chunk), recipe.vocab_size or _WORDS)
         return words.normalizing(recipe.normalizer)
-    if not (sample := uniform_sample(text, split=split)):
+    sample = uniform_sample(text, split=split)
+    if not sample.sentences:
         raise no_sentences(source)
-    log.info("Training a %s tokenizer on %s sentences", recipe.model_type, f"{len(sample):,}")
-    return sentencepieces.train(sample, recipe.model_type, recipe.vocab_size).normalizing(recipe.normalizer)
+    size = recipe.vocab_size or rules.vocab_size(sample.text_bytes, sample.alphabet)
+    log.info(
+        f"Training a {recipe.model_type} tokenizer of up to {size:,} pieces on {len(sample.sentences):,} sentences"
+    )
+    return sentencepieces.train(sample.sentences, recipe.model_type, size).normalizing(recipe.normalizer)

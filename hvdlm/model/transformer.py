@@ -15,7 +15,7 @@ from hvdlm.model.kernels.attention import Attention
 from hvdlm.model.kernels.rotary import norm_and_rotate, rotate
 from hvdlm.model.kernels.swiglu import swiglu
 from hvdlm.model.layers import Head, Linear, RmsNorm, make_norm, random_matrix, rotations, sinusoids
-from hvdlm.model.ngrams import NgramTable, earlier_tokens
+from hvdlm.model.ngrams import REACH, NgramTable, earlier_tokens
 from hvdlm.roles import Role
 
 
@@ -138,6 +138,14 @@ class Transformer(nn.Module):
     @property
     def parameter_count(self) -> int:
         return sum(weight.numel() for weight in self.parameters())
+
+    def changed_weights(self, tokens: int) -> int:
+        """The most that a step of so many `tokens` changes. Of a table, those are only the rows in use."""
+        changed = sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
+        if self.ngrams and self.ngrams.weight.requires_grad:
+            rows, width = self.ngrams.weight.shape
+            changed -= max(0, rows - REACH * tokens) * width
+        return changed
 
     @property
     def flops_per_token(self) -> int:

@@ -20,49 +20,70 @@ from hvdlm.counts import Position
 from hvdlm.data.order import Order
 from hvdlm.errors import UserError
 from hvdlm.optim.schedule import learning_rate
+from hvdlm.overrides import Settings
 from hvdlm.reporting.meter import peak_memory
 from hvdlm.reporting.progress import duration
 from hvdlm.runs.catalog import Origin
-from hvdlm.training.corpora import open_corpora
+from hvdlm.runs.state import RunState
+from hvdlm.runs.stored import stored_to_describe, vocabulary_size
+from hvdlm.settings import Inputs
+from hvdlm.sizing.shapes import SHAPE_KEYS
+from hvdlm.training.arithmetic import agree_on_cpu
+from hvdlm.training.assembly import build_trainer
+from hvdlm.training.choosing import choose
+from hvdlm.training.corpora import Corpora, open_corpora
 from hvdlm.training.job import OwnCode
-from hvdlm.training.start import build_trainer, with_corpora
+from hvdlm.training.memory import LARGEST_ON_CPU
+from hvdlm.training.rehearsal import Rehearsal
+from hvdlm.training.start import with_corpora
 from hvdlm.training.trainer import Trainer
 
 _COUNTED = 5000  # steps; beyond them the rest is extrapolated
 _WARM_UP, _FEWEST, _MOST, _ENOUGH_SECONDS = 2, 3, 50, 5.0
+_TOO_LONG_SECONDS = 20.0
+_SHOWN = (*SHAPE_KEYS, "train.batch_tokens", "train.epochs", "data.epoch_split", "optim.lr", "optim.weight_decay")
 
 
-def forecast(whole: Config, ranks: int, vocab_size: int | None) -> dict[str, Any]:
-    """Estimate the `whole` run. With a `vocab_size`, the built-in corpus stands in for one with that vocabulary."""
+def forecast(given: Settings, ranks: int, vocab_size: int | None, tokens: int | None) -> dict[str, Any]:
+    """Choose the settings as a start would, and estimate the run.
+
+    With a `vocab_size` or `tokens`, the corpus at hand stands in for one that has so many.
+    """
     alone = {"OMP_NUM_THREADS": os.environ.get("OMP_NUM_THREADS", "")}  # with no launcher's variables
-    OwnCode().require_for(whole)
+    started, inputs = time.time(), Inputs(given, stored_to_describe(given))
+    asked = inputs.resolve().config
+    OwnCode().require_for(asked)
     with tempfile.TemporaryDirectory(prefix="hvdlm-") as scratch, connect(alone) as cluster:
-        one_rank = {"run_dir": scratch, "train.batch_tokens": math.ceil(whole.train.batch_tokens / ranks)}
-        config = overrides.build({**flatten(whole), **one_rank})
-        corpora = open_corpora(config, cluster.comm, Path(scratch))
-        corpora = replace(corpora, vocab_size=vocab_size or corpora.vocab_size)
-        if corpora.vocab_size < corpora.tokenizer.ids.size:
-            raise UserError(f"--vocab-size {vocab_size} is too small for the built-in corpus; give data.train")
-        origin = with_corpora(Origin(), config, corpora, cluster.comm)
-        trainer = build_trainer(config, origin, corpora, cluster, OwnCode(), None, set)
+        corpora = open_corpora(asked.model_copy(update={"run_dir": scratch}), cluster.comm, Path(scratch))
+        corpora = _standing_in(corpora, vocabulary_size(asked, vocab_size), tokens).being_read(cluster, new_run=True)
+        choice = choose(inputs, RunState(), Rehearsal(corpora, cluster, OwnCode(), ranks), started)
+        config = choice.config
+        share = math.ceil(config.train.batch_tokens / ranks)
+        if cluster.device.type == "cpu":  # a large step would take minutes, and its passes are all alike
+            share = min(share, max(LARGEST_ON_CPU, config.train.pass_cap or 0))
+        state = RunState(cpu=agree_on_cpu(config, corpora.size, cluster.comm, ranks))
+        one_rank = overrides.build({**flatten(config), "train.batch_tokens": share, "data.epoch_split": 1})
+        origin = with_corpora(Origin(state=state), one_rank, corpora, cluster.comm)
+        trainer = build_trainer(one_rank, origin, corpora, cluster, OwnCode(), None, set)
         parameters = trainer.backprop.model.parameter_count
-        steps, tokens = _size(trainer.feed.order, whole.train.batch_tokens)
         timed = list(_timed_steps(trainer))
         checkpoint = 4 * parameters + sum(entry.tensor.nbytes for entry in trainer.checkpointer.tensors.entries)
         saving = checkpoint if cluster.device.type == "cpu" else 0  # its copy is in the host's memory
         memory = peak_memory(cluster.device) + saving
-    seconds = tokens / ranks * statistics.median(timed[_WARM_UP:] or timed)
-    measured = f"{len(timed)} steps of {config.train.batch_tokens:,} tokens on {cluster.device_names[0]}"
+    steps, trained = _size(config, corpora, is_stand_in=bool(tokens))
+    seconds = choice.seconds or trained / ranks * statistics.median(timed[_WARM_UP:] or timed[-1:])
+    measured = f"{len(timed)} steps of {share:,} tokens on {cluster.device_names[0]}"
     if cluster.device.type == "cpu":
         measured += f", with {cluster.threads[0]} thread(s)"
-    assumed = "the same speed throughout; evaluation and saving are not included"
+    assumed = "the same speed throughout" + ("" if choice.seconds else "; evaluation and saving are not included")
     if ranks > 1:
         assumed += f"; {ranks} such devices, a whole optimizer on each, and no wait for the link (see hvdlm-doctor)"
     return {
         "parameters": parameters,
+        **{key.partition(".")[2]: value for key, value in flatten(config).items() if key in _SHOWN},
         "ranks": ranks,
         "steps": steps,
-        "tokens": tokens,
+        "tokens": trained,
         "memory_bytes": memory,
         "seconds": seconds,
         "duration": duration(seconds),
@@ -72,10 +93,23 @@ def forecast(whole: Config, ranks: int, vocab_size: int | None) -> dict[str, Any
     }
 
 
-def _size(order: Order, batch_tokens: int) -> tuple[int, int]:
+def _standing_in(corpora: Corpora, vocab_size: int | None, tokens: int | None) -> Corpora:
+    size = corpora.size
+    if tokens:
+        size = replace(size, tokens=tokens, distinct=tokens, sentences=math.ceil(size.sentences * tokens / size.tokens))
+    if vocab_size and vocab_size < size.vocab_size:
+        raise UserError(f"--vocab-size {vocab_size} is too small for the built-in corpus; give data.train")
+    return replace(corpora, size=replace(size, vocab_size=vocab_size or size.vocab_size))
+
+
+def _size(config: Config, corpora: Corpora, is_stand_in: bool) -> tuple[int, int]:
     """The number of steps and of tokens in the run."""
+    batch_tokens = config.train.batch_tokens
+    if is_stand_in:
+        tokens = round(config.train.epochs * corpora.size.tokens)
+        return math.ceil(tokens / batch_tokens), tokens
     steps = tokens = 0
-    for step in islice(order.steps(Position(), batch_tokens), _COUNTED):
+    for step in islice(Order.of(config, corpora.train, corpora.weights).steps(Position(), batch_tokens), _COUNTED):
         steps += 1
         tokens += step.tokens
     return round(steps / step.done), round(tokens / step.done)
@@ -91,7 +125,7 @@ def _timed_steps(trainer: Trainer) -> Iterator[float]:
         now = time.perf_counter()
         yield (now - last) / work.step.tokens
         last = now
-        if count >= _WARM_UP + _FEWEST and now - start > _ENOUGH_SECONDS:
+        if now - start > (_ENOUGH_SECONDS if count >= _WARM_UP + _FEWEST else _TOO_LONG_SECONDS):
             return
 
 

@@ -4,14 +4,20 @@ import logging
 from collections.abc import Sequence
 
 from hvdlm.checkpoint.state import Placement
-from hvdlm.config import Config, SyncConfig
+from hvdlm.config import Config, SyncConfig, flatten
 from hvdlm.data.order import Order
 from hvdlm.model.transformer import Transformer
 from hvdlm.optim.optimizer import Scope
+from hvdlm.overrides import Settings
+from hvdlm.reporting.progress import duration
 from hvdlm.settings import Stored, changes, lasting
+from hvdlm.sizing.rules import CorpusSize
+from hvdlm.sizing.shapes import SHAPE_KEYS
+from hvdlm.sizing.syncing import Link
 
 log = logging.getLogger(__name__)
 
+_FEW_SENTENCES, _FEW_TOKENS = 10_000, 1_000_000
 _ONLY_FOR = {
     "grad": ("shard_optimizer", "grad_bits"),
     "param": (
@@ -20,6 +26,7 @@ _ONLY_FOR = {
         "outer_lr",
         "outer_momentum",
         "outer_stretch",
+        "outer_lookahead",
         "compress_bits",
         "overlap_steps",
     ),
@@ -29,6 +36,42 @@ _ONLY_FOR = {
 def describe_changes(config: Config, stored: Stored) -> None:
     for key, value in lasting(changes(config, stored)).items():
         log.info("%s changes from %s to %s", key, stored.trained[key], value)
+
+
+def describe_choice(config: Config, stated: Settings, corpus: CorpusSize, seconds: float | None) -> None:
+    """What a new run has chosen, as the words that would set it. `seconds` is its expected time, if it has a budget."""
+    values, budget = flatten(config), 60 * (config.train.budget_minutes or 0)
+    reasons = {
+        SHAPE_KEYS: "the lowest expected perplexity in that time" if budget else "the size that so much text supports",
+        ("train.epochs",): "as much as fits" if budget else "the less text, the more often it is repeated",
+        ("train.batch_tokens",): "larger for longer runs" + (", and to keep the ranks busy" if budget else ""),
+        ("optim.lr", "optim.weight_decay"): "from the width, the steps and the repeats",
+        ("data.epoch_split",): "an evaluation every 500 steps or more, and about 40 at most",
+    }
+    lines = []
+    for keys, reason in reasons.items():
+        if words := [f"{key}={values[key]}" for key in keys if key not in stated]:
+            lines.append(f"  {' '.join(words)}: {reason}")
+    if lines:
+        basis = f"{corpus.distinct:,} tokens of text" + (f" and {duration(budget)} on these ranks" if budget else "")
+        log.info("Chosen for %s:\n%s", basis, "\n".join(lines))
+    if seconds:
+        ends_early = seconds < 0.85 * budget and "train.epochs" not in stated
+        why = "; more epochs of this text would not help" if ends_early else ""
+        log.info("The whole command should take %s%s", duration(seconds), why)
+    is_little = corpus.sentences < _FEW_SENTENCES and corpus.distinct < _FEW_TOKENS
+    if is_little and config.data.train and not config.init_from:
+        log.info(
+            "With so little text, fine-tuning a pretrained model gives a far lower perplexity than training from "
+            "nothing; see hvdlm-import and docs/pretrained.md"
+        )
+
+
+def describe_link(link: Link, weights: int, step_seconds: float) -> None:
+    log.info(
+        f"Link: {8e-6 * link.rate:,.0f} Mbit/s with a latency of {1000 * link.latency:.1f} ms, so an exact sum takes "
+        f"{link.seconds(weights, 32):.3g} s, and a step {step_seconds:.3g} s"
+    )
 
 
 def describe_model(config: Config, model: Transformer, precision: str, compiled: bool) -> None:
@@ -53,20 +96,20 @@ def describe_data(config: Config, order: Order, weights: Sequence[float]) -> Non
             log.info("  %s: %d sentence(s) beyond model.max_len are trained in windows", corpus.path, long)
 
 
-def describe_sync(config: SyncConfig, ranks: int, scope: Scope) -> None:
+def describe_sync(config: SyncConfig, asked: Settings, ranks: int, scope: Scope) -> None:
     if ranks == 1:
         return
-    if config.reduce_type == "grad":
+    if not config.averages:
         state = "sharded" if scope.placement is Placement.SHARDED else "whole on each rank"
         log.info("Sync: gradients every step, in %d bits; the optimizer is %s", config.grad_bits, state)
     else:
-        late = f", arriving {min(config.overlap_steps, config.sync_step)} step(s) late" if config.overlap_steps else ""
+        late = f", arriving {config.overlap_steps} step(s) late" if config.overlap_steps else ""
         bits = config.compress_bits or 32
-        log.info("Sync: parameter averages every %d steps at most, in %d bits%s", config.sync_step, bits, late)
+        log.info("Sync: parameter averages every %s steps at most, in %d bits%s", config.sync_step, bits, late)
     other = "param" if config.reduce_type == "grad" else "grad"
-    asked = {key: getattr(config, key) for key in _ONLY_FOR[other]}
-    changed = [key for key, value in asked.items() if value != getattr(SyncConfig(), key) and value is not False]
-    if changed:
+    unused = {key: asked[f"sync.{key}"] for key in _ONLY_FOR[other] if f"sync.{key}" in asked}
+    changed = [key for key, value in unused.items() if value != getattr(SyncConfig(), key) and value is not False]
+    if changed and config.sync_step != 0:
         names = ", ".join(f"sync.{key}" for key in changed)
         log.warning(
             "sync.reduce_type=%s ignores %s; set sync.reduce_type=%s to use that", config.reduce_type, names, other

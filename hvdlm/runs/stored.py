@@ -2,6 +2,9 @@
 
 import json
 import logging
+import math
+import tempfile
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -10,11 +13,13 @@ from hvdlm import overrides
 from hvdlm.checkpoint import store
 from hvdlm.checkpoint.format import RECORDS, TOKENIZER
 from hvdlm.config import Config, flatten
+from hvdlm.data import builtin
 from hvdlm.data.corpus import Corpus
 from hvdlm.errors import UserError
 from hvdlm.overrides import Settings
 from hvdlm.runs.state import RunState
 from hvdlm.settings import AnotherRun, Stored, lasting, resolve
+from hvdlm.sizing.rules import CorpusSize
 
 log = logging.getLogger(__name__)
 
@@ -67,13 +72,50 @@ def stored_here(given: Settings) -> Stored:
     return read_stored(run_dir, None, RunState(), given)
 
 
-def config_to_describe(given: Settings) -> Config:
-    """What `hvdlm-train` would run with these settings, or else what it would run in a new run_dir."""
+def stored_to_describe(given: Settings) -> Stored:
+    """The run that `hvdlm-train` would go on with, or a new one if these settings need another run_dir."""
     try:
-        return resolve(given, stored_here(given)).config
+        stored = stored_here(given)
+        resolve(given, stored)
+        return stored
     except AnotherRun as error:
         log.info("This describes a new run, since %s", error)
-        return resolve(given, of_new_run(given)).config
+        return of_new_run(given)
+
+
+def config_to_describe(given: Settings, stored: Stored | None = None) -> Config:
+    """What `hvdlm-train` would run, without what only a timing can choose."""
+    stored = stored or stored_to_describe(given)
+    config = resolve(given, stored).config
+    if stored.trained:
+        return config
+    if config.train.budget_minutes:
+        log.info(
+            "The sizes for train.budget_minutes come from a timing, so these are without it; see hvdlm-info --plan"
+        )
+    return resolve(given, stored, corpus=corpus_size(config)).config
+
+
+def size_of(corpora: Sequence[Corpus], weights: Sequence[float]) -> CorpusSize:
+    weighted = list(zip(corpora, weights, strict=True))
+    return CorpusSize(
+        tokens=math.ceil(sum(len(corpus.tokens) * weight for corpus, weight in weighted)),
+        sentences=math.ceil(sum(len(corpus) * weight for corpus, weight in weighted)),
+        distinct=math.ceil(sum(len(corpus.tokens) * min(1, weight) for corpus, weight in weighted)),
+        vocab_size=corpora[0].tokenizer.ids.size,
+    )
+
+
+def corpus_size(config: Config) -> CorpusSize | None:
+    """None if a corpus is not on this host."""
+    if not config.data.train:
+        with tempfile.TemporaryDirectory(prefix="hvdlm-") as folder:
+            return size_of([Corpus(builtin.ensure(Path(folder))[0])], [1])
+    paths = [Path(entry.path).expanduser() for entry in config.data.train]
+    if missing := [path for path in paths if not path.exists()]:
+        log.info("%s is not here, so what follows from the corpus is chosen as for a million words", missing[0])
+        return None
+    return size_of([Corpus(path) for path in paths], [entry.weight for entry in config.data.train])
 
 
 def timeout_for_joining(given: Settings) -> float:

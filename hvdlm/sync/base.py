@@ -62,7 +62,7 @@ class Sync(ABC):
     @property
     def state(self) -> State:
         """A resume may change the way of syncing, so what only one of them keeps is optional."""
-        return State(self.entries, optional=["outer_momentum"])
+        return State(self.entries, optional=["outer_momentum", "outer_previous"])
 
     @abstractmethod
     def divisor(self, share: Share) -> int:

@@ -28,7 +28,7 @@ def make_sync(config: Config, comm: Communicator, flat: FlatParameters, requests
     settings = config.sync
     if comm.size == 1:
         return GradientSum(comm, flat, requests, buckets=[])
-    if settings.reduce_type == "param":
+    if settings.averages:
         return ParameterAverage(comm, flat, requests, settings)
     if settings.grad_bits < 16:
         return FewBitSum(comm, flat, requests, settings)

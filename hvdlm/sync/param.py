@@ -24,6 +24,7 @@ _BLOCK = 256  # changes that share a scale
 
 def period(config: SyncConfig, step: int) -> int:
     """Short at first: ranks that start apart from random weights learn features that do not average."""
+    assert config.sync_step != "auto"
     growing = math.ceil(config.period_growth * step) if config.period_growth else config.sync_step
     return min(config.sync_step, growing)
 
@@ -45,7 +46,7 @@ class ParameterAverage(Sync):
         super().__init__(comm, flat, requests)
         self.scope = Scope([flat.pieces], Placement.OWN)
         self._config = config
-        self._outer = OuterOptimizer(flat, config.outer_lr, config.outer_momentum)
+        self._outer = OuterOptimizer(flat, config.outer_lr, config.outer_momentum, config.outer_lookahead)
         self.entries = self._outer.entries
         #: The weights after the last average, and the last step in them. Only `_arrive` changes either.
         self._agreed = flat.weights.clone()

@@ -1,15 +1,32 @@
 """A uniform sample of a stream of any length, in bounded memory."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass
 
 import numpy as np
 
 from hvdlm.text.reading import MAX_LINE, clean
 
 
+@dataclass(frozen=True)
+class Sample:
+    sentences: list[str]
+    #: Of the whole text.
+    share: float
+
+    @property
+    def text_bytes(self) -> float:
+        """An estimate for the whole text."""
+        return sum(len(sentence.encode()) for sentence in self.sentences) / self.share
+
+    @property
+    def alphabet(self) -> int:
+        return len(set().union(*self.sentences))
+
+
 def uniform_sample(
     chunks: Iterable[list[str]], characters: int = MAX_LINE, split: Callable[[str], list[str]] = clean
-) -> list[str]:
+) -> Sample:
     """Sample cleaned sentences, up to `characters` in total. Corpora are often sorted, so their start would not do.
 
     Every sentence draws a random key, and the lowest keys that fit are kept.
@@ -27,8 +44,8 @@ def uniform_sample(
                 total += len(sentence)
         if total > 2 * characters:
             threshold, total = _trim(kept, characters, threshold)
-    _trim(kept, characters, threshold)
-    return [sentence for _, sentence in kept]
+    share, _ = _trim(kept, characters, threshold)
+    return Sample([sentence for _, sentence in kept], share)
 
 
 def _trim(kept: list[tuple[float, str]], characters: int, threshold: float) -> tuple[float, int]:

@@ -10,6 +10,7 @@ from hvdlm.config import Config, ModelConfig
 from hvdlm.errors import UserError
 from hvdlm.model.kernels import linear
 from hvdlm.runs.state import CpuChoice
+from hvdlm.sizing.rules import CorpusSize
 
 log = logging.getLogger(__name__)
 
@@ -48,9 +49,9 @@ def cpu_has_bf16() -> bool:
     return torch.backends.mkldnn.is_available() and bool(cpu.get("avx512_bf16") or cpu.get("amx_bf16"))
 
 
-def choose_for_cpu(model: ModelConfig, has_bf16: bool, tokens: int, ranks: int = 1) -> CpuChoice:
+def choose_for_cpu(model: ModelConfig, has_bf16: bool, tokens: int, ranks: int = 1, vocab_size: int = 0) -> CpuChoice:
     """For a new run of so many `tokens`. The precision does not depend on the ranks, as the result should not."""
-    work = tokens * model.layers * model.dim
+    work = tokens * (model.layers * model.dim + vocab_size / 12)  # a block has 12 weights for each pair of channels
     if model.dim >= _WIDE:
         return CpuChoice(bf16=has_bf16, compile=has_bf16)
     if has_bf16 and model.dim >= _NARROW and work >= _WORTH_BF16:
@@ -59,9 +60,11 @@ def choose_for_cpu(model: ModelConfig, has_bf16: bool, tokens: int, ranks: int =
     return CpuChoice(compile=not linear.ONEDNN and work / ranks >= _WORTH_COMPILING)
 
 
-def agree_on_cpu(config: Config, epoch_tokens: int, comm: Communicator) -> CpuChoice:
+def agree_on_cpu(config: Config, corpus: CorpusSize, comm: Communicator, ranks: int) -> CpuChoice:
     has_bf16 = all(comm.gather_json(cpu_has_bf16(), "bf16"))
-    return choose_for_cpu(config.model, has_bf16, round(config.train.epochs * epoch_tokens), comm.size)
+    if has_bf16 and config.train.budget_minutes:  # whatever its shape, such a run trains on more tokens so
+        return CpuChoice(bf16=True, compile=True)
+    return choose_for_cpu(config.model, has_bf16, round(config.train.epochs * corpus.tokens), ranks, corpus.vocab_size)
 
 
 def choose_arithmetic(config: Config, device: torch.device, cpu: CpuChoice) -> Arithmetic:

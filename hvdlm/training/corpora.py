@@ -1,18 +1,24 @@
 """Opening a run's corpora, and checking that all ranks have the same ones and the same settings."""
 
 import logging
-from dataclasses import dataclass
+from concurrent.futures import Future
+from dataclasses import dataclass, field, replace
 from functools import cached_property, reduce
 from pathlib import Path
 from typing import Any
 
 from hvdlm.cluster.communicator import Communicator, shared
+from hvdlm.cluster.connect import Cluster
+from hvdlm.cluster.cores import memory_limit
 from hvdlm.config import Config
 from hvdlm.data import builtin
 from hvdlm.data.corpus import Corpus
+from hvdlm.data.readahead import read_ahead
 from hvdlm.errors import UserError
 from hvdlm.runs.state import RunState
+from hvdlm.runs.stored import size_of
 from hvdlm.settings import AnotherRun, for_all_ranks
+from hvdlm.sizing.rules import CorpusSize
 from hvdlm.text.form import Form
 from hvdlm.text.normalizing import Normalizer
 from hvdlm.text.tokenizer import Tokenizer
@@ -26,7 +32,9 @@ class Corpora:
     train: list[Corpus]
     weights: list[float]
     dev: list[Corpus]
-    vocab_size: int
+    size: CorpusSize
+    #: It is done once they have been read through, and raises if one is damaged.
+    verified: Future[None] = field(default_factory=Future)
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -36,8 +44,14 @@ class Corpora:
         return self.train[0].tokenizer.normalizing(Normalizer.of(steps)).in_form(form)
 
     @property
-    def epoch_tokens(self) -> int:
-        return round(sum(len(corpus.tokens) * weight for corpus, weight in zip(self.train, self.weights, strict=True)))
+    def vocab_size(self) -> int:
+        return self.size.vocab_size
+
+    def being_read(self, cluster: Cluster, new_run: bool) -> "Corpora":
+        """Begin to read them through. All ranks call it."""
+        with cluster.comm.together():
+            verified = read_ahead(self.train, self.dev, cluster.leads_host, memory_limit(), new_run)
+        return replace(self, verified=verified)
 
     def require_new_to(self, model: str, known: list[str]) -> None:
         """For fine-tuning a model whose n-gram table has learnt the corpora with the `known` fingerprints."""
@@ -78,7 +92,9 @@ def open_corpora(config: Config, comm: Communicator, scratch: Path) -> Corpora:
             raise UserError("data.train is set on other ranks, but not on this one; give all the same settings")
         opened, dev_sets = ([Corpus(Path(path).expanduser()) for path in paths] for paths in (train, dev))
         weights = [entry.weight for entry in config.data.train] or [1.0]
-        corpora = Corpora(opened, weights, dev_sets, opened[0].tokenizer.ids.size)
+        corpora = Corpora(opened, weights, dev_sets, size_of(opened, weights))
+        if all(len(corpus.tokens) == len(corpus) for corpus in opened):
+            raise UserError(f"{train[0]} holds only empty sentences; dump a text that has words, and train on that")
         for other in corpora.train[1:] + corpora.dev:
             corpora.tokenizer.require_same(train[0], other.tokenizer, other.path)
     _compare_ranks(config, corpora, comm)

@@ -6,12 +6,10 @@ from dataclasses import dataclass
 import torch
 
 from hvdlm.cluster.connect import Cluster
-from hvdlm.cluster.cores import memory_limit
 from hvdlm.config import Config
 from hvdlm.data.batches import batches_of
 from hvdlm.data.corpus import Overwritten
 from hvdlm.data.order import Order, Step
-from hvdlm.data.readahead import read_ahead
 from hvdlm.model.kernels.attention import Lengths
 from hvdlm.model.ngrams import REACH, NgramTable, earlier_tokens
 from hvdlm.runs.state import RunState
@@ -41,7 +39,6 @@ class Feed:
         self._rank = cluster.comm.rank
         self._first_step, self._position = state.step + 1, state.position
         self._batch_tokens = config.train.batch_tokens
-        self._verified = read_ahead(corpora.train, corpora.dev, cluster.leads_host, memory_limit(), not state.step)
         self._runs_dry = False
 
     def _steps(self) -> Iterator[Step]:
@@ -70,12 +67,12 @@ class Feed:
         except Overwritten:
             self._runs_dry = True
             raise
-        if self._verified.done():
+        if self.corpora.verified.done():
             self.require_verified()
 
     def require_verified(self) -> None:
         """Wait until the corpora have been read through, and raise if one is damaged."""
-        self._verified.result()
+        self.corpora.verified.result()
 
     def requests(self) -> set[Request]:
         """The steps that were prefetched give the ranks time to save together, which a sharded optimizer needs."""

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 _HELD, _TO_COME = 8, 12
 _SAMPLE = 256  # tokens
 _FEWEST = 16
+#: By default. A larger pass only takes more memory there.
+LARGEST_ON_CPU = 4096
 
 
 def capacity(device: torch.device) -> int:
@@ -36,6 +38,11 @@ def require_room(config: Config, vocab_size: int, device: torch.device, ranks: i
         )
 
 
+def most_parameters(device: torch.device, sharers: int) -> int:
+    """Of a model that hvdlm chooses. It leaves half of the memory to the passes."""
+    return capacity(device) // sharers // (2 * (_HELD + _TO_COME))
+
+
 def fit_passes(backprop: Backprop, config: TrainConfig, fraction: float, sharers: int) -> None:
     """Lower its cap until a pass fits. `fraction` is this rank's part of a step, and `sharers` use its device.
 
@@ -43,9 +50,11 @@ def fit_passes(backprop: Backprop, config: TrainConfig, fraction: float, sharers
     """
     model = backprop.model
     is_auto, on_gpu = config.micro_batch_tokens == "auto", model.device.type == "cuda"
-    if not (is_auto or on_gpu):
-        return
     share = math.ceil(config.batch_tokens * fraction)
+    if not (is_auto or on_gpu):
+        if not config.pass_cap and share > LARGEST_ON_CPU:
+            backprop.cap = LARGEST_ON_CPU
+        return
     size = wanted = min(share, config.pass_cap or share)
     if on_gpu:
         while size > _FEWEST and not _fits(backprop, size):

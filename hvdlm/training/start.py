@@ -13,38 +13,26 @@ import torch
 
 from hvdlm import overrides
 from hvdlm.checkpoint import store
-from hvdlm.checkpoint.format import WEIGHTS, Checkpoint
-from hvdlm.checkpoint.models import load_weights
+from hvdlm.checkpoint.format import Checkpoint
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.cluster.connect import Cluster, connect
 from hvdlm.cluster.launch import detect
 from hvdlm.config import Config
-from hvdlm.data.permutation import derive
 from hvdlm.errors import UserError
-from hvdlm.model.transformer import Transformer, blank_model, new_model
-from hvdlm.optim.average import MovingAverage
-from hvdlm.optim.flat import FlatParameters
-from hvdlm.optim.optimizer import Optimizer
 from hvdlm.reporting import summary
 from hvdlm.reporting.choice import make_reports
-from hvdlm.reporting.meter import Meter, peak_rate
 from hvdlm.runs import disks, lengthening
 from hvdlm.runs.catalog import Catalog, Origin
 from hvdlm.runs.directory import RunDirectory
 from hvdlm.runs.stored import read_stored, timeout_for_joining
-from hvdlm.settings import Machine, Stored, resolve
-from hvdlm.sync.base import StopRequests
-from hvdlm.sync.choice import make_sync
-from hvdlm.training.arithmetic import agree_on_arithmetic, agree_on_cpu
-from hvdlm.training.backprop import Backprop
-from hvdlm.training.checkpointer import Checkpointer
+from hvdlm.settings import Inputs, Stored
+from hvdlm.training.assembly import build_trainer
+from hvdlm.training.choosing import choose
 from hvdlm.training.corpora import Corpora, open_corpora
 from hvdlm.training.elastic import Elasticity
-from hvdlm.training.feed import Feed
 from hvdlm.training.job import Job, OwnCode
-from hvdlm.training.memory import fit_passes, require_room
+from hvdlm.training.rehearsal import Rehearsal
 from hvdlm.training.stopping import Ending, Watch, deadline, ending_of, say_farewell, say_nothing_to_do
-from hvdlm.training.teachers import load_teachers
 from hvdlm.training.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -69,7 +57,8 @@ def _start(job: Job, cluster: Cluster, elasticity: Elasticity, stack: ExitStack)
     comm, path = cluster.comm, overrides.build(job.given).run_path
     run_dir = _claim(cluster, path, stack, comm.rank == 0)
     catalog = Catalog(comm, path, elasticity.memory)
-    config, origin = _resolve(job, comm, path, catalog, elasticity.machine(comm))
+    inputs = Inputs(job.given, _read_stored(job, comm, path, catalog), elasticity.machine(comm))
+    config, origin = _starting_point(inputs, job.code, comm, catalog)
     state = origin.state
     comm.set_timeout(config.sync.timeout_seconds)
     if config.checkpoint.every_host is True:
@@ -89,6 +78,8 @@ def _start(job: Job, cluster: Cluster, elasticity: Elasticity, stack: ExitStack)
 
     if cluster.leads_host:
         cluster.introduce()
+    corpora = corpora.being_read(cluster, new_run=not state.step)
+    config = choose(inputs, state, Rehearsal(corpora, cluster, job.code), job.started).config
     watch = Watch(job.signals, run_dir, deadline(config.train.max_minutes, job.started, job.env))
     with _settings_noted(comm, run_dir, config, origin):
         trainer = build_trainer(
@@ -108,16 +99,20 @@ def _start(job: Job, cluster: Cluster, elasticity: Elasticity, stack: ExitStack)
     return ending
 
 
-def _resolve(job: Job, comm: Communicator, path: Path, catalog: Catalog, machine: Machine) -> tuple[Config, Origin]:
-    """The config of this start, and the state that it goes on from."""
+def _read_stored(job: Job, comm: Communicator, path: Path, catalog: Catalog) -> Stored:
     newest, stored = catalog.newest(), Stored()
     with comm.together():
         if comm.rank == newest.root:
             stored = read_stored(path, newest.config, newest.state, job.given)
-    stored = comm.broadcast_record(stored, "stored", newest.root)
+    return comm.broadcast_record(stored, "stored", newest.root)
+
+
+def _starting_point(inputs: Inputs, code: OwnCode, comm: Communicator, catalog: Catalog) -> tuple[Config, Origin]:
+    """The state that this start goes on from, and its config as far as that is known without corpus and timings."""
+    newest, stored = catalog.newest(), inputs.stored
     with comm.together():
-        resolved = resolve(job.given, stored, machine)
-        job.code.require_for(resolved.config)
+        resolved = inputs.resolve()
+        code.require_for(resolved.config)
     config = resolved.config
     if newest.source:
         summary.describe_changes(config, stored)
@@ -133,8 +128,6 @@ def _resolve(job: Job, comm: Communicator, path: Path, catalog: Catalog, machine
 
 def with_corpora(origin: Origin, config: Config, corpora: Corpora, comm: Communicator) -> Origin:
     """Check the corpora against the run, or against the model that a new run fine-tunes."""
-    if not origin.config:
-        origin.state.cpu = agree_on_cpu(config, corpora.epoch_tokens, comm)
     with comm.together():
         if not origin.config and config.init_from and comm.rank == origin.root:
             origin = replace(origin, source=store.find(config.init_from))
@@ -156,61 +149,6 @@ def _seen_by_table(config: Config, origin: Origin, corpora: Corpora, comm: Commu
     with comm.together():
         corpora.require_new_to(str(config.init_from), seen)
     return seen
-
-
-def build_trainer(
-    config: Config,
-    origin: Origin,
-    corpora: Corpora,
-    cluster: Cluster,
-    code: OwnCode,
-    run_dir: RunDirectory | None,
-    requests: StopRequests,
-) -> Trainer:
-    comm, device, state = cluster.comm, cluster.device, origin.state
-    arithmetic = agree_on_arithmetic(config, device, state.cpu, comm)
-    with comm.together():
-        feed = Feed(config, corpora, state, cluster)
-        require_room(config, corpora.vocab_size, device, comm.size)
-        model = _build_model(config, corpora.vocab_size, origin, code, cluster)
-    if model.ngrams:
-        model.ngrams.requires_grad_(config.learns_table)
-    flat = _distribute(model, comm, origin.root)
-
-    teachers = load_teachers(config, state, corpora.tokenizer, code.block, cluster)
-    backprop = Backprop(model, config.train, arithmetic, code.loss, teachers)
-    with comm.together():
-        fit_passes(backprop, config.train, feed.balance.fraction(0), cluster.ranks_on_device)
-    backprop.speed_up(feed.balance.fraction(0), feed.first_lengths())
-
-    average = MovingAverage(flat, config.optim.average)
-    sync = make_sync(config, comm, flat, lambda: requests() | feed.requests())
-    optimizer = Optimizer(flat, config.optim, sync.scope, arithmetic.scale_loss, arithmetic.muon_dtype)
-    checkpointer = Checkpointer(cluster, run_dir, config, corpora.tokenizer, state, model, optimizer, sync, average)
-    checkpointer.restore(origin)
-    meter = Meter(comm, device, peak_rate(cluster.device_names, model.flops_per_token))
-    return Trainer(config, state, comm, feed, backprop, optimizer, sync, average, checkpointer, meter)
-
-
-def _build_model(config: Config, vocab_size: int, origin: Origin, code: OwnCode, cluster: Cluster) -> Transformer:
-    """Only the root's has the right weights."""
-    seed = derive("weights", config.seed)
-    if cluster.comm.rank == origin.root and not origin.source:
-        return new_model(config.model, vocab_size, seed, code.block).to(cluster.device)
-    model = blank_model(config.model, vocab_size, seed, code.block, cluster.device)
-    if source := origin.source:
-        log.info("%s %s, step %d", "Resuming from" if origin.config else "Fine-tuning", source.path, source.step)
-        is_new_block = source.config.model.block != config.model.block
-        load_weights(model, source.tensors(WEIGHTS), str(source.path), may_add=is_new_block)
-    return model
-
-
-def _distribute(model: Transformer, comm: Communicator, root: int) -> FlatParameters:
-    """Flatten the trainable weights, and give every rank the root's."""
-    flat = FlatParameters(model)
-    others = [tensor for name, tensor in model.state_dict().items() if name not in flat.named]
-    comm.broadcast([flat.weights, *(tensor.view(-1).view(torch.uint8) for tensor in others)], "weights", root)
-    return flat
 
 
 def _claim(cluster: Cluster, path: Path, stack: ExitStack, mine: bool) -> RunDirectory | None:
@@ -242,7 +180,7 @@ def _begin(trainer: Trainer, run_dir: RunDirectory, code: OwnCode, stack: ExitSt
     config, state, backprop, order = trainer.config, trainer.state, trainer.backprop, trainer.feed.order
     run_dir.begin(config, state, backprop.model.parameter_count)
     summary.describe_model(config, backprop.model, str(backprop.arithmetic), backprop.compiled)
-    summary.describe_sync(config.sync, trainer.comm.size, trainer.sync.scope)
+    summary.describe_sync(config.sync, state.asked, trainer.comm.size, trainer.sync.scope)
     summary.describe_data(config, order, trainer.feed.corpora.weights)
     reports = make_reports(config, run_dir.path, trainer.meter, state.step, order.done(state.position), code.callbacks)
     trainer.reports += [stack.enter_context(closing(report)) for report in reports]

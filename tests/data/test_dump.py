@@ -178,14 +178,15 @@ def test_the_tokenizer_sample_is_uniform_and_bounded():
     sample = uniform_sample(
         ([f"{i:09d}" for i in range(start, start + 1000)] for start in range(0, 100_000, 1000)), 18_000
     )
-    counts = np.bincount([int(line) // 10_000 for line in sample])
-    assert len(sample) == 2000 and counts.min() > 150 and counts.max() < 250
+    counts = np.bincount([int(line) // 10_000 for line in sample.sentences])
+    assert len(sample.sentences) == 2000 and counts.min() > 150 and counts.max() < 250
+    assert sample.text_bytes == pytest.approx(900_000, rel=0.1) and sample.alphabet == 10
 
 
 def test_lines_of_5_kb_train_a_tokenizer_and_add_up(cli, data):
     words = data.train_text.read_text().split()
     Path("long.txt").write_text("".join(" ".join(words[i : i + 1100]) + "\n\n" for i in range(0, 2000, 200)))
-    row = cli("dump", "long.txt", "long.h5", "--json").json
+    row = cli("dump", "long.txt", "long.h5", "--vocab-size", 8000, "--json").json
     assert (row["sentences"], row["skipped_empty"], row["words"]) == (10, 10, 11_000) and row["tokens"] < 15_000
 
 

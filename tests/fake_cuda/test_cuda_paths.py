@@ -22,7 +22,7 @@ from hvdlm.scoring.adapters.icefall import IcefallLM
 from hvdlm.settings import resolve
 from hvdlm.sync.base import Share
 from hvdlm.sync.choice import make_sync
-from hvdlm.training import start
+from hvdlm.training import assembly
 from hvdlm.training.trainer import Trainer
 from tests.fake_cuda.card import H100, T4, V100
 from tests.fake_cuda.driver import Nccl, build_guard, fake_cuda
@@ -72,9 +72,9 @@ def watching_steps(card):
             added = {name: getattr(card, name)[count:] for name, count in self.before.items()}
             steps.append({"passes": work.passes, "pausing": event.pausing, **added})
 
-    start.Trainer = Watched
+    assembly.Trainer = Watched
     yield steps
-    start.Trainer = Trainer
+    assembly.Trainer = Trainer
 
 
 def train_without_waiting(card, words, attention):
@@ -136,6 +136,17 @@ def choose_by_time(card, words):
 
 def test_tiles_are_taken_if_they_are_faster_and_work(on, data):
     on(H100, choose_by_time, data.words)
+
+
+def train_to_a_budget(card, words):
+    with watching_steps(card) as steps:
+        assert command("train", *words, "train.budget_minutes=10", "run_dir=run", "train.stop_after_steps=2") == 0
+    assert len(card.graphs) == 3, "the run takes over what its timing compiled"
+    assert len(steps) == 2 and "synchronize" in [wait.split()[0] for wait in card.waits]
+
+
+def test_a_budget_is_timed_on_the_card(on, data):
+    on(H100, train_to_a_budget, [*data.words, *SHAPE])
 
 
 def exchange_without_waiting(card, comm, words):

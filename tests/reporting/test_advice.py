@@ -4,7 +4,7 @@ from hvdlm import overrides
 from hvdlm.config import Config
 from hvdlm.reporting.advice import advise, recommend
 from hvdlm.reporting.meter import peak_flops
-from tests.support import ROOT
+from hvdlm.sizing.syncing import Link
 
 
 def test_advice_on_waiting():
@@ -30,22 +30,16 @@ def test_known_gpus(name, peak):
 
 
 @pytest.mark.parametrize(
-    ("exchange", "expected"),
+    ("mbit", "expected"),
     [
-        (0.01, {"reduce_type": "grad", "grad_bits": 32, "expected_extra_ppl_percent": 0}),
-        (0.1, {"reduce_type": "grad", "grad_bits": 16}),
-        (1, {"reduce_type": "grad", "grad_bits": 1, "expected_extra_ppl_percent": 3.5}),
-        (2.5, {"reduce_type": "param", "sync_step": 4, "overlap_steps": 1}),
-        (30, {"reduce_type": "param", "sync_step": 20, "overlap_steps": 10}),
+        (10_000, {"reduce_type": "grad", "grad_bits": 32, "expected_extra_ppl_percent": 0}),
+        (500, {"reduce_type": "grad", "grad_bits": 16}),
+        (60, {"reduce_type": "grad", "grad_bits": 2}),
+        (1, {"reduce_type": "param", "compress_bits": 2}),
     ],
 )
-def test_the_doctor_gives_up_exactness_step_by_step(exchange, expected):
-    found = recommend(step=0.2, latency=0.001, exchange=exchange, ranks=4)
+def test_the_doctor_gives_up_exactness_step_by_step(mbit, expected):
+    found = recommend(Link(0.001, mbit * 1e6 / 8, ranks=4), weights=500_000, step_seconds=0.1)
     assert expected.items() <= found.items()
     sync = overrides.build(overrides.from_words(found["advice"].split())).sync
     assert (sync.reduce_type, sync.grad_bits) == (found["reduce_type"], found["grad_bits"])
-
-
-def test_its_first_choice_of_averaging_is_the_measured_recipe():
-    advised = overrides.from_words(recommend(step=0.2, latency=0.001, exchange=2.5, ranks=4)["advice"].split())
-    assert overrides.build(advised).sync == overrides.build(overrides.from_file(ROOT / "configs/slow-link.yaml")).sync

@@ -20,7 +20,7 @@ def config_of(run_dir="run"):
 @pytest.mark.parametrize(
     ("first", "then", "lr", "momentum"),
     [
-        ([], [], 0.01 * 2**0.8, 0.9),
+        ([], [], 0.0174, 0.9),
         (["optim.lr=0.5"], [], 0.5, 0.9),
         (["optim.lr=0.5"], ["optim.name=adamw"], 0.004, 0),
     ],

@@ -61,10 +61,11 @@ def test_a_run_whose_checkpoint_lacks_a_tensor_is_refused(cli, run):
 
 def test_a_resume_may_change_the_settings_that_optional_state_depends_on(data):
     words = "optim.name=sgd", "optim.lr=0.1", "optim.momentum=0.5", "sync.reduce_type=param", "train.precision=fp16"
+    words += "sync.sync_step=50", "sync.outer_lookahead=0.5"
     train(2, *data.words, *words, "run_dir=run", "train.stop_after_steps=2")
     others = "optim.momentum=0", "sync.reduce_type=grad", "train.precision=fp32"
     train(2, "run_dir=run", *others, "train.stop_after_steps=4")
     assert not store.newest(Path("run")).tensors(TRAINING)
     train(2, "run_dir=run", *words, "train.stop_after_steps=6")
     kinds = {name.partition("/")[0] for name in store.newest(Path("run")).tensors(TRAINING)}
-    assert kinds == {"momentum", "outer_momentum", "loss_scale", "finite_steps"}
+    assert kinds == {"momentum", "outer_momentum", "outer_previous", "loss_scale", "finite_steps"}

@@ -148,7 +148,7 @@ def test_rank_weights_set_the_shares_and_keep_grad_exact(data):
 
 def test_newbob_decides_alike_on_all_ranks(data, corpus_of):
     words = [f"data.train={corpus_of(['the value'] * 28)}", "train.batch_tokens=12", "train.epochs=4", "optim.warmup=0"]
-    words += ["optim.schedule=newbob", "optim.lr=0.00001", "sync.sync_step=4", "run_dir=run"]
+    words += ["optim.schedule=newbob", "optim.lr=0.00001", "sync.sync_step=4", "sync.outer_lr=1", "run_dir=run"]
     _, steps = traced(2, *data.words, *PARAM, *words)
     assert [record["step"] for record in records("run")] == [7, 14, 21, 28]
     assert [record["lr"] for record in records("run")] == pytest.approx([1e-5, 1e-5, 0.8e-5, 0.64e-5])

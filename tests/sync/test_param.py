@@ -58,6 +58,11 @@ def test_the_outer_step_is_nesterovs():
     assert found[:2] == [[2, -2 * (2 + 0.5 * 2)], [4, -6 - 2 * (2 + 0.5 * 3)]]
 
 
+def test_the_look_ahead_is_a_share_of_the_latest_change_alone():
+    found, _ = on_ranks(2, averaged_steps, {"sync.outer_lookahead": 0.5})
+    assert found[:3] == [[2, -3], [4, -5], [6, -7]]
+
+
 def stretched(comm, slopes):
     toy = Toy(comm, {**PLAIN, "sync.sync_step": 1, "sync.outer_stretch": True})
     toy.step(1, 2, slopes[comm.rank])

@@ -77,5 +77,5 @@ def test_a_run_from_before_sharding_stays_whole():
 
 
 def test_settings_that_param_ignores_are_named(data):
-    words = "sync.reduce_type=param", SHARDED, "sync.grad_bits=16", "train.stop_after_steps=1"
+    words = "sync.reduce_type=param", "sync.sync_step=5", SHARDED, "sync.grad_bits=16", "train.stop_after_steps=1"
     assert "param ignores sync.shard_optimizer, sync.grad_bits;" in train(2, *data.words, *words).err

@@ -21,7 +21,7 @@ def heads_for(width: int) -> int:
 def our_shape(width: int) -> list[str]:
     """The default architecture. At a width of 128 it is small.yaml's."""
     shape = {"layers": LAYERS, "dim": width, "heads": heads_for(width), "ffn_dim": width * 43 // 16}
-    return [f"model.{name}={value}" for name, value in shape.items()]
+    return [f"model.{name}={value}" for name, value in shape.items()] + [f"train.batch_tokens={BATCH_TOKENS}"]
 
 
 def figures_in(output: str) -> dict[str, float]:

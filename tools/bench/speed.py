@@ -69,7 +69,7 @@ class Round:
         """Of some runs at once, by name, summed."""
         skip, steps = STEPS[self.width]
         common = [*our_shape(self.width), f"data.train={self.corpus}", f"train.stop_after_steps={steps}"]
-        common += [f"log.every_steps={skip}", "log.tensorboard=false", *words]
+        common += ["train.epochs=1", f"log.every_steps={skip}", "log.tensorboard=false", *words]
         run_together(*([*start, *common, f"run_dir={self.folder / name}"] for name, start in launchers.items()))
         return sum(steady(self.folder / name, skip) for name in launchers)
 

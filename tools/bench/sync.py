@@ -20,15 +20,11 @@ from tools.bench.common import ROOT, TRAIN, parser, pinned, report, run_together
 from tools.netns import some_hosts
 
 SMALL, SLOW_LINK = ROOT / "configs/small.yaml", ROOT / "configs/slow-link.yaml"
-TWICE_AS_WIDE = ["model.dim=256", "model.ffn_dim=688", "optim.lr=0.005"]
 MODES: dict[str, list[Any]] = {
     "exact": [SMALL],
     "1-bit gradients": [SMALL, "sync.grad_bits=1"],
     "slow-link": [SLOW_LINK],
-    "larger steps": [SLOW_LINK, "train.batch_tokens=4096", "sync.sync_step=2"],
-    "slower link": [SLOW_LINK, "sync.sync_step=12", "sync.overlap_steps=6"],
-    "wide, exact": [SMALL, *TWICE_AS_WIDE],
-    "wide, slow-link": [SLOW_LINK, *TWICE_AS_WIDE],
+    "auto": [SMALL, "sync.reduce_type=param"],
 }
 #: The first averages come every step, so waiting is counted from here.
 SETTLED_STEP = 120
@@ -47,24 +43,23 @@ class Run:
 RUNS = [
     *(Run("exact", 1, seed) for seed in (0, 1)),
     *(Run(mode, ranks, seed) for seed in (0, 1) for ranks in (4, 8) for mode in ("slow-link", "1-bit gradients")),
-    Run("wide, exact", 1),
-    Run("wide, slow-link", 4),
-    Run("slow-link", 2, 0, "100mbit"),
-    *(Run(mode, ranks, 0, "100mbit", n) for n in range(3) for mode, ranks in [("exact", 1), ("larger steps", 2)]),
-    Run("slower link", 4, 0, "10mbit"),
+    *(Run(mode, ranks, 0, "100mbit", n) for n in range(3) for mode, ranks in [("exact", 1), ("auto", 2)]),
+    Run("auto", 4, 0, "10mbit"),
 ]
 
 
-def measure(run: Run, words: list[str]) -> dict[str, float]:
+def measure(run: Run, words: list[str]) -> dict[str, Any]:
     own_cores = run.link and run.ranks <= len(os.sched_getaffinity(0))
     with scratch() as folder, some_hosts(run.ranks, run.link) as hosts:
         variables = ["env", f"WORLD_SIZE={run.ranks}", f"MASTER_ADDR={hosts[0].address}"]
-        command = [*TRAIN, *MODES[run.mode], *words, "train.precision=fp32", f"seed={run.seed}", f"run_dir={folder}"]
+        command = [*TRAIN, *MODES[run.mode], *words, f"seed={run.seed}", f"run_dir={folder}"]
         starts = [[*(pinned(rank) if own_cores else []), *variables, f"RANK={rank}"] for rank in range(run.ranks)]
         seconds, _ = run_together(*(host.command(*start, *command) for host, start in zip(hosts, starts, strict=True)))
         record = list(metrics.read(folder))[-1]
         model_bytes = sum(weight.nbytes for weight in store.find(folder).tensors(WEIGHTS).values())
+        sync = store.find(folder).config.sync
         return {
+            **{key: getattr(sync, key) for key in ("sync_step", "grad_bits", "compress_bits", "overlap_steps")},
             **{key: record[key] for key in ("dev_ppl", "wire_bytes", "seconds")},
             "wall_seconds": seconds,
             "wait_share": steady(folder, min(SETTLED_STEP, record["step"] // 2), "wait_share"),
@@ -79,7 +74,7 @@ def plot(rows: list[dict[str, Any]], path: Path) -> None:
     figure = Figure(figsize=(7, 3.6), layout="constrained")
     axes = figure.subplots()
     exact = {row["seed"]: row["dev_ppl"] for row in rows if row["mode"] == "exact"}
-    for color, mode in enumerate(["1-bit gradients", "slow-link", "larger steps", "slower link"]):
+    for color, mode in enumerate(["1-bit gradients", "slow-link", "auto"]):
         for ranks, marker in [(2, "^"), (4, "o"), (8, "s")]:
             if found := [row for row in rows if (row["mode"], row["ranks"]) == (mode, ranks)]:
                 savings = [row["ring_bytes"] / row["kernel_bytes"] for row in found]

@@ -1,0 +1,42 @@
+"""Measuring the link between the ranks."""
+
+import itertools
+import math
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+from hvdlm.cluster.communicator import Communicator
+from hvdlm.sizing.syncing import Link
+
+_LONG_ENOUGH = 0.05  # seconds, beyond the latency
+
+
+def measure_link(comm: Communicator, device: torch.device) -> Link:
+    """All ranks call it, and get the same answer."""
+
+    def seconds(elements: int, repeats: int) -> float:
+        tensor = torch.zeros(elements, device=device)
+        mine = median_seconds(lambda: comm.start_sum(tensor, "probe")(), device, repeats)
+        return max(comm.gather_json(mine, "probe.time"))
+
+    if comm.size == 1:
+        return Link(0.0, math.inf, 1)
+    latency = seconds(1, 9)
+    for elements in (1 << power for power in range(16, 25, 2)):
+        taken = seconds(elements, 2)
+        if taken >= latency + _LONG_ENOUGH:
+            break
+    return Link(latency, 4 * elements / max(taken - latency, taken / 2), comm.size)
+
+
+def median_seconds(action: Callable[[], object], device: torch.device, repeats: int) -> float:
+    marks = []
+    for _ in range(repeats + 1):  # the first is a warm-up
+        action()
+        if device.type == "cuda":
+            torch.cuda.synchronize()
+        marks.append(time.perf_counter())
+    return statistics.median(after - before for before, after in itertools.pairwise(marks))

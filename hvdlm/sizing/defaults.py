@@ -1,0 +1,62 @@
+"""The settings that follow from the corpus and from those that are given. No machine has a say in them."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+from hvdlm.config import Config
+from hvdlm.sizing import rules
+from hvdlm.sizing.rules import LAW, CorpusSize
+from hvdlm.sizing.shapes import Shape, shapes
+
+#: It stands in until the corpus is known. This is LibriSpeech's train-clean-100.
+SOME_CORPUS = CorpusSize(tokens=1_696_243, sentences=28_539, distinct=1_696_243, vocab_size=1000)
+#: Powers of two and the sizes halfway between.
+BATCHES = sorted(size << doublings for size in (512, 768) for doublings in range(14))
+
+
+def defaults(stated: Config, given: Mapping[str, Any], corpus: CorpusSize) -> dict[str, Any]:
+    """A value for each key that can be left out. `stated` holds the values of the `given` keys."""
+    epochs = stated.train.epochs if "train.epochs" in given else usual_epochs(stated, corpus)
+    tokens = max(1, epochs * corpus.tokens)
+    batch = stated.train.batch_tokens if "train.batch_tokens" in given else usual_batch(stated, corpus, tokens)
+    shape = _shape(stated, given, LAW.worth(tokens, corpus.distinct))
+
+    optimizer = given.get("optim.name", "adamw" if stated.init_from else "muon")
+    caution = 0.1 if stated.init_from else 1
+    lr = stated.optim.lr or _rounded(caution * rules.learning_rate(optimizer, shape.dim, batch, tokens))
+    decay = rules.weight_decay(lr, batch, shape.multiplied(stated.model, corpus.vocab_size), tokens, corpus.distinct)
+    if stated.init_from:  # forgetting fast would lose what the model knows
+        decay = 0.1
+    return {
+        **shape.settings,
+        "train.epochs": epochs,
+        "train.batch_tokens": batch,
+        "data.epoch_split": rules.epoch_split(corpus, tokens, batch),
+        "optim.name": optimizer,
+        "optim.lr": lr,
+        "optim.weight_decay": 0.0 if optimizer == "sgd" else _rounded(decay),
+        "optim.momentum": 0.9 if optimizer == "muon" else 0.0,
+    }
+
+
+def usual_epochs(stated: Config, corpus: CorpusSize) -> int:
+    """Weights above 1 repeat a corpus already, and a pretrained model soon learns its text by heart."""
+    return 1 if stated.init_from else max(1, round(rules.epochs(corpus.distinct) * corpus.distinct / corpus.tokens))
+
+
+def usual_batch(stated: Config, corpus: CorpusSize, tokens: float) -> int:
+    """A pretrained model gains nothing from very small steps."""
+    best = max(rules.best_batch(LAW.worth(tokens, corpus.distinct)), 2048 if stated.init_from else 0)
+    return min(BATCHES, key=lambda batch: abs(math.log(batch / best)))
+
+
+def _shape(stated: Config, given: Mapping[str, Any], new_tokens: float) -> Shape:
+    def imbalance(shape: Shape) -> float:
+        return abs(LAW.imbalance(max(1, shape.weights(stated.model)), new_tokens))
+
+    return min(shapes(stated.model, given), key=imbalance)
+
+
+def _rounded(value: float) -> float:
+    return float(f"{value:.3g}")

@@ -1,0 +1,162 @@
+"""Fitting a new run into `train.budget_minutes`, by timing it on its own ranks. `sizing/budget.py` does the sums."""
+
+import logging
+import math
+import time
+from dataclasses import replace
+
+from hvdlm.cluster.communicator import shared
+from hvdlm.config import Config
+from hvdlm.errors import UserError
+from hvdlm.overrides import Settings
+from hvdlm.reporting.progress import duration
+from hvdlm.runs.state import CpuChoice
+from hvdlm.settings import Inputs
+from hvdlm.sizing.budget import Plan, Planner, Speed
+from hvdlm.sizing.rules import MOST_WEIGHTS_PER_TOKEN
+from hvdlm.sizing.shapes import SHAPE_KEYS, Shape, shapes
+from hvdlm.sizing.syncing import Exchange
+from hvdlm.training.arithmetic import agree_on_cpu
+from hvdlm.training.memory import most_parameters
+from hvdlm.training.rehearsal import Rehearsal
+
+log = logging.getLogger(__name__)
+
+_FEWEST_TIMED, _MOST_TIMED = 3, 6  # shapes
+#: The shares of the budget for timing one shape, and for timing the chosen one, and the most seconds for each.
+_FOR_A_SHAPE, _FOR_THE_LENGTH = (0.001, 3), (0.03, 60)
+#: Compiling would take too much of a shorter budget.
+_SECONDS_TO_COMPILE_IN = 150
+#: A run that is this much too slow without compilation still gets its real timing.
+_MOST_FROM_COMPILING = 2
+_SECONDS_TO_END = 2
+#: A run that cannot be any shorter may exceed its budget by this factor.
+_TOLERANCE = 1.15
+#: A checkpoint has about 12 bytes per weight, and pauses or slows training for as long as it takes at 1 GB/s.
+_SAVING_SECONDS_PER_WEIGHT = 12e-9
+
+
+class Budget:
+    """All ranks make one and call its methods, and get the same answers."""
+
+    def __init__(self, inputs: Inputs, rehearsal: Rehearsal, started: float) -> None:
+        self._inputs = inputs
+        self._rehearsal = rehearsal
+        self._comm = rehearsal.cluster.comm
+        self._started = started
+        self._corpus = rehearsal.corpora.size
+        resolved = inputs.resolve(self._corpus)
+        self._config = resolved.config
+        self._planner = Planner(resolved.config, resolved.stated, self._corpus)
+        self._seconds = 60 * (resolved.config.train.budget_minutes or 0)
+
+    def choose_size(self) -> Settings:
+        """The shape and the batch, with a first guess of the epochs. These timings are without compilation."""
+        limits = self._speed_limits()
+        if not self._planner.best(limits, self._room()):
+            raise self._refusal(limits)
+        if self._comm.rank == 0:
+            log.info("Timing a few models, to choose a run of %s", duration(self._seconds))
+        timed: dict[Shape, Speed] = {}
+        while True:
+            speeds = {shape: timed.get(shape) or _estimate(shape, timed, limits) for shape in limits}
+            best = self._planner.best(speeds, self._room())
+            if not (next_plan := self._next_to_time(best, speeds, timed)):
+                break
+            timed[next_plan.shape] = self._speed_of(next_plan, limits[next_plan.shape])
+        smallest = min(speeds)
+        best = best or self._planner.best({smallest: speeds[smallest].scaled(1 / _MOST_FROM_COMPILING)}, self._room())
+        if not best:
+            raise self._refusal(speeds)
+        return {**best.settings, **({"train.compile": False} if self._seconds < _SECONDS_TO_COMPILE_IN else {})}
+
+    def choose_length(self, config: Config, cpu: CpuChoice) -> tuple[float, float]:
+        """Time the run as it will be trained. Returns its epochs, and the seconds of the whole command."""
+        timing = self._rehearsal.time(config, cpu, self._part(*_FOR_THE_LENGTH), evaluates=True)
+        step, sync = timing.step_seconds, config.sync
+        if sync.averages and sync.sync_step != "auto":
+            exchange = Exchange(sync.sync_step, sync.compress_bits or 32, sync.overlap_steps)
+            step += exchange.waiting(self._rehearsal.link(), timing.exchanged, step)
+        plan = Plan(Shape.of(config.model), config.train.batch_tokens, config.train.epochs)
+        speed = Speed(step, 0, timing.evaluation_seconds + self._saving_seconds(plan.shape))
+        left = self._seconds - self._spent()
+        plan = self._planner.longest(plan, speed, left)
+        seconds = self._seconds - left + self._planner.seconds(plan, speed)
+        if seconds > _TOLERANCE * self._seconds:
+            raise self._too_short(plan, seconds)
+        return plan.epochs, seconds
+
+    def _spent(self) -> float:
+        return max(self._comm.gather_json(time.time() - self._started, "spent")) + _SECONDS_TO_END
+
+    def _room(self) -> float:
+        """The seconds that the run may still take."""
+        return self._seconds - self._spent()
+
+    def _part(self, share: float, most: float) -> float:
+        return min(share * self._seconds, most)
+
+    def _speed_limits(self) -> dict[Shape, Speed]:
+        """The shapes to choose from, each with the speed of its products alone."""
+        model, corpus, cluster = self._config.model, self._corpus, self._rehearsal.cluster
+        fitting = min(self._comm.gather_json(most_parameters(cluster.device, cluster.ranks_on_device), "fitting"))
+        smallest, *larger = shapes(model, self._planner.given)
+        sensible = [
+            shape
+            for shape in larger
+            if shape.weights(model) <= MOST_WEIGHTS_PER_TOKEN * corpus.distinct
+            and shape.weights(model) + 2 * corpus.vocab_size * shape.dim <= fitting
+        ]
+        flops = self._rehearsal.most_flops(self._config)
+        return {s: Speed(0, 6 * s.multiplied(model, corpus.vocab_size) / flops, 0) for s in [smallest, *sensible]}
+
+    def _next_to_time(self, best: Plan | None, speeds: dict[Shape, Speed], timed: dict[Shape, Speed]) -> Plan | None:
+        if not best:  # the estimate may be too slow
+            return None if min(speeds) in timed else self._planner.shortest(min(speeds))
+        if len(timed) >= (_FEWEST_TIMED if best.shape in timed else _MOST_TIMED):
+            return None
+        return self._planner.best({shape: speeds[shape] for shape in speeds if shape not in timed}, self._room())
+
+    def _speed_of(self, plan: Plan, limit: Speed) -> Speed:
+        """Two batches tell the cost of a step from that of its tokens."""
+        config = self._inputs.resolve(self._corpus, plan.settings).config
+        cpu = agree_on_cpu(config, self._corpus, self._comm, self._rehearsal.ranks)
+
+        def step_seconds(batch: int) -> float:
+            plain = config.train.model_copy(update={"batch_tokens": batch, "compile": False, "cuda_graphs": False})
+            trial = config.model_copy(update={"train": plain})
+            return self._rehearsal.time(trial, cpu, self._part(*_FOR_A_SHAPE)).step_seconds
+
+        large = max(plan.batch_tokens, 1024 * self._rehearsal.ranks)
+        for_large, for_quarter = step_seconds(large), step_seconds(large // 4)
+        per_token = min(max((for_large - for_quarter) / (0.75 * large), 2 * limit.per_token), for_large / large)
+        dev_tokens = sum(len(corpus.tokens) for corpus in self._rehearsal.corpora.dev)
+        per_sub_epoch = dev_tokens * per_token / 3 + self._saving_seconds(plan.shape)  # a forward pass is a third
+        return Speed(for_large - large * per_token, per_token, per_sub_epoch)
+
+    def _saving_seconds(self, shape: Shape) -> float:
+        return _SAVING_SECONDS_PER_WEIGHT * shape.multiplied(self._config.model, self._corpus.vocab_size)
+
+    def _refusal(self, speeds: dict[Shape, Speed]) -> UserError:
+        plan = self._planner.shortest(min(speeds))
+        return self._too_short(plan, self._spent() + self._planner.seconds(plan, speeds[plan.shape]))
+
+    def _too_short(self, plan: Plan, needed: float) -> UserError:
+        limiting = [key for key in (*SHAPE_KEYS, "train.epochs", "train.batch_tokens") if key in self._planner.given]
+        if self._config.init_from:
+            limiting = [key for key in limiting if key not in SHAPE_KEYS]
+        work = f"{plan.epochs:g} epoch(s)" if "train.epochs" in limiting else "even a few steps"
+        remedy = f"raise it, or leave out {', '.join(limiting)}" if limiting else "raise it well above that"
+        budget = f"train.budget_minutes={self._config.train.budget_minutes:g}"
+        cause = f"{work} of {plan.shape} would take at least {duration(needed)} here"
+        return shared(UserError(f"{budget} is too short: {cause}; {remedy}"))
+
+
+def _estimate(shape: Shape, timed: dict[Shape, Speed], limits: dict[Shape, Speed]) -> Speed:
+    """From the nearest shape that was timed. Larger ones use a device a little better."""
+    if not timed:
+        return limits[shape].scaled(4)
+    ratios = {other: limits[shape].per_token / limits[other].per_token for other in timed}
+    nearest = min(timed, key=lambda other: abs(math.log(ratios[other])))
+    speed = timed[nearest].scaled(ratios[nearest] ** 0.85)
+    return replace(speed, per_token=max(speed.per_token, limits[shape].per_token))
