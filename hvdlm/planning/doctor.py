@@ -4,10 +4,10 @@ import math
 from typing import Any
 
 from hvdlm.cluster.connect import Cluster
-from hvdlm.cluster.link import measure_link, median_seconds
 from hvdlm.config import Config
 from hvdlm.model.transformer import Transformer, new_model
 from hvdlm.reporting.advice import recommend
+from hvdlm.sync.link import measure_link, median_seconds
 from hvdlm.training.arithmetic import Arithmetic, choose_arithmetic, choose_for_cpu, cpu_has_bf16
 from hvdlm.training.backprop import Backprop
 from hvdlm.training.memory import require_room

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-#: The largest share of the time that goes to waiting for the link.
+#: The largest share of the time that goes to waiting for the link, and to rounding for it.
 MOST_WAITING = 0.1
 #: The rise in perplexity, in percent, from rounding to so many bits.
 _COST_OF_BITS = {32: 0.0, 16: 0.01, 8: 0.1, 4: 0.4, 2: 1.5, 1: 3.5}
@@ -25,6 +25,8 @@ class Link:
     latency: float
     rate: float
     ranks: int
+    #: The seconds per weight that a rank works to send a sum in a few bits.
+    rounding: float = 0.0
 
     def seconds(self, weights: int, bits: int) -> float:
         """Of one sum."""
@@ -49,16 +51,17 @@ class Exchange:
     def waiting(self, link: Link, weights: int, step_seconds: float) -> float:
         """The seconds that it adds to a step. The backward pass hides up to half of a sum of gradients."""
         travel = link.seconds(weights, self.bits)
+        rounding = weights * link.rounding if self.bits < 16 else 0
         if not self.period:
-            return travel - min(travel, step_seconds) / 2
-        return max(0, travel - min(self.overlap, self.period) * step_seconds) / self.period
+            return rounding + travel - min(travel, step_seconds) / 2
+        return (rounding + max(0, travel - min(self.overlap, self.period) * step_seconds)) / self.period
 
     def cost(self, ranks: int) -> float:
         """A rough rise in perplexity, in percent. That of averages grows with the ranks and with their age."""
         if not self.period:
             return _COST_OF_BITS[self.bits]
         age = self.period + 2 * self.overlap
-        return 0.6 * (ranks - 1) ** 0.8 * age**0.4 + _COST_OF_BITS[self.bits] / 2
+        return 0.8 * (ranks - 1) ** 0.9 * age**0.55 + _COST_OF_BITS[self.bits] / 2
 
 
 def choose_exchange(link: Link, weights: int, step_seconds: float, given: Mapping[str, Any]) -> Exchange:
@@ -76,10 +79,11 @@ def _exchanges(link: Link, weights: int, step_seconds: float, given: Mapping[str
         for bits in [given["sync.grad_bits"]] if "sync.grad_bits" in given else _COST_OF_BITS:
             if bits >= 16 or given.get("sync.shard_optimizer") is not True:
                 yield Exchange(0, bits)
-    for bits in [given["sync.compress_bits"] or 32] if "sync.compress_bits" in given else (32, 8, 4, 2):
+    for bits in [given["sync.compress_bits"] or 32] if "sync.compress_bits" in given else (32, 4, 2):
         hides_all = math.ceil(1.25 * link.seconds(weights, bits) / step_seconds)  # with room for a slow moment
         for overlap in [given["sync.overlap_steps"]] if "sync.overlap_steps" in given else (0, hides_all):
-            yield from (Exchange(period, bits, overlap) for period in _PERIODS)
+            shortest = 1 if "sync.overlap_steps" in given else 2 * overlap  # a link that is never idle slows the host
+            yield from (Exchange(period, bits, overlap) for period in _PERIODS if period >= shortest)
 
 
 def outer_settings(period: int) -> dict[str, Any]:

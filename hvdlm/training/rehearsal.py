@@ -14,13 +14,13 @@ import torch
 
 from hvdlm import overrides
 from hvdlm.cluster.connect import Cluster
-from hvdlm.cluster.link import measure_link, median_seconds
 from hvdlm.config import Config, flatten
 from hvdlm.data.batches import prefetch
 from hvdlm.optim.schedule import learning_rate
 from hvdlm.runs.catalog import Origin
 from hvdlm.runs.state import CpuChoice, RunState
 from hvdlm.sizing.syncing import Link
+from hvdlm.sync.link import measure_link, median_seconds
 from hvdlm.training.arithmetic import choose_arithmetic, cpu_has_bf16
 from hvdlm.training.assembly import build_trainer
 from hvdlm.training.corpora import Corpora

@@ -34,6 +34,11 @@ def test_exactness_is_given_up_step_by_step():
     assert costs == sorted(costs)
 
 
+def test_the_work_of_rounding_counts_as_waiting():
+    free, costly = (choose_exchange(Link(0.001, 100e6 / 8, 2, rounding), WEIGHTS, STEP, {}) for rounding in (0, 1e-7))
+    assert free.period < 9 <= costly.period
+
+
 def test_given_settings_of_averaging_are_kept():
     exchange = for_mbit(100, {"sync.compress_bits": None, "sync.overlap_steps": 0})
     assert (exchange.bits, exchange.overlap) == (32, 0) and exchange.period > 20

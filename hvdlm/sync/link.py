@@ -10,6 +10,7 @@ import torch
 
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.sizing.syncing import Link
+from hvdlm.sync.compression import Quantizer
 
 _LONG_ENOUGH = 0.05  # seconds, beyond the latency
 
@@ -29,7 +30,15 @@ def measure_link(comm: Communicator, device: torch.device) -> Link:
         taken = seconds(elements, 2)
         if taken >= latency + _LONG_ENOUGH:
             break
-    return Link(latency, 4 * elements / max(taken - latency, taken / 2), comm.size)
+    return Link(latency, 4 * elements / max(taken - latency, taken / 2), comm.size, _rounding_seconds(comm, device))
+
+
+def _rounding_seconds(comm: Communicator, device: torch.device) -> float:
+    """Per weight. A sum in a few bits rounds and reads about twice. A GPU needs more numbers to be busy."""
+    quantizer = Quantizer(bits=4, block=256)
+    values = torch.ones(1, 1 << (16 if device.type == "cuda" else 11), quantizer.block, device=device)
+    mine = median_seconds(lambda: quantizer.read(quantizer.take(values.clone())), device, 3)
+    return 2 * max(comm.gather_json(mine, "probe.rounding")) / values.numel()
 
 
 def median_seconds(action: Callable[[], object], device: torch.device, repeats: int) -> float:
