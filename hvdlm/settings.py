@@ -68,8 +68,7 @@ def resolve(
     suggested = {key: value for key, value in machine.defaults.items() if asked.get(key, "auto") == "auto"}
     # What shapes the result keeps its stored value, even where a later release has another default.
     kept = {key: value for key, value in stored.trained.items() if scope_of(key) in (Scope.FIXED, Scope.RECIPE)}
-    if stored.asked.get("sync.sync_step") == "auto" and _leaves_the_link(asked):
-        kept = {key: value for key, value in kept.items() if key not in LINK_KEYS}
+    kept = {key: value for key, value in kept.items() if key not in _no_longer_chosen(asked, stored)}
     shape = {key: value for key, value in stored.init.items() if key.startswith("model.")}
     # Later layers win. The machine's suggestions hold only keys that the user has left open.
     stated = {**shape, **asked, **kept, **wanted, **suggested}
@@ -119,9 +118,12 @@ def _wanted(given: Settings, stored: Stored) -> Settings:
     return {key: typed[key] for key in wanted}
 
 
-def _leaves_the_link(asked: Settings) -> bool:
-    """Whether the run no longer syncs as a measured link suggests, so that what was chosen for one must go."""
-    return asked.get("sync.reduce_type") != "param" or asked["sync.sync_step"] != "auto"
+def _no_longer_chosen(asked: Settings, stored: Stored) -> list[str]:
+    """What was chosen as a group ends when the user takes over a part of it."""
+    follows_link = asked.get("sync.reduce_type") == "param" and asked.get("sync.sync_step") == "auto"
+    left_link = stored.asked.get("sync.sync_step") == "auto" and not follows_link
+    gives_outer = bool(asked.keys() & set(OUTER_KEYS))
+    return [*(LINK_KEYS if left_link else ()), *(OUTER_KEYS if gives_outer else ())]
 
 
 def _outer_for_new_period(stated: Config, asked: Settings, stored: Stored) -> Settings:

@@ -57,7 +57,7 @@ def describe_choice(config: Config, stated: Settings, corpus: CorpusSize, second
         log.info("Chosen for %s:\n%s", basis, "\n".join(lines))
     if seconds:
         ends_early = seconds < 0.85 * budget and "train.epochs" not in stated
-        why = "; more epochs of this text would not help" if ends_early else ""
+        why = "; another epoch would not help, or not fit" if ends_early else ""
         log.info("The whole command should take %s%s", duration(seconds), why)
     is_little = corpus.sentences < _FEW_SENTENCES and corpus.distinct < _FEW_TOKENS
     if is_little and config.data.train and not config.init_from:

@@ -98,10 +98,11 @@ def config_to_describe(given: Settings, stored: Stored | None = None) -> Config:
 
 def size_of(corpora: Sequence[Corpus], weights: Sequence[float]) -> CorpusSize:
     weighted = list(zip(corpora, weights, strict=True))
+    whole = min(1, max(weights))  # a corpus of this weight is the first to be seen whole
     return CorpusSize(
         tokens=math.ceil(sum(len(corpus.tokens) * weight for corpus, weight in weighted)),
         sentences=math.ceil(sum(len(corpus) * weight for corpus, weight in weighted)),
-        distinct=math.ceil(sum(len(corpus.tokens) * min(1, weight) for corpus, weight in weighted)),
+        distinct=math.ceil(sum(len(corpus.tokens) * min(1, weight / whole) for corpus, weight in weighted)),
         vocab_size=corpora[0].tokenizer.ids.size,
     )
 

@@ -24,7 +24,8 @@ def defaults(stated: Config, given: Mapping[str, Any], corpus: CorpusSize) -> di
 
     optimizer = given.get("optim.name", "adamw" if stated.init_from else "muon")
     caution = 0.1 if stated.init_from else 1
-    lr = stated.optim.lr or _rounded(caution * rules.learning_rate(optimizer, shape.dim, batch, tokens))
+    # The decay follows this rate and not a given one, so that it stays sound when a resume changes the rate.
+    lr = _rounded(caution * rules.learning_rate(optimizer, shape.dim, batch, tokens))
     decay = rules.weight_decay(lr, batch, shape.multiplied(stated.model, corpus.vocab_size), tokens, corpus.distinct)
     if stated.init_from:  # forgetting fast would lose what the model knows
         decay = 0.1
@@ -42,7 +43,8 @@ def defaults(stated: Config, given: Mapping[str, Any], corpus: CorpusSize) -> di
 
 def usual_epochs(stated: Config, corpus: CorpusSize) -> int:
     """Weights above 1 repeat a corpus already, and a pretrained model soon learns its text by heart."""
-    return 1 if stated.init_from else max(1, round(rules.epochs(corpus.distinct) * corpus.distinct / corpus.tokens))
+    new_share = min(1, corpus.distinct / corpus.tokens)
+    return 1 if stated.init_from else max(1, round(new_share * rules.epochs(corpus.distinct)))
 
 
 def usual_batch(stated: Config, corpus: CorpusSize, tokens: float) -> int:

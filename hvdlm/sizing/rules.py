@@ -1,6 +1,6 @@
 """The rules that size a run. docs/sizing.md shows their fit, and `tools/bench/sizing.py` repeats it.
 
-`weights` always counts the matrices of the blocks, and `tokens` all that a run trains on, with repeats.
+Unless stated, `weights` counts the matrices of the blocks, and `tokens` all that a run trains on, with repeats.
 """
 
 import math
@@ -12,7 +12,7 @@ class CorpusSize:
     #: Of one epoch, in which a corpus with a weight of 3 counts three times.
     tokens: int
     sentences: int
-    #: The tokens of an epoch without its repeats.
+    #: The tokens that can be trained on without repeats.
     distinct: int
     vocab_size: int
 
@@ -32,9 +32,10 @@ class Law:
 
     def loss(self, weights: float, tokens: float, distinct: float, batch: float) -> float:
         """With the rate and the weight decay of the rules below."""
-        useful = tokens / (1 + max(0, batch / best_batch(tokens) - 1) / _CRITICAL_BATCH)
+        new = self.worth(tokens, distinct)
+        useful = new / (1 + max(0, batch / best_batch(new) - 1) / _CRITICAL_BATCH)
         used = 1 / (1 / weights + 1 / (self.weights_per_token * distinct))
-        return self._for_lack_of_weights(used) + self._for_lack_of_tokens(self.worth(useful, distinct))
+        return self._for_lack_of_weights(used) + self._for_lack_of_tokens(useful)
 
     def worth(self, tokens: float, distinct: float) -> float:
         """In new tokens. The form, and the 15.39 for large corpora, are from Muennighoff et al., arXiv 2305.16264."""
@@ -56,7 +57,7 @@ class Law:
 
 
 LAW = Law(
-    weights_scale=0.242, weights_power=0.388, tokens_scale=0.919, tokens_power=0.44, repeats=3.2, weights_per_token=3.87
+    weights_scale=0.244, weights_power=0.38, tokens_scale=0.924, tokens_power=0.436, repeats=2.37, weights_per_token=8.0
 )
 #: The output layer and the element-wise work of a small model take as long as so many weights.
 _OTHER_WORK = 2e6
@@ -73,7 +74,7 @@ def epochs(distinct: int) -> int:
 
 
 def best_batch(tokens: float) -> float:
-    """Fitted up to ten million tokens. From about a billion on, it is the rule of Bergsma et al., arXiv 2505.13738."""
+    """Fitted up to four million tokens. From about a billion on, it is the rule of Bergsma et al., arXiv 2505.13738."""
     return min(1024 * (tokens / 1e6) ** 0.74, 62.7 * tokens**0.383)
 
 

@@ -17,11 +17,13 @@ from hvdlm.sizing.rules import MOST_WEIGHTS_PER_TOKEN
 from hvdlm.sizing.shapes import SHAPE_KEYS, Shape, shapes
 from hvdlm.sizing.syncing import Exchange
 from hvdlm.training.arithmetic import agree_on_cpu
+from hvdlm.training.corpora import require_same_on_all
 from hvdlm.training.memory import most_parameters
 from hvdlm.training.rehearsal import Rehearsal
 
 log = logging.getLogger(__name__)
 
+_PLANNED_KEYS = (*SHAPE_KEYS, "train.epochs", "train.batch_tokens")
 _FEWEST_TIMED, _MOST_TIMED = 3, 6  # shapes
 #: The shares of the budget for timing one shape, and for timing the chosen one, and the most seconds for each.
 _FOR_A_SHAPE, _FOR_THE_LENGTH = (0.001, 3), (0.03, 60)
@@ -29,6 +31,8 @@ _FOR_A_SHAPE, _FOR_THE_LENGTH = (0.001, 3), (0.03, 60)
 _SECONDS_TO_COMPILE_IN = 150
 #: A run that is this much too slow without compilation still gets its real timing.
 _MOST_FROM_COMPILING = 2
+#: Shares of the budget: that for compiling and the last timing, and what may be added to finish an epoch.
+_STILL_TO_SPEND, _FOR_A_WHOLE_EPOCH = 0.1, 0.1
 _SECONDS_TO_END = 2
 #: A run that cannot be any shorter may exceed its budget by this factor.
 _TOLERANCE = 1.15
@@ -48,6 +52,7 @@ class Budget:
         resolved = inputs.resolve(self._corpus)
         self._config = resolved.config
         self._planner = Planner(resolved.config, resolved.stated, self._corpus)
+        require_same_on_all({f"whether it gives {key}": key in resolved.stated for key in _PLANNED_KEYS}, self._comm)
         self._seconds = 60 * (resolved.config.train.budget_minutes or 0)
 
     def choose_size(self) -> Settings:
@@ -80,7 +85,10 @@ class Budget:
         plan = Plan(Shape.of(config.model), config.train.batch_tokens, config.train.epochs)
         speed = Speed(step, 0, timing.evaluation_seconds + self._saving_seconds(plan.shape))
         left = self._seconds - self._spent()
-        plan = self._planner.longest(plan, speed, left)
+        keeps_whole_epochs = config.learns_table and plan.epochs >= 2  # to be a little late is better than to lose one
+        plan = self._planner.longest(
+            plan, speed, left + (_FOR_A_WHOLE_EPOCH * self._seconds if keeps_whole_epochs else 0)
+        )
         seconds = self._seconds - left + self._planner.seconds(plan, speed)
         if seconds > _TOLERANCE * self._seconds:
             raise self._too_short(plan, seconds)
@@ -90,8 +98,8 @@ class Budget:
         return max(self._comm.gather_json(time.time() - self._started, "spent")) + _SECONDS_TO_END
 
     def _room(self) -> float:
-        """The seconds that the run may still take."""
-        return self._seconds - self._spent()
+        """The seconds that the steps may take."""
+        return (1 - _STILL_TO_SPEND) * self._seconds - self._spent()
 
     def _part(self, share: float, most: float) -> float:
         return min(share * self._seconds, most)
@@ -142,7 +150,7 @@ class Budget:
         return self._too_short(plan, self._spent() + self._planner.seconds(plan, speeds[plan.shape]))
 
     def _too_short(self, plan: Plan, needed: float) -> UserError:
-        limiting = [key for key in (*SHAPE_KEYS, "train.epochs", "train.batch_tokens") if key in self._planner.given]
+        limiting = [key for key in _PLANNED_KEYS if key in self._planner.given]
         if self._config.init_from:
             limiting = [key for key in limiting if key not in SHAPE_KEYS]
         work = f"{plan.epochs:g} epoch(s)" if "train.epochs" in limiting else "even a few steps"

@@ -6,11 +6,13 @@ from hvdlm.config import Config
 from hvdlm.overrides import Settings
 from hvdlm.reporting import summary
 from hvdlm.runs.state import CpuChoice, RunState
-from hvdlm.settings import Inputs
+from hvdlm.settings import Inputs, for_all_ranks
 from hvdlm.sizing.syncing import choose_exchange
 from hvdlm.training.arithmetic import agree_on_cpu
 from hvdlm.training.budget import Budget
+from hvdlm.training.corpora import require_same_on_all
 from hvdlm.training.rehearsal import Rehearsal
+from hvdlm.training.stopping import ending_of
 
 _STEPS_FOR_THE_LINK = 0.3  # seconds
 
@@ -27,19 +29,22 @@ def choose(inputs: Inputs, state: RunState, rehearsal: Rehearsal, started: float
     comm, corpus, is_new = rehearsal.cluster.comm, rehearsal.corpora.size, not inputs.stored.trained
     with comm.together():
         resolved = inputs.resolve(corpus)
+    require_same_on_all(for_all_ranks(resolved.config), comm)  # a rank may have been given what another has chosen
     budget = Budget(inputs, rehearsal, started) if is_new and resolved.config.train.budget_minutes else None
 
     timed = budget.choose_size() if budget else {}
     config = inputs.resolve(corpus, timed).config
     if is_new:
         state.cpu = agree_on_cpu(config, corpus, comm, rehearsal.ranks)
-    if config.sync.reduce_type == "param" and resolved.asked.get("sync.sync_step") == "auto" and comm.size > 1:
+    follows_link = config.sync.reduce_type == "param" and resolved.asked.get("sync.sync_step") == "auto"
+    if follows_link and comm.size > 1 and not ending_of((), state, config):
         timed |= _for_the_link(config, resolved.asked, state.cpu, rehearsal)
     seconds = None
     if budget:
         timed["train.epochs"], seconds = budget.choose_length(inputs.resolve(corpus, timed).config, state.cpu)
 
-    config = inputs.resolve(corpus, timed).config
+    with comm.together():
+        config = inputs.resolve(corpus, timed).config
     if is_new and comm.rank == 0:
         summary.describe_choice(config, resolved.stated, corpus, seconds)
     return Choice(config, seconds)

@@ -128,6 +128,10 @@ def _compare_ranks(config: Config, corpora: Corpora, comm: Communicator) -> None
         "the corpus in data.dev": [summary(corpus) for corpus in corpora.dev],
         **for_all_ranks(config),
     }
+    require_same_on_all(mine, comm)
+
+
+def require_same_on_all(mine: dict[str, Any], comm: Communicator) -> None:
     first, *others = comm.gather_json(mine, "settings")
     for rank, theirs in enumerate(others, 1):
         for key, value in first.items():

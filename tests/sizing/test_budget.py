@@ -105,7 +105,7 @@ def test_what_cannot_fit_is_refused_before_any_work(data, words, remedy):
     assert not os.listdir()
 
 
-def test_an_empty_corpus_is_refused(cli, corpus_of):
+def test_an_empty_corpus_is_refused(cli):
     Path("nothing.h5").touch()
     cli("train", "data.train=nothing.h5", "train.budget_minutes=3").refused("nothing.h5 is empty")
 

@@ -9,11 +9,12 @@ from hypothesis import strategies as st
 from hvdlm import overrides
 from hvdlm.config import flatten
 from hvdlm.model.transformer import outline
+from hvdlm.runs.stored import size_of
 from hvdlm.settings import Machine, Stored, resolve
 from hvdlm.sizing import rules
 from hvdlm.sizing.rules import CorpusSize
 from hvdlm.sizing.shapes import Shape
-from tests.support import ROOT
+from tests.support import ROOT, run_ranks
 
 
 def corpus(tokens, vocab_size=1000):
@@ -81,6 +82,21 @@ def test_null_takes_a_setting_of_the_file_back():
 def test_repeats_raise_the_weight_decay():
     once, often = (chosen(f"{ROOT}/configs/small.yaml train.epochs={n}", corpus(300_000)) for n in (1, 20))
     assert often.optim.weight_decay > 2 * once.optim.weight_decay
+
+
+def test_a_low_rate_does_not_raise_the_weight_decay():
+    assert chosen("optim.lr=1e-5", corpus(10**5)).optim.weight_decay == chosen("", corpus(10**5)).optim.weight_decay
+
+
+def test_a_weight_below_one_repeats_nothing(data):
+    size = size_of([data.corpus], [0.1])
+    assert (size.distinct, size.tokens) == (data.tokens, pytest.approx(data.tokens / 10, abs=1))
+
+
+def test_ranks_must_not_differ_in_what_they_leave_out(data):
+    words = [word for word in data.words if word != "train.epochs=1"]
+    first, _ = run_ranks(2, *words, each={1: [f"train.epochs={chosen('', None).train.epochs}"]})
+    first.refused("rank 1 differs from rank 0 in train.epochs")
 
 
 def test_a_corpus_with_a_weight_is_not_repeated_further():

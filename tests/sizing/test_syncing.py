@@ -58,6 +58,12 @@ def test_a_given_period_gets_outer_settings_unless_one_of_those_is_given():
     assert (plain.outer_lr, plain.outer_stretch, plain.outer_lookahead) == (1, False, 0)
 
 
+def test_plain_averaging_can_be_asked_for_on_a_resume():
+    first = resolve({"sync.reduce_type": "param", "sync.sync_step": 4})
+    sync = sync_of("sync.outer_momentum=0", Stored(flatten(first.config), first.asked, step=9))
+    assert (sync.outer_lr, sync.outer_stretch, sync.outer_lookahead) == (1, False, 0)
+
+
 def test_a_run_that_always_had_a_period_keeps_it_and_its_outer_settings():
     asked = {"sync.reduce_type": "param"}
     stored = Stored(flatten(overrides.build({**asked, "sync.sync_step": 50})), asked, step=9)
