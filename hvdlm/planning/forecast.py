@@ -27,6 +27,7 @@ from hvdlm.runs.catalog import Origin
 from hvdlm.runs.state import RunState
 from hvdlm.runs.stored import stored_to_describe, vocabulary_size
 from hvdlm.settings import Inputs
+from hvdlm.sizing.rules import CorpusSize
 from hvdlm.sizing.shapes import SHAPE_KEYS
 from hvdlm.training.arithmetic import agree_on_cpu
 from hvdlm.training.assembly import build_trainer
@@ -96,7 +97,7 @@ def forecast(given: Settings, ranks: int, vocab_size: int | None, tokens: int | 
 def _standing_in(corpora: Corpora, vocab_size: int | None, tokens: int | None) -> Corpora:
     size = corpora.size
     if tokens:
-        size = replace(size, tokens=tokens, distinct=tokens, sentences=math.ceil(size.sentences * tokens / size.tokens))
+        size = CorpusSize(tokens, math.ceil(size.sentences * tokens / size.tokens), tokens, size.vocab_size)
     if vocab_size and vocab_size < size.vocab_size:
         raise UserError(f"--vocab-size {vocab_size} is too small for the built-in corpus; give data.train")
     return replace(corpora, size=replace(size, vocab_size=vocab_size or size.vocab_size))

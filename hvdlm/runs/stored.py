@@ -111,7 +111,7 @@ def corpus_size(config: Config) -> CorpusSize | None:
     """None if a corpus is not on this host."""
     if not config.data.train:
         with tempfile.TemporaryDirectory(prefix="hvdlm-") as folder:
-            return size_of([Corpus(builtin.ensure(Path(folder))[0])], [1])
+            return replace(size_of([Corpus(builtin.ensure(Path(folder))[0])], [1]), is_builtin=True)
     paths = [Path(entry.path).expanduser() for entry in config.data.train]
     if missing := [path for path in paths if not path.exists()]:
         log.info("%s is not here, so what follows from the corpus is chosen as for a million words", missing[0])

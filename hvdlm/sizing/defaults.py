@@ -44,7 +44,7 @@ def defaults(stated: Config, given: Mapping[str, Any], corpus: CorpusSize) -> di
 def usual_epochs(stated: Config, corpus: CorpusSize) -> int:
     """Weights above 1 repeat a corpus already, and a pretrained model soon learns its text by heart."""
     new_share = min(1, corpus.distinct / corpus.tokens)
-    return 1 if stated.init_from else max(1, round(new_share * rules.epochs(corpus.distinct)))
+    return 1 if stated.init_from or corpus.is_builtin else max(1, round(new_share * rules.epochs(corpus.distinct)))
 
 
 def usual_batch(stated: Config, corpus: CorpusSize, tokens: float) -> int:

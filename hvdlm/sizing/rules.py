@@ -15,6 +15,8 @@ class CorpusSize:
     #: The tokens that can be trained on without repeats.
     distinct: int
     vocab_size: int
+    #: The built-in corpus is for trying hvdlm out, so its run should be short.
+    is_builtin: bool = False
 
 
 @dataclass(frozen=True)

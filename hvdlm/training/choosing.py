@@ -33,6 +33,8 @@ def choose(inputs: Inputs, state: RunState, rehearsal: Rehearsal, started: float
     budget = Budget(inputs, rehearsal, started) if is_new and resolved.config.train.budget_minutes else None
 
     timed = budget.choose_size() if budget else {}
+    if "train.compile" in timed:  # a resume inherits this key only from what was asked for
+        state.asked.setdefault("train.compile", timed["train.compile"])
     config = inputs.resolve(corpus, timed).config
     if is_new:
         state.cpu = agree_on_cpu(config, corpus, comm, rehearsal.ranks)

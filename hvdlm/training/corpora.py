@@ -92,7 +92,9 @@ def open_corpora(config: Config, comm: Communicator, scratch: Path) -> Corpora:
             raise UserError("data.train is set on other ranks, but not on this one; give all the same settings")
         opened, dev_sets = ([Corpus(Path(path).expanduser()) for path in paths] for paths in (train, dev))
         weights = [entry.weight for entry in config.data.train] or [1.0]
-        corpora = Corpora(opened, weights, dev_sets, size_of(opened, weights))
+        corpora = Corpora(
+            opened, weights, dev_sets, replace(size_of(opened, weights), is_builtin=not config.data.train)
+        )
         if all(len(corpus.tokens) == len(corpus) for corpus in opened):
             raise UserError(f"{train[0]} holds only empty sentences; dump a text that has words, and train on that")
         for other in corpora.train[1:] + corpora.dev:

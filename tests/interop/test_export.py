@@ -69,7 +69,7 @@ def test_score_step_and_transformers_agree(cli, data, corpus_of, kind, words):
 @pytest.mark.parametrize("language", ["de", "zh", "hi"])
 def test_they_agree_in_other_languages(cli, data, corpus_of, kind, language):
     lines = (SHARED / f"multilingual/{language}.txt").read_text().splitlines()[:400]
-    assert_export_agrees(cli, data, corpus_of, lines, ["--model-type", kind], [])
+    assert_export_agrees(cli, data, corpus_of, lines, ["--model-type", kind, "--vocab-size", 8000], [])
 
 
 @needs_shared

@@ -76,6 +76,7 @@ def test_a_short_and_a_long_sentence_weigh_by_their_tokens(data, corpus_of):
 def test_fewer_sentences_than_ranks_can_share(data, corpus_of, reduce_type, count, engine):
     corpus = corpus_of(data.lines[:count])
     words = f"data.train={corpus}", f"sync.reduce_type={reduce_type}", "train.batch_tokens=70", "run_dir=run"
+    words += ("sync.sync_step=50",)  # or the steps that time the link would be traced too
     starts, _ = traced(3, *data.words, *words, engine=engine)
     assert sorted(start for rank in starts for start in rank) == Corpus(corpus).offsets[:-1].tolist()
     assert total("run", "sentences") == count
@@ -160,7 +161,7 @@ def test_newbob_decides_alike_on_all_ranks(data, corpus_of):
 @pytest.mark.slow
 @pytest.mark.parametrize("reduce_type", ["grad", "param"])
 def test_stop_on_2_ranks_and_resume_on_3(data, reduce_type):
-    words = [*data.words, *SGD, f"sync.reduce_type={reduce_type}", "data.epoch_split=2"]
+    words = [*data.words, *SGD, f"sync.reduce_type={reduce_type}", "sync.sync_step=50", "data.epoch_split=2"]
     (order,), (whole,) = traced(1, *words, "run_dir=whole")
     traced(2, *words, "run_dir=cut", "train.stop_after_steps=5")
     done = store.find("cut").run["position"]
