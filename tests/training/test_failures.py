@@ -235,7 +235,7 @@ def test_newer_damaged_and_foreign_checkpoints_are_refused(cli, data, run):
 
 @pytest.mark.slow
 def test_a_stopped_horovod_run_goes_on_under_torch(data):
-    horovodrun(2, *data.words, "sync.reduce_type=param", "run_dir=run", "train.stop_after_steps=7")
+    horovodrun(2, *data.words, "sync.reduce_type=param", "sync.sync_step=50", "run_dir=run", "train.stop_after_steps=7")
     assert "step 7\n" in train(3, "run_dir=run").err
     assert (total("run", "sentences"), total("run", "tokens")) == (300, data.tokens)
 

@@ -204,7 +204,7 @@ def test_a_terminal_gets_a_bar(data):
     [
         ["sync.shard_optimizer=true", "train.compile=true"],
         ["train.precision=fp16", "sync.grad_bits=16"],
-        ["sync.reduce_type=param", "sync.compress_bits=4"],
+        ["sync.reduce_type=param", "sync.sync_step=50", "sync.compress_bits=4"],
     ],
     ids=["sharded", "fp16", "param"],
 )
