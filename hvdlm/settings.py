@@ -68,12 +68,14 @@ def resolve(
     suggested = {key: value for key, value in machine.defaults.items() if asked.get(key, "auto") == "auto"}
     # What shapes the result keeps its stored value, even where a later release has another default.
     kept = {key: value for key, value in stored.trained.items() if scope_of(key) in (Scope.FIXED, Scope.RECIPE)}
-    kept = {key: value for key, value in kept.items() if key not in _no_longer_chosen(asked, stored)}
+    for key in _no_longer_chosen(asked, stored):
+        kept.pop(key, None)
     shape = {key: value for key, value in stored.init.items() if key.startswith("model.")}
     # Later layers win. The machine's suggestions hold only keys that the user has left open.
     stated = {**shape, **asked, **kept, **wanted, **suggested}
-    chosen = defaults(build(stated), stated, corpus or SOME_CORPUS)
-    config = build({**chosen, **stated, **_outer_for_new_period(build(stated), asked, stored)})
+    so_far = build(stated)
+    chosen = defaults(so_far, stated, corpus or SOME_CORPUS)
+    config = build({**chosen, **stated, **_outer_for_new_period(so_far, asked, stored)})
 
     if machine.rank == 0 and stored.trained:  # the other ranks are compared with rank 0
         _require_same_run(config, stored)

@@ -11,7 +11,7 @@ from hvdlm.optim.optimizer import Scope
 from hvdlm.overrides import Settings
 from hvdlm.reporting.progress import duration
 from hvdlm.settings import Stored, changes, lasting
-from hvdlm.sizing.rules import CorpusSize
+from hvdlm.sizing.rules import FEWEST_STEPS_IN_SUB_EPOCH, MOST_EVALUATIONS, CorpusSize
 from hvdlm.sizing.shapes import SHAPE_KEYS
 from hvdlm.sizing.syncing import Link
 
@@ -46,7 +46,9 @@ def describe_choice(config: Config, stated: Settings, corpus: CorpusSize, second
         ("train.epochs",): "as much as fits" if budget else "the less text, the more often it is repeated",
         ("train.batch_tokens",): "larger for longer runs" + (", and to keep the ranks busy" if budget else ""),
         ("optim.lr", "optim.weight_decay"): "from the width, the steps and the repeats",
-        ("data.epoch_split",): "an evaluation every 500 steps or more, and about 40 at most",
+        ("data.epoch_split",): (
+            f"an evaluation every {FEWEST_STEPS_IN_SUB_EPOCH} steps or more, and about {MOST_EVALUATIONS} at most"
+        ),
     }
     lines = []
     for keys, reason in reasons.items():
@@ -103,7 +105,8 @@ def describe_sync(config: SyncConfig, asked: Settings, ranks: int, scope: Scope)
         state = "sharded" if scope.placement is Placement.SHARDED else "whole on each rank"
         log.info("Sync: gradients every step, in %d bits; the optimizer is %s", config.grad_bits, state)
     else:
-        late = f", arriving {config.overlap_steps} step(s) late" if config.overlap_steps else ""
+        overlap = config.overlap_steps if config.sync_step == "auto" else min(config.overlap_steps, config.sync_step)
+        late = f", arriving {overlap} step(s) late" if overlap else ""
         bits = config.compress_bits or 32
         log.info("Sync: parameter averages every %s steps at most, in %d bits%s", config.sync_step, bits, late)
     other = "param" if config.reduce_type == "grad" else "grad"

@@ -67,7 +67,7 @@ _OTHER_WORK = 2e6
 _CRITICAL_BATCH = 14
 #: A run with a budget ends early before it exceeds these.
 MOST_EPOCHS, MOST_WEIGHTS_PER_TOKEN = 40, 100
-_FEWEST_STEPS_IN_SUB_EPOCH, _MOST_EVALUATIONS = 500, 40
+FEWEST_STEPS_IN_SUB_EPOCH, MOST_EVALUATIONS = 500, 40
 
 
 def epochs(distinct: int) -> int:
@@ -100,7 +100,7 @@ def weight_decay(lr: float, batch: int, weights: int, tokens: float, distinct: i
 
 
 def epoch_split(corpus: CorpusSize, tokens: float, batch: int) -> int:
-    sub_epoch = max(_FEWEST_STEPS_IN_SUB_EPOCH * batch, tokens / _MOST_EVALUATIONS)
+    sub_epoch = max(FEWEST_STEPS_IN_SUB_EPOCH * batch, tokens / MOST_EVALUATIONS)
     return max(1, min(corpus.sentences, int(corpus.tokens / sub_epoch)))
 
 

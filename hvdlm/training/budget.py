@@ -11,7 +11,7 @@ from hvdlm.errors import UserError
 from hvdlm.overrides import Settings
 from hvdlm.reporting.progress import duration
 from hvdlm.runs.state import CpuChoice
-from hvdlm.settings import Inputs
+from hvdlm.settings import Inputs, Resolved
 from hvdlm.sizing.budget import Plan, Planner, Speed
 from hvdlm.sizing.rules import MOST_WEIGHTS_PER_TOKEN
 from hvdlm.sizing.shapes import SHAPE_KEYS, Shape, shapes
@@ -43,13 +43,13 @@ _SAVING_SECONDS_PER_WEIGHT = 12e-9
 class Budget:
     """All ranks make one and call its methods, and get the same answers."""
 
-    def __init__(self, inputs: Inputs, rehearsal: Rehearsal, started: float) -> None:
+    def __init__(self, inputs: Inputs, resolved: Resolved, rehearsal: Rehearsal, started: float) -> None:
+        """`resolved` is what `inputs` give for the corpus, before any timing."""
         self._inputs = inputs
         self._rehearsal = rehearsal
         self._comm = rehearsal.cluster.comm
         self._started = started
         self._corpus = rehearsal.corpora.size
-        resolved = inputs.resolve(self._corpus)
         self._config = resolved.config
         self._planner = Planner(resolved.config, resolved.stated, self._corpus)
         require_same_on_all({f"whether it gives {key}": key in resolved.stated for key in _PLANNED_KEYS}, self._comm)

@@ -30,7 +30,7 @@ def choose(inputs: Inputs, state: RunState, rehearsal: Rehearsal, started: float
     with comm.together():
         resolved = inputs.resolve(corpus)
     require_same_on_all(for_all_ranks(resolved.config), comm)  # a rank may have been given what another has chosen
-    budget = Budget(inputs, rehearsal, started) if is_new and resolved.config.train.budget_minutes else None
+    budget = Budget(inputs, resolved, rehearsal, started) if is_new and resolved.config.train.budget_minutes else None
 
     timed = budget.choose_size() if budget else {}
     if "train.compile" in timed:  # a resume inherits this key only from what was asked for
