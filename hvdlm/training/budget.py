@@ -26,7 +26,7 @@ log = logging.getLogger(__name__)
 _PLANNED_KEYS = (*SHAPE_KEYS, "train.epochs", "train.batch_tokens")
 _FEWEST_TIMED, _MOST_TIMED = 3, 6  # shapes
 #: The shares of the budget for timing one shape, and for timing the chosen one, and the most seconds for each.
-_FOR_A_SHAPE, _FOR_THE_LENGTH = (0.001, 3), (0.03, 60)
+_FOR_A_SHAPE, _FOR_THE_LENGTH = (0.001, 3), (0.02, 60)
 #: Compiling would take too much of a shorter budget.
 _SECONDS_TO_COMPILE_IN = 150
 #: A run that is this much too slow without compilation still gets its real timing.
@@ -126,21 +126,16 @@ class Budget:
         return self._planner.best({shape: speeds[shape] for shape in speeds if shape not in timed}, self._room())
 
     def _speed_of(self, plan: Plan, limit: Speed) -> Speed:
-        """Two batches tell the cost of a step from that of its tokens."""
+        batch = max(plan.batch_tokens, 1024 * self._rehearsal.ranks)
         config = self._inputs.resolve(self._corpus, plan.settings).config
         cpu = agree_on_cpu(config, self._corpus, self._comm, self._rehearsal.ranks)
-
-        def step_seconds(batch: int) -> float:
-            plain = config.train.model_copy(update={"batch_tokens": batch, "compile": False, "cuda_graphs": False})
-            trial = config.model_copy(update={"train": plain})
-            return self._rehearsal.time(trial, cpu, self._part(*_FOR_A_SHAPE)).step_seconds
-
-        large = max(plan.batch_tokens, 1024 * self._rehearsal.ranks)
-        for_large, for_quarter = step_seconds(large), step_seconds(large // 4)
-        per_token = min(max((for_large - for_quarter) / (0.75 * large), 2 * limit.per_token), for_large / large)
+        plain = config.train.model_copy(update={"batch_tokens": batch, "compile": False, "cuda_graphs": False})
+        trial = config.model_copy(update={"train": plain})
+        per_step, per_token = self._rehearsal.costs(trial, cpu, self._part(*_FOR_A_SHAPE))
+        per_token = max(per_token, 2 * limit.per_token)  # a GPU that waits for its host hides the cost of tokens
         dev_tokens = sum(len(corpus.tokens) for corpus in self._rehearsal.corpora.dev)
         per_sub_epoch = dev_tokens * per_token / 3 + self._saving_seconds(plan.shape)  # a forward pass is a third
-        return Speed(for_large - large * per_token, per_token, per_sub_epoch)
+        return Speed(per_step, per_token, per_sub_epoch)
 
     def _saving_seconds(self, shape: Shape) -> float:
         return _SAVING_SECONDS_PER_WEIGHT * shape.multiplied(self._config.model, self._corpus.vocab_size)

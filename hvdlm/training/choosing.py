@@ -1,5 +1,6 @@
 """Completing the config of a start: from the corpus, from a timing for a budget, and from the link for `param`."""
 
+import gc
 from dataclasses import dataclass
 
 from hvdlm.config import Config
@@ -44,6 +45,8 @@ def choose(inputs: Inputs, state: RunState, rehearsal: Rehearsal, started: float
     seconds = None
     if budget:
         timed["train.epochs"], seconds = budget.choose_length(inputs.resolve(corpus, timed).config, state.cpu)
+    if timed:
+        gc.collect()  # the run needs the memory of the last model that was timed
 
     with comm.together():
         config = inputs.resolve(corpus, timed).config

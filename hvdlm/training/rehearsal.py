@@ -7,7 +7,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import torch
@@ -15,7 +15,7 @@ import torch
 from hvdlm import overrides
 from hvdlm.cluster.connect import Cluster
 from hvdlm.config import Config, flatten
-from hvdlm.data.batches import prefetch
+from hvdlm.data.batches import made_up, prefetch
 from hvdlm.optim.schedule import learning_rate
 from hvdlm.runs.catalog import Origin
 from hvdlm.runs.state import CpuChoice, RunState
@@ -25,10 +25,12 @@ from hvdlm.training.arithmetic import choose_arithmetic, cpu_has_bf16
 from hvdlm.training.assembly import build_trainer
 from hvdlm.training.corpora import Corpora
 from hvdlm.training.evaluate import evaluate
+from hvdlm.training.feed import Work
 from hvdlm.training.job import OwnCode
 from hvdlm.training.trainer import Trainer
 
 _WARM_UP = 2  # steps
+_FEW_TOKENS = 16
 _ENDLESS = {"train.epochs": 1_000_000, "data.epoch_split": 1}
 _NO_EXCHANGE = {"sync.reduce_type": "param", "sync.sync_step": 1 << 40, "sync.period_growth": None}
 
@@ -60,24 +62,45 @@ class Rehearsal:
         self, config: Config, cpu: CpuChoice, seconds: float, evaluates: bool = False, alone: bool = False
     ) -> Timing:
         """Train for about so many `seconds`, after a warm-up. Ranks that train `alone` exchange nothing."""
+        with self._trainer(config, cpu, alone) as trainer:
+            step_seconds = self._seconds_per_token(trainer, seconds) * trainer.config.train.batch_tokens
+            evaluation = 0.0
+            if evaluates:
+                evaluation = self._slowest(lambda: evaluate(trainer.backprop, self.corpora, self.cluster.comm))
+            exchanged = trainer.backprop.model.changed_weights(config.train.batch_tokens)
+        return Timing(step_seconds, evaluation / self.stands_for, exchanged)
+
+    def costs(self, config: Config, cpu: CpuChoice, seconds: float) -> tuple[float, float]:
+        """The seconds that a step takes whatever its size, and those for each token.
+
+        One step is repeated, whole and with one short sentence on each rank. Steps of ever new shapes would make an
+        eager CPU build new kernels, which a compiled run does not.
+        """
+        with self._trainer(config, cpu) as trainer:
+            whole = next(trainer.feed.work(trainer.backprop))
+            sentence = made_up(_FEW_TOKENS, min(_FEW_TOKENS, config.model.max_len), self.corpora.vocab_size)
+            nearly_empty = replace(whole, passes=[trainer.backprop.pack(sentence)])
+            for_whole, per_step = (self._fastest_step(trainer, work, seconds / 2) for work in (whole, nearly_empty))
+        return per_step, max(0, for_whole - per_step) / (whole.step.tokens * self.stands_for)
+
+    @contextmanager
+    def _trainer(self, config: Config, cpu: CpuChoice, alone: bool = False) -> Iterator[Trainer]:
         batch = math.ceil(config.train.batch_tokens / self.stands_for)
         changes = {**_ENDLESS, **(_NO_EXCHANGE if alone or config.sync.averages else {}), "train.batch_tokens": batch}
-        try:
-            return self._time(overrides.build({**flatten(config), **changes}), cpu, seconds, evaluates)
-        finally:
-            gc.collect()  # the next model needs this one's memory
-
-    def _time(self, config: Config, cpu: CpuChoice, seconds: float, evaluates: bool) -> Timing:
+        config = overrides.build({**flatten(config), **changes})
+        gc.collect()  # the model before this one has left its memory
         with _quietly():
             origin = Origin(state=RunState(cpu=cpu))
             trainer = build_trainer(config, origin, self.corpora, self.cluster, self.code, None, set)
         with closing(trainer.sync):
-            step_seconds = self._seconds_per_token(trainer, seconds) * config.train.batch_tokens
-        evaluation = 0.0
-        if evaluates:
-            evaluation = self._slowest(lambda: evaluate(trainer.backprop, self.corpora, self.cluster.comm))
-        exchanged = trainer.backprop.model.changed_weights(config.train.batch_tokens * self.stands_for)
-        return Timing(step_seconds, evaluation / self.stands_for, exchanged)
+            yield trainer
+
+    def _fastest_step(self, trainer: Trainer, work: Work, seconds: float) -> float:
+        lr = learning_rate(trainer.config.optim, 0.9, 1)
+        times: list[float] = []
+        while len(times) <= _WARM_UP or sum(times) < seconds:
+            times.append(self._slowest(lambda: trainer.step(work, lr)))
+        return min(times)
 
     def _seconds_per_token(self, trainer: Trainer, seconds: float) -> float:
         lr = learning_rate(trainer.config.optim, 0.9, 1)
