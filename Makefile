@@ -16,6 +16,9 @@ $(STAMP): setup.cfg constraints.txt $(wildcard hvdlm/cluster/horovod_*.py hvdlm/
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --constraint constraints.txt '$(TORCH)' --editable '.[dev]'
 	$(VENV)/bin/pip install --quiet --no-deps espnet==202511  # tests drive its beam search, which needs only torch
+	# Tests compile GPU kernels. Beside a CPU torch, Triton gets a folder of its own, so that torch does not load it.
+	$(VENV)/bin/python -c 'import triton' 2>/dev/null || \
+		$(VENV)/bin/pip install --quiet --no-deps --upgrade --target $(VENV)/triton triton==3.7.1
 	$(VENV)/bin/hvdlm-install-horovod
 	rm -f $(VENV)/.installed-*
 	touch $@

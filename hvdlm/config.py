@@ -178,8 +178,8 @@ class TrainConfig(Section):
     batch_tokens: int = recipe(2048, "Tokens per step, counted over all ranks together.", chosen=True, ge=1)
     micro_batch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] | None = inherited(
         None,
-        "The most tokens in one forward pass. The rest of a step is accumulated. auto takes the most that fit, and "
-        "null takes a rank's whole share, unless its GPU lacks the memory, and at most 4,096 on a CPU.",
+        "The tokens in one forward pass, plus up to 8 if that saves a pass. The rest of a step is accumulated. auto "
+        "takes the most that fit. So does null on a GPU, and on a CPU it takes at most 4,096.",
         per_host=True,
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = recipe(
@@ -190,7 +190,9 @@ class TrainConfig(Section):
     compile: bool | None = inherited(
         None, "Compile the blocks. null compiles on GPUs, and on a CPU where that is faster.", per_host=True
     )
-    cuda_graphs: bool = inherited(False, "Replay each forward and backward pass as one CUDA graph.", per_host=True)
+    cuda_graphs: bool | None = inherited(
+        None, "Replay a whole step as a CUDA graph. null does so where a timing shows that it pays.", per_host=True
+    )
     activation_checkpointing: bool = inherited(False, "Recompute activations to save memory.", per_host=True)
     stop_after_steps: int | None = one_start(
         None, "Save and stop at this step of the run. The schedule does not change.", ge=1
@@ -248,8 +250,12 @@ class OptimConfig(Section):
 
 class SyncConfig(Section):
     backend: Literal["auto", "horovod", "torch"] = one_start(
-        "auto", "auto means Horovod under horovodrun and mpirun, and torch.distributed elsewhere.", per_host=True
+        "auto",
+        "auto means Horovod under horovodrun and mpirun, and torch.distributed elsewhere. GPUs take torch's NCCL, "
+        "unless horovodrun is elastic.",
+        per_host=True,
     )
+    nccl: bool = one_start(True, "false sends the GPUs' tensors through host memory, which is slower.", per_host=True)
     reduce_type: Literal["grad", "param"] = recipe(
         "grad", "grad sums the gradients in every step, and param averages the parameters now and then."
     )

@@ -154,7 +154,7 @@ def test_the_docs_name_only_what_exists(page):
     scripts = "".join(
         path.read_text() for path in (ROOT / "tools").rglob("*") if path.suffix in (".py", ".sh", ".sbatch")
     )
-    others = {"--mpi", "--network-interface"}  # horovodrun's
+    others = {"--mpi", "--gpus-per-task", "--gpu-bind", "--network-interface"}  # horovodrun's
     for flag in re.findall(r"`(--[a-z-]+)", text):
         assert flag in set().union(others, *flags.values()) or flag in scripts
     for key in re.findall(r"(?<![\w/.-])(?:data|model|train|optim|sync|checkpoint|log)\.[a-z_0-9]+", text):

@@ -1,6 +1,6 @@
 """Check this machine's GPUs within ten minutes: each fast path against the plain one, NCCL, and the speed.
 
-It goes on past a failure, and ends with one table for a bug report.
+It goes on past a failure, and ends with one Markdown table, for the manual or a bug report.
 
 example: python -m tools.check_gpu
 """
@@ -21,7 +21,6 @@ import psutil
 import torch
 
 from hvdlm.cluster.gpus import gpu_count, require_kernels
-from hvdlm.console import aligned
 from hvdlm.errors import UserError
 from hvdlm.version import VERSION
 from tools.bench.common import ROOT, parser
@@ -53,16 +52,18 @@ def speed(name: str, case: str, seconds: float, rehearse: bool) -> Check:
 def checks(rehearse: bool) -> list[Check]:
     """The most telling first, since time may run out."""
     return [
-        tests("attention kernels", "attention_on_a_gpu", 60),
-        tests("eager pass", "cuda_paths_equal and eager", 60),
-        tests("compiled pass", "cuda_paths_equal and compiled", 150),
-        tests("CUDA graph", "cuda_paths_equal and graph", 120),
-        tests("scoring", "scoring_shared_prefixes", 60),
-        tests("Horovod's NCCL", "horovods_nccl", 60),
-        tests("two ranks, resumed", "gpu_trains_and_resumes", 180),
-        speed("speed, 24 x 1,024", "large", 180, rehearse),
-        speed("speed, 24 x 512", "small", 150, rehearse),
-        speed("speed, 200,002 words", "words", 150, rehearse),
+        tests("Attention kernels", "attention_on_a_gpu", 60),
+        tests("Eager pass", "cuda_paths_equal and eager", 40),
+        tests("Compiled blocks", "cuda_paths_equal and compiled", 90),
+        tests("CUDA graph", "a_cuda_graph_trains", 120),
+        speed("24 layers of 1,024", "large", 150, rehearse),
+        speed("4 layers of 128", "small", 150, rehearse),
+        tests("Chosen sizes", "a_budget_on_a_gpu", 60),
+        tests("Scoring", "scoring_shared_prefixes", 40),
+        tests("Decoder adapters", "adapter_on_a_gpu", 40),
+        tests("Horovod's NCCL", "horovods_nccl", 40),
+        tests("Two ranks, resumed", "gpu_trains_and_resumes", 150),
+        speed("200,002 words", "words", 120, rehearse),
     ]
 
 
@@ -96,11 +97,23 @@ def run_check(check: Check, limit: float, log: Path) -> Row:
         return Row(check.name, "FAILED", f"{cause[:100]}; see {log}")
     if lines[-1].startswith("{"):
         figures = json.loads(lines[-1])
-        return Row(check.name, "ok", ", ".join(f"{key} {value}" for key, value in figures.items() if key != "measure"))
+        return Row(check.name, "ok", ", ".join(_in_words(*each) for each in figures.items() if each[0] != "measure"))
     if "passed" not in lines[-1]:
         reasons = re.findall(r"SKIPPED \[\d+\] \S+ (.*)", "\n".join(lines))
         return Row(check.name, "skipped", reasons[0] if reasons else lines[-1])
     return Row(check.name, "ok", lines[-1])
+
+
+def _in_words(key: str, value: float) -> str:
+    if key == "mfu":
+        return f"MFU {value:.1%}"
+    return f"{key.replace('_', ' ')} {value:,.0f}" if value >= 1000 else f"{key.replace('_', ' ')} {value:.3g}"
+
+
+def markdown(rows: Sequence[Row]) -> str:
+    """Error messages stay text in their cell."""
+    cells = [(row.name, row.result, re.sub(r"([\\|`*_<\[])", r"\\\1", row.detail)) for row in rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in [("Check", "Result", "Detail"), ("---",) * 3, *cells])
 
 
 def machine() -> list[Row]:
@@ -108,7 +121,7 @@ def machine() -> list[Row]:
     for package in ("triton", "horovod"):
         with suppress(metadata.PackageNotFoundError):
             versions.append(f"{package} {metadata.version(package)}")
-    software = Row("software", "ok", ", ".join(versions))
+    software = Row("Software", "ok", ", ".join(versions))
     try:
         devices = [torch.device("cuda", index) for index in range(gpu_count())]
         for device in devices:
@@ -131,7 +144,7 @@ def main() -> int:
     rows = machine()
     if args.rehearse or all(row.result == "ok" for row in rows):
         rows += run_checks(checks(args.rehearse), 60 * args.minutes, args.logs)
-    print(*aligned([("check", "result", "detail"), *((row.name, row.result, row.detail) for row in rows)]), sep="\n")
+    print(markdown(rows))
     return int(any(row.result not in ("ok", "skipped") for row in rows))
 
 

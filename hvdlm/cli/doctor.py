@@ -32,7 +32,7 @@ def main(argv: Sequence[str] | None) -> int:
     from hvdlm.cluster.connect import connect
     from hvdlm.planning.doctor import examine
 
-    with connect(os.environ, config.sync.backend, config.sync.timeout_seconds) as cluster:
+    with connect(os.environ, config.sync.backend, config.sync.timeout_seconds, config.sync.nccl) as cluster:
         if cluster.leads_host:
             cluster.introduce()
         vocab_size = 0

@@ -111,6 +111,14 @@ class Communicator:
         received = self.start_exchange(parts, name)
         return lambda: received().sum(0, dtype=torch.float32)
 
+    def confirm(self) -> None:
+        """Raise unless the collectives so far are whole. Call it before their results change what would be saved.
+
+        When a rank dies, Horovod aborts NCCL and reports a partial sum as a success. A sum on the host does fail.
+        """
+        if self.direct and self.backend == "horovod":
+            self.start_sum(torch.zeros(1), "confirm")()
+
     def _count_wire(self, tensor: Tensor, share_for_each_peer: float) -> None:
         self.wire_bytes += round(tensor.nbytes * share_for_each_peer * (self.size - 1))
 

@@ -71,7 +71,11 @@ class Cluster:
 
 @contextmanager
 def connect(
-    env: Mapping[str, str], backend: str = "auto", timeout: float = 1800, device: torch.device | None = None
+    env: Mapping[str, str],
+    backend: str = "auto",
+    timeout: float = 1800,
+    nccl: bool = True,
+    device: torch.device | None = None,
 ) -> Iterator[Cluster]:
     on_cpu = device is not None and device.type == "cpu"  # then CUDA is never touched, in case it is broken
     launch = detect(env, 0 if on_cpu else gpus.gpu_count())
@@ -96,7 +100,7 @@ def connect(
         with comm.together():
             gpus.require_kernels(device)
         if engine:
-            _choose_route(comm, launch, members, device, backend)
+            _choose_route(comm, launch, members, device, backend, nccl)
         comm.start_heartbeat(_abandon, grace=max(_GRACE, timeout) if launch.regroups else _GRACE)
         counts = comm.gather_json(hosts.thread_count(members, launch.rank, env), "threads")
         hosts.keep_freed_memory()
@@ -125,25 +129,42 @@ def _gather_members(comm: Communicator, device: torch.device) -> list[Member]:
 
 
 def _choose_route(
-    comm: Communicator, launch: Launch, members: list[Member], device: torch.device, backend: str
+    comm: Communicator, launch: Launch, members: list[Member], device: torch.device, backend: str, nccl: bool
 ) -> None:
-    nccl = hosts.gpus_are_distinct(members)
-    comm.direct = nccl and all(comm.gather_json(comm.enable_gpu(device), "direct"))
-    if launch.regroups:  # an elastic job stays on Horovod, since torch's NCCL cannot recover from a lost rank
-        if nccl and not comm.direct and comm.rank == 0:
-            log.warning(
-                "this Horovod has no NCCL, so an elastic job's tensors go through the host; "
-                "set CUDA_HOME, and run `hvdlm-install-horovod` again"
-            )
-    elif comm.backend == "horovod" and (backend == "torch" or (backend == "auto" and nccl and not comm.direct)):
-        if backend == "auto" and comm.rank == 0:
-            log.info("This Horovod has no NCCL, so the GPUs talk through torch's NCCL")
+    """GPUs talk through torch's NCCL, which unlike Horovod's needs no toolkit that suits the driver.
+
+    An elastic job stays on Horovod, since torch's NCCL cannot recover from a lost rank.
+    """
+    nccl = hosts.gpus_are_distinct(members) and all(comm.gather_json(nccl, "nccl_allowed"))
+    if comm.backend == "horovod" and not launch.regroups and (backend == "torch" or (backend == "auto" and nccl)):
         _hand_over_to_torch(comm, launch)
-        comm.direct = nccl and comm.enable_gpu(device)
-    if comm.direct:  # NCCL connects on first use, and a failure then should not look like a lost rank's
-        comm.remedy = "NCCL could not connect the GPUs: run with NCCL_DEBUG=INFO to see why"
+    comm.direct = nccl and all(comm.gather_json(comm.enable_gpu(device), "direct"))
+    if nccl and not comm.direct and comm.backend == "horovod" and comm.rank == 0:
+        log.warning(
+            "this Horovod has no NCCL, so the GPUs' tensors go through the host; "
+            "set CUDA_HOME, and run `hvdlm-install-horovod` again"
+        )
+    if comm.direct:
+        _try_nccl(comm, members, device, launch.regroups)
+
+
+def _try_nccl(comm: Communicator, members: list[Member], device: torch.device, regroups: bool) -> None:
+    """NCCL connects on first use. Only an elastic job tries again, since it may have lost a rank just then."""
+    try:
         comm.start_sum(torch.zeros(1, device=device), "nccl")().item()
-        comm.remedy = "start the job again"
+    except (RankLost, RuntimeError) as error:
+        cause = " ".join(str(error.__cause__ or error).split())
+        remedy = "run with NCCL_DEBUG=INFO to see more"
+        if hosts.gpus_are_hidden(members):
+            remedy = (
+                "each rank sees only its own GPU, which NCCL cannot always handle, so ask SLURM for --gpus-per-node, "
+                "without --gpus-per-task or --gpu-bind"
+            )
+        message = f"NCCL cannot connect the GPUs ({cause:.600}); {remedy}; or set sync.nccl=false, to use the host"
+        if regroups:
+            log.warning("%s", message)
+            raise
+        raise UserError(message) from error
 
 
 def _hand_over_to_torch(comm: Communicator, launch: Launch) -> None:

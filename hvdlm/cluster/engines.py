@@ -24,6 +24,8 @@ from hvdlm.errors import UserError
 # torch 2.13 renamed these two, and warns of the old names.
 _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_tensor)
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
+# torch 2.14 did the same with this one.
+_set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
 
 
 @dataclass(frozen=True)
@@ -105,7 +107,7 @@ class TorchEngine:
     def set_timeout(self, timeout: float) -> None:
         self._limit = timedelta(seconds=stall_limit(timeout))
         for group in (self._cpu, self._gpu):
-            dist.distributed_c10d._set_pg_timeout(self._limit, group)
+            _set_timeout(self._limit, group)
 
     def hosts_changed(self) -> bool:
         return False  # torchrun restarts its ranks instead

@@ -69,6 +69,11 @@ def gpus_are_distinct(members: Sequence[Member]) -> bool:
     return len({member.gpu for member in members} - {None}) == len(members)
 
 
+def gpus_are_hidden(members: Sequence[Member]) -> bool:
+    """Whether some rank cannot see the GPUs of the others on its host."""
+    return any(member.visible_gpus < sum(other.host == member.host for other in members) for member in members)
+
+
 def gpu_warnings(members: Sequence[Member]) -> list[str]:
     warnings = []
     for host in dict.fromkeys(member.host for member in members):

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hvdlm.config import ModelConfig, RopeScaling
 from hvdlm.model.kernels import loss
-from hvdlm.model.kernels.linear import linear
+from hvdlm.model.kernels.linear import cast_linear, linear
 from hvdlm.model.kernels.norm import rms_norm
 from hvdlm.roles import Role
 
@@ -33,9 +33,33 @@ class Linear(nn.Linear):
         )
         if bias:
             self.bias = nn.Parameter(torch.zeros(outputs))
+        #: The weight in 16 bits, while `CastWeights` keeps it.
+        self.cast: Tensor | None = None
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.cast is not None and self.training:
+            return cast_linear(input, self.weight, self.cast, self.bias)
         return linear(input, self.weight, self.bias)
+
+
+class CastWeights:
+    """Copies of the linear layers' weights in 16 bits, which serve all passes of a step. Evaluation ignores them."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._layers = [module for module in model.modules() if type(module) is Linear]
+        self.size = sum(layer.weight.numel() for layer in self._layers)
+
+    def keep(self, dtype: torch.dtype) -> None:
+        for layer in self._layers:
+            layer.cast = None if dtype == torch.float32 else layer.weight.detach().to(dtype)
+
+    def drop(self) -> None:
+        self.keep(torch.float32)
+
+    @torch.no_grad()
+    def refresh(self) -> None:
+        if casts := [layer.cast for layer in self._layers if layer.cast is not None]:
+            torch._foreach_copy_(casts, [layer.weight for layer in self._layers])
 
 
 class Head(nn.Module):

@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from hvdlm.config import ModelConfig
 from hvdlm.errors import UserError
 from hvdlm.model.kernels.attention import Attention
+from hvdlm.model.kernels.flex import Flex
 from hvdlm.model.kernels.rotary import norm_and_rotate, rotate
 from hvdlm.model.kernels.swiglu import swiglu
 from hvdlm.model.layers import Head, Linear, RmsNorm, make_norm, random_matrix, rotations, sinusoids
@@ -37,7 +38,7 @@ class Context(NamedTuple):
 
 
 class Block(nn.Module):
-    """One layer. It has two halves around the attention, whose shapes vary; each half compiles once, for all blocks."""
+    """One layer. Its methods are compiled once, for all blocks."""
 
     def __init__(self, config: ModelConfig) -> None:
         super().__init__()
@@ -61,9 +62,16 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         """From [tokens, dim] to [tokens, dim]."""
+        if isinstance(context.attention, Flex):
+            return context.run(self.in_one_piece, x, context.rotation, context.attention)
+        # The shapes in the other attentions vary, so they stay outside the compiled code.
         q, k, v = context.run(self.before_attention, x, context.rotation)
         attended = context.attention(q, k, v, context.layer)
         return context.run(self.after_attention, x, attended)
+
+    def in_one_piece(self, x: Tensor, rotation: Tensor | None, attention: Flex) -> Tensor:
+        q, k, v = self.before_attention(x, rotation)
+        return self.after_attention(x, attention(q, k, v, layer=0))  # it is the same for all layers
 
     def before_attention(self, x: Tensor, rotation: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """From [tokens, dim] to q, k and v, each [tokens, its heads, head_dim]."""

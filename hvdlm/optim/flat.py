@@ -62,11 +62,12 @@ class FlatParameters:
         self.table = next((piece for piece in self._all if piece.role is Role.TABLE), None)
         self.dense_size = self.table.offset if self.table else size
         self.weights = next(model.parameters()).detach().new_zeros(size)
-        self.grads = torch.zeros_like(self.weights)
         for piece in self._all:
             weight = self.named[piece.name]
             weight.data = piece.of(self.weights).copy_(weight.detach())
-            weight.grad = piece.of(self.grads)
+        self.grads = torch.zeros_like(self.weights)  # only now, when the weights' first places are free
+        for piece in self._all:
+            self.named[piece.name].grad = piece.of(self.grads)
 
     @property
     def in_backward_order(self) -> list[Piece]:

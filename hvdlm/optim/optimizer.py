@@ -42,7 +42,7 @@ class Gradient:
     loss: Tensor
     #: It leaves the table out, whose gradients are the embedding's, added up in other rows.
     norm: Tensor
-    #: The distinct rows of the table that have a gradient.
+    #: The rows of the table that have a gradient.
     rows: Tensor | None = None
 
 
@@ -79,7 +79,11 @@ class Optimizer:
 
     @torch.no_grad()
     def step(
-        self, lr: float, gradient: Gradient, updated: Callable[[int], None] | None = None, table_lr: float | None = None
+        self,
+        lr: float | Tensor,
+        gradient: Gradient,
+        updated: Callable[[int], None] | None = None,
+        table_lr: float | Tensor | None = None,
     ) -> Tensor:
         """Apply the gradients, unless the loss or their norm is not finite. Returns whether they were applied.
 
@@ -98,6 +102,14 @@ class Optimizer:
             self._table.step(update if table_lr is None else replace(update, lr=table_lr))
         self._loss_scale.update(finite)
         return finite
+
+    @torch.no_grad()
+    def trial(self) -> None:
+        """A step that changes nothing, but takes the memory of a real one."""
+        skipped = Update(0.0, self.loss_scale, torch.zeros_like(self.loss_scale, dtype=torch.bool))
+        for rules in self._stages:
+            for rule in rules:
+                rule.step(skipped)
 
 
 def make_rules(

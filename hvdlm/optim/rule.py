@@ -21,12 +21,13 @@ _FASTER = {Role.LOOKUP: 6.0, Role.TABLE: 5.0, Role.HEAD: 2.0}
 class Update:
     """One step's terms. The tensors are scalars on the device, which a rule must not read back."""
 
-    lr: float
+    #: In a CUDA graph it is a tensor, since a number would be recorded.
+    lr: float | Tensor
     #: Gradients are divided by it, which clips them and undoes the loss scale.
     divisor: Tensor
     #: If false, the step must change nothing.
     finite: Tensor
-    #: The distinct rows of the table that the step has used, if the model has one.
+    #: The rows of the table that the step has used, if the model has one. A row may be named several times.
     rows: Tensor | None = None
 
 

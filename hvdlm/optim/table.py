@@ -32,4 +32,5 @@ class TableRows(Rule):
         self._uses.index_copy_(0, rows, uses)
         self._variances.index_copy_(0, rows, variance)
         size = torch.sqrt(variance / (1 - beta ** uses.clamp(min=1))) + 1e-12
-        table.index_add_(0, rows, grad.div_(size), alpha=-update.lr * self.rate)
+        change = grad.div_(size).mul_(update.lr * self.rate)
+        table.index_copy_(0, rows, table.index_select(0, rows).sub_(change))

@@ -29,6 +29,7 @@ from hvdlm.runs.stored import stored_to_describe, vocabulary_size
 from hvdlm.settings import Inputs
 from hvdlm.sizing.rules import CorpusSize
 from hvdlm.sizing.shapes import SHAPE_KEYS
+from hvdlm.sync.choice import sync_bytes_per_weight
 from hvdlm.training.arithmetic import agree_on_cpu
 from hvdlm.training.assembly import build_trainer
 from hvdlm.training.choosing import choose
@@ -70,7 +71,8 @@ def forecast(given: Settings, ranks: int, vocab_size: int | None, tokens: int | 
         timed = list(_timed_steps(trainer))
         checkpoint = 4 * parameters + sum(entry.tensor.nbytes for entry in trainer.checkpointer.tensors.entries)
         saving = checkpoint if cluster.device.type == "cpu" else 0  # its copy is in the host's memory
-        memory = peak_memory(cluster.device) + saving
+        syncing = round(parameters * sync_bytes_per_weight(config.sync, ranks))
+        memory = peak_memory(cluster.device) + saving + syncing
     steps, trained = _size(config, corpora, is_stand_in=bool(tokens))
     seconds = choice.seconds or trained / ranks * statistics.median(timed[_WARM_UP:] or timed[-1:])
     measured = f"{len(timed)} steps of {share:,} tokens on {cluster.device_names[0]}"

@@ -7,7 +7,7 @@ import torch
 from numpy.typing import NDArray
 
 from hvdlm.cluster import threads
-from hvdlm.model.kernels.attention import Planned, positions_of
+from hvdlm.model.kernels.attention import positions_of
 from hvdlm.model.kernels.grouped import Grouped, group_slack
 from hvdlm.model.kernels.linear import padding_rows
 from hvdlm.model.kernels.prefix_tree import PrefixTree
@@ -93,7 +93,7 @@ def _score(
     by_row[:, rows] = inputs[places], positions, *before.T
     all_lengths, all_rows = np.append(lengths, padding) if padding else lengths, np.r_[rows, count : count + padding]
     if len(rows) > 1.25 * count:  # with less sharing, the tree's masks cost more than they save
-        attention: Planned = PrefixTree.plan(all_lengths, all_rows)
+        attention: Grouped | PrefixTree = PrefixTree.plan(all_lengths, all_rows)
     else:
         attention = Grouped.plan(all_lengths, 4 * group_slack(device), all_rows)
     row_tokens, row_positions, *earlier = torch.from_numpy(by_row).to(device)

@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import torch
 from torch import Tensor
 
 from hvdlm.checkpoint.state import State, StateEntry
@@ -47,6 +48,14 @@ class Agreed:
     unreported: StepStats
 
 
+@dataclass(frozen=True)
+class Buffers:
+    """The bytes that a way of syncing takes for a while, beyond what it holds from the start."""
+
+    beside_a_pass: int = 0
+    between_passes: int = 0
+
+
 class Sync(ABC):
     #: What the optimizer on this rank must update.
     scope: Scope
@@ -63,6 +72,10 @@ class Sync(ABC):
     def state(self) -> State:
         """A resume may change the way of syncing, so what only one of them keeps is optional."""
         return State(self.entries, optional=["outer_momentum", "outer_previous"])
+
+    @property
+    def buffers(self) -> Buffers:
+        return Buffers()
 
     @abstractmethod
     def divisor(self, share: Share) -> int:
@@ -92,6 +105,20 @@ class Sync(ABC):
     @abstractmethod
     def last_agreed(self) -> Agreed | None:
         """After a failure, with no collective. None if this rank alone does not have a whole state."""
+
+    def align(self) -> None:
+        """After `settle`. Unlike devices round an update differently, so their weights would slowly drift apart."""
+        checksum = int(self.flat.weights.view(torch.int32).sum(dtype=torch.int32)) if self.comm.size > 1 else 0
+        if len(set(self.comm.gather_json(checksum, "checksum"))) > 1:
+            self._take_weights_of_rank_0()
+
+    def _take_weights_of_rank_0(self) -> None:
+        """They arrive in the gradients' buffer, so that a failure leaves the weights whole."""
+        arriving = self.flat.grads.copy_(self.flat.weights)
+        self.comm.broadcast([arriving], "aligned")
+        self.comm.confirm()
+        self.flat.weights.copy_(arriving)
+        arriving.zero_()
 
     def close(self) -> None:  # noqa: B027
         """Let go of the model."""

@@ -6,7 +6,7 @@ from functools import partial
 import torch
 
 from hvdlm.cluster.communicator import Communicator
-from hvdlm.config import Config, OptimConfig
+from hvdlm.config import Config, OptimConfig, SyncConfig
 from hvdlm.optim.flat import FlatParameters, Piece
 from hvdlm.optim.muon import takes_muon, update_flops
 from hvdlm.optim.shards import Bucket, plan_shards
@@ -14,7 +14,7 @@ from hvdlm.sync.base import StopRequests, Sync
 from hvdlm.sync.buckets import bucket_size, cut_buckets
 from hvdlm.sync.few_bits import FewBitSum
 from hvdlm.sync.grad import GradientSum
-from hvdlm.sync.param import ParameterAverage
+from hvdlm.sync.param import ParameterAverage, buffer_bytes, held_bytes
 from hvdlm.sync.scattered import NarrowSum, ShardedSum
 
 #: Sharding adds two waits to a step. It pays if it spares a rank this much of Muon's work, or this much state.
@@ -43,6 +43,15 @@ def make_sync(config: Config, comm: Communicator, flat: FlatParameters, requests
     if wire != torch.float32:
         return NarrowSum(comm, flat, requests, plan(cost=lambda weight: 0), wire)
     return GradientSum(comm, flat, requests, cut_buckets(flat))
+
+
+def sync_bytes_per_weight(settings: SyncConfig, ranks: int) -> float:
+    """The memory that `make_sync` adds at its peak, as far as it grows with the weights."""
+    if ranks == 1:
+        return 0
+    if settings.averages:
+        return held_bytes(settings) + buffer_bytes(settings).between_passes
+    return 4 + settings.grad_bits / 2 if settings.grad_bits < 16 else 0
 
 
 def update_cost(piece: Piece, config: OptimConfig) -> float:

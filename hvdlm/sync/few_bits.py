@@ -7,14 +7,14 @@ from torch import Tensor
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.config import SyncConfig
 from hvdlm.optim.flat import FlatParameters
-from hvdlm.sync.base import StopRequests
+from hvdlm.sync.base import Buffers, StopRequests
 from hvdlm.sync.buckets import cut_buckets
 from hvdlm.sync.compression import Quantizer
 from hvdlm.sync.device_stats import DeviceStats
 from hvdlm.sync.grad import GradientSum
 from hvdlm.sync.rows import RowSum
 from hvdlm.sync.stats import StepStats
-from hvdlm.sync.sums import rounded_sum
+from hvdlm.sync.sums import ROUNDING_BYTES, rounded_sum
 
 _BLOCK = 128  # at most a row of an embedding, whose rows' gradients differ widely in size
 _IN_FLIGHT = 2  # buckets on their first leg
@@ -25,12 +25,20 @@ class FewBitSum(GradientSum):
 
     def __init__(self, comm: Communicator, flat: FlatParameters, requests: StopRequests, config: SyncConfig) -> None:
         super().__init__(comm, flat, requests, cut_buckets(flat))
+        self._bits = config.grad_bits
         quantizer = Quantizer(config.grad_bits, _BLOCK)
         self._sums = [
             rounded_sum(comm, f"grad.{index}", quantizer, grads) for index, grads in enumerate(self.bucket_grads)
         ]
         self.row_sum = RowSum(comm, config.grad_bits)
         self._on_first_leg: deque[int] = deque()
+
+    @property
+    def buffers(self) -> Buffers:
+        """All buckets' messages, and what it takes to round one bucket and to add it up."""
+        messages = self.flat.dense_size * self._bits // 2
+        sizes = [ROUNDING_BYTES * len(grads) for grads in self.bucket_grads]
+        return Buffers(messages + max(sizes[:-1], default=0), messages + max(sizes))
 
     def _send(self, index: int) -> None:
         self._sums[index].start(self.bucket_grads[index])

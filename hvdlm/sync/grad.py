@@ -27,7 +27,9 @@ class GradientSum(Sync):
         self._sender = BucketSender(flat, buckets, self._send)
         self.row_sum = RowSum(comm)
         self._under_way: list[Pending] = []
-        self._summed = self._counted = DeviceStats.of(self.device)
+        self._summed = DeviceStats.of(self.device)
+        #: The packed stats of the latest step. A CUDA graph holds its address.
+        self.counted = self._summed.pack()
         #: The last step that the weights hold, and the next one while the optimizer is at work on it.
         self._done: Share | None = None
         self._updating: Share | None = None
@@ -48,35 +50,66 @@ class GradientSum(Sync):
         self._under_way.append(self.comm.start_sum(self.bucket_grads[index], f"grad.{index}"))
 
     def after_backward(self, share: Share, loss: Tensor) -> Gradient:
-        self._sender.finish()
-        if self.flat.table:
-            self.row_sum.send(self.flat.table.of(self.flat.grads))
-        mine = replace(DeviceStats.of(self.device, share.tokens, share.sentences, self.requests()), loss=loss)
-        self._summed, norm = self._complete(mine)
-        rows = self.row_sum.finish() if self.flat.table else None
+        self._send_the_rest()
+        self._summed, norm = self._complete(replace(self.stats_of(share, self.device), loss=loss))
+        rows = self._finish_exchange()
+        self.begin_update(share)
+        return Gradient(self._summed.loss, norm, rows)
+
+    def after_step(self, applied: Tensor | None) -> StepStats:
+        assert applied is not None
+        self.count(self._summed, applied)
+        return self.end_update()
+
+    # A step that is a CUDA graph calls the next five methods instead of the two above.
+
+    def stats_of(self, share: Share, device: torch.device) -> DeviceStats:
+        return DeviceStats.of(device, share.tokens, share.sentences, self.requests())
+
+    def sum_in_place(self, packed_stats: Tensor) -> Tensor | None:
+        """Sum the gradients and the stats. Returns the table's rows that have a gradient."""
+        self._send_the_rest()
+        self._under_way.append(self.comm.start_sum(packed_stats, "stats"))
+        self._wait_for_all()
+        return self._finish_exchange()
+
+    def begin_update(self, share: Share) -> None:
         self._updating = share
         if share.empties_table:
             self.flat.weights[self.flat.dense_size :] = 0
-        return Gradient(self._summed.loss, norm, rows)
+
+    def count(self, summed: DeviceStats, applied: Tensor) -> None:
+        self.counted.copy_(DeviceStats.unpack(self.counted).emptied().then(summed, applied).pack())
+
+    def end_update(self) -> StepStats:
+        """The stats of the step before, so that the host never waits for the step that it has just queued."""
+        self._done, self._updating = self._updating, None
+        stats = self.settle()
+        self._unread = _OnItsWayToTheHost(self.counted)
+        return stats
+
+    def _send_the_rest(self) -> None:
+        self._sender.finish()
+        if self.flat.table:
+            self.row_sum.send(self.flat.table.of(self.flat.grads))
 
     def _complete(self, mine: DeviceStats) -> tuple[DeviceStats, Tensor]:
         """Wait for all that was sent. Returns the sum of the ranks' stats, and the gradient's norm."""
         summed = self._sum_stats(mine)
-        while self._under_way:
-            self._under_way.pop()()
+        self._wait_for_all()
         return summed, self.gradient_norm()
 
     def _sum_stats(self, mine: DeviceStats) -> DeviceStats:
         return DeviceStats.unpack(self.comm.start_sum(mine.pack(), "stats")())
 
-    def after_step(self, applied: Tensor | None) -> StepStats:
-        """The stats of the step before, so that the host never waits for the step that it has just queued."""
-        assert applied is not None
-        self._done, self._updating = self._updating, None
-        self._counted = self._counted.emptied().then(self._summed, applied)
-        stats = self.settle()
-        self._unread = _OnItsWayToTheHost(self._counted)
-        return stats
+    def _wait_for_all(self) -> None:
+        while self._under_way:
+            self._under_way.pop()()
+
+    def _finish_exchange(self) -> Tensor | None:
+        rows = self.row_sum.finish() if self.flat.table else None
+        self.comm.confirm()
+        return rows
 
     def settle(self) -> StepStats:
         stats = self._unread.wait().stats() if self._unread else StepStats()
@@ -94,9 +127,8 @@ class GradientSum(Sync):
 
 
 class _OnItsWayToTheHost:
-    def __init__(self, stats: DeviceStats) -> None:
-        packed = stats.pack()
-        self._copy = packed.to("cpu", non_blocking=True)
+    def __init__(self, packed: Tensor) -> None:
+        self._copy = packed.to("cpu", non_blocking=True, copy=True)
         self._copied = None
         if packed.is_cuda:
             self._copied = torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True))

@@ -12,12 +12,12 @@ from hvdlm.config import SyncConfig
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.optimizer import Gradient, Scope
 from hvdlm.optim.outer import OuterOptimizer
-from hvdlm.sync.base import Agreed, Share, StopRequests, Sync
+from hvdlm.sync.base import Agreed, Buffers, Share, StopRequests, Sync
 from hvdlm.sync.compression import Quantizer
 from hvdlm.sync.device_stats import DeviceStats
 from hvdlm.sync.rows import RowAverage, RowSum, on_device
 from hvdlm.sync.stats import StepStats
-from hvdlm.sync.sums import ExactSum, Sum, rounded_sum
+from hvdlm.sync.sums import ROUNDING_BYTES, ExactSum, Sum, rounded_sum
 
 _BLOCK = 256  # changes that share a scale
 
@@ -27,6 +27,17 @@ def period(config: SyncConfig, step: int) -> int:
     assert config.sync_step != "auto"
     growing = math.ceil(config.period_growth * step) if config.period_growth else config.sync_step
     return min(config.sync_step, growing)
+
+
+def held_bytes(config: SyncConfig) -> int:
+    """For each weight: the agreed one, the outer optimizer's state, and what rounding has left unsent."""
+    return 4 * (1 + bool(config.outer_momentum) + bool(config.outer_lookahead) + bool(config.compress_bits))
+
+
+def buffer_bytes(config: SyncConfig) -> Buffers:
+    """For each weight. With an overlap, the change and the weights that it left from stay beside the passes."""
+    travelling = 8 if config.overlap_steps else 0
+    return Buffers(travelling, travelling + (ROUNDING_BYTES if config.compress_bits else 0))
 
 
 @dataclass
@@ -48,7 +59,7 @@ class ParameterAverage(Sync):
         self._config = config
         self._outer = OuterOptimizer(flat, config.outer_lr, config.outer_momentum, config.outer_lookahead)
         self.entries = self._outer.entries
-        #: The weights after the last average, and the last step in them. Only `_arrive` changes either.
+        #: The weights after the last average, and the last step in them. Only `_arrive` moves either on.
         self._agreed = flat.weights.clone()
         self._anchored: Share | None = None
         #: The part of both that is averaged whole. A table's rows are averaged apart.
@@ -64,6 +75,11 @@ class ParameterAverage(Sync):
         #: The steps since an average last left, and this rank's counts of the latest and of them all.
         self._shares: list[Share] = []
         self._latest = self._counted = DeviceStats.of(self.device)
+
+    @property
+    def buffers(self) -> Buffers:
+        per_weight, weights = buffer_bytes(self._config), self.flat.dense_size
+        return Buffers(per_weight.beside_a_pass * weights, per_weight.between_passes * weights)
 
     def divisor(self, share: Share) -> int:
         return max(1, share.tokens)
@@ -108,6 +124,10 @@ class ParameterAverage(Sync):
     def last_agreed(self) -> Agreed | None:
         return None if self.comm.queues_on_gpu else Agreed(self._agreed, self._anchored, self._report())
 
+    def _take_weights_of_rank_0(self) -> None:
+        super()._take_weights_of_rank_0()
+        self._agreed.copy_(self.flat.weights)
+
     def _leave(self, steps: int) -> None:
         """Start an average, which arrives so many steps later."""
         weights = self._weights
@@ -141,7 +161,10 @@ class ParameterAverage(Sync):
         self._relay_at_half_time(average.steps)
         mean = self._sum.finish()
         by_rank = average.stats().cpu()
-        if self._table:  # the last wait, since it changes the agreed weights
+        if self._table:
+            self._table.wait()
+        self.comm.confirm()  # the agreed weights change only from here on
+        if self._table:
             self._table.arrive()
         self._pending = None
 

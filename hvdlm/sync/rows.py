@@ -74,6 +74,7 @@ class RowAverage:
     _mine: Tensor
     _left_from: Tensor
     _empties: bool
+    _arrived: Tensor
 
     def __init__(self, table: Tensor, agreed: Tensor, row_sum: RowSum) -> None:
         self._table = table
@@ -93,8 +94,11 @@ class RowAverage:
     def relay(self) -> None:
         self._sum.send(self._change)
 
+    def wait(self) -> None:
+        self._arrived = self._sum.finish()
+
     def arrive(self) -> None:
-        rows = self._sum.finish()
+        rows = self._arrived
         mean = self._change[rows] / self._sum.users[:, None]
         self._change.index_fill_(0, rows, 0)
         learnt_meanwhile = self._table[self._mine] - self._left_from

@@ -15,7 +15,7 @@ from hvdlm.cluster.communicator import Communicator, Pending
 from hvdlm.optim.flat import FlatParameters, total_norm
 from hvdlm.optim.optimizer import Scope
 from hvdlm.optim.shards import Bucket
-from hvdlm.sync.base import StopRequests
+from hvdlm.sync.base import Buffers, StopRequests
 from hvdlm.sync.device_stats import DeviceStats
 from hvdlm.sync.grad import GradientSum
 from hvdlm.sync.stats import StepStats
@@ -53,9 +53,20 @@ class _ScatteredSum(GradientSum):
     ) -> None:
         super().__init__(comm, flat, requests, [bucket.weights for bucket in buckets])
         self._wire = wire
+        self._sizes = [comm.size * bucket.width for bucket in buckets]
         self._grad_parts = [_Parts(bucket, flat.grads) for bucket in buckets]
         self._outward: deque[tuple[int, Pending]] = deque()
         self._homeward: list[tuple[_Parts, Pending]] = []
+
+    @property
+    def buffers(self) -> Buffers:
+        """The last bucket leaves when the activations are gone. It has the embedding, which may be the largest."""
+        copies = 1 + (1 / self.comm.size if self._wire == torch.float32 else 1)
+
+        def in_flight(sizes: list[int]) -> int:
+            return int(4 * copies * sum(sorted(sizes)[-_IN_FLIGHT - 1 :]))
+
+        return Buffers(in_flight(self._sizes[:-1]), in_flight(self._sizes))
 
     def _send(self, index: int) -> None:
         parts = self._grad_parts[index].pack_all().to(self._wire)
@@ -71,8 +82,8 @@ class _ScatteredSum(GradientSum):
     def _take_sum(self, index: int, summed: Tensor) -> None:
         """This rank's part of a bucket has arrived, in float32."""
 
-    def _wait_for_returns(self) -> None:
-        while self._homeward:
+    def _wait_for_returns(self, leaving: int = 0) -> None:
+        while len(self._homeward) > leaving:
             parts, pending = self._homeward.pop(0)
             parts.unpack_all(pending())
 
@@ -83,6 +94,7 @@ class NarrowSum(_ScatteredSum):
     def _take_sum(self, index: int, summed: Tensor) -> None:
         pending = self.comm.start_gather(summed.to(self._wire), f"sum.{index}")
         self._homeward.append((self._grad_parts[index], pending))
+        self._wait_for_returns(leaving=_IN_FLIGHT)
 
     def _complete(self, mine: DeviceStats) -> tuple[DeviceStats, Tensor]:
         self._wait_for_sums()
@@ -115,6 +127,7 @@ class ShardedSum(_ScatteredSum):
     def after_stage(self, stage: int) -> None:
         parts = self._weight_parts[stage]
         self._homeward.append((parts, self.comm.start_gather(parts.pack(self.comm.rank), f"weights.{stage}")))
+        self._wait_for_returns(leaving=_IN_FLIGHT)
 
     def after_step(self, applied: Tensor | None) -> StepStats:
         self._wait_for_returns()

@@ -11,6 +11,9 @@ from torch import Tensor
 from hvdlm.cluster.communicator import Communicator, Pending
 from hvdlm.sync.compression import Quantizer
 
+#: The most temporary memory, for each value, in rounding a vector or in adding up its messages.
+ROUNDING_BYTES = 13
+
 
 class Sum(ABC):
     """All ranks call `start`, `relay` and `finish`, in that order, and may compute in between."""

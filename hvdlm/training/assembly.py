@@ -23,9 +23,10 @@ from hvdlm.training.arithmetic import agree_on_arithmetic
 from hvdlm.training.backprop import Backprop
 from hvdlm.training.checkpointer import Checkpointer
 from hvdlm.training.corpora import Corpora
+from hvdlm.training.cuda_graph import record_step
 from hvdlm.training.feed import Feed
 from hvdlm.training.job import OwnCode
-from hvdlm.training.memory import fit_passes, require_room
+from hvdlm.training.memory import fit_passes, forget_trials, holding_state, require_room
 from hvdlm.training.teachers import load_teachers
 from hvdlm.training.trainer import Trainer
 
@@ -46,42 +47,50 @@ def build_trainer(
     with comm.together():
         feed = Feed(config, corpora, state, cluster)
         require_room(config, corpora.vocab_size, device, comm.size)
-        model = _build_model(config, corpora.vocab_size, origin, code, cluster)
-    if model.ngrams:
-        model.ngrams.requires_grad_(config.learns_table)
-    flat = _distribute(model, comm, origin.root)
+        with holding_state(config, device, comm.size):
+            model = _build_model(config, corpora.vocab_size, origin, code, cluster)
+            flat = FlatParameters(model)
+    _distribute(model, flat, comm, origin.root)
 
-    teachers = load_teachers(config, state, corpora.tokenizer, code.block, cluster)
-    backprop = Backprop(model, config.train, arithmetic, code.loss, teachers)
-    with comm.together():
-        fit_passes(backprop, config.train, feed.balance.fraction(0), cluster.ranks_on_device)
-    backprop.speed_up(feed.balance.fraction(0), feed.first_lengths())
-
-    average = MovingAverage(flat, config.optim.average)
-    sync = make_sync(config, comm, flat, lambda: requests() | feed.requests())
-    optimizer = Optimizer(flat, config.optim, sync.scope, arithmetic.scale_loss, arithmetic.muon_dtype)
+    with holding_state(config, device, comm.size):
+        teachers = load_teachers(config, state, corpora.tokenizer, code.block, cluster)
+        sync = make_sync(config, comm, flat, lambda: requests() | feed.requests())
+    with comm.together(), holding_state(config, device, comm.size):
+        average = MovingAverage(flat, config.optim.average)
+        optimizer = Optimizer(flat, config.optim, sync.scope, arithmetic.scale_loss, arithmetic.muon_dtype)
     checkpointer = Checkpointer(cluster, run_dir, config, corpora.tokenizer, state, model, optimizer, sync, average)
     checkpointer.restore(origin)
+
+    backprop = Backprop(model, config.train, arithmetic, code.loss, teachers)
+    with comm.together():
+        fit_passes(config, backprop, optimizer, sync, feed, cluster.ranks_on_device)
+    forget_trials(device)
+    fraction = feed.balance.fraction(0)
+    backprop.speed_up(fraction, feed.first_lengths())
+    recorded = record_step(config, backprop, optimizer, sync, fraction)
+    forget_trials(device)
+
     meter = Meter(comm, device, peak_rate(cluster.device_names, model.flops_per_token))
-    return Trainer(config, state, comm, feed, backprop, optimizer, sync, average, checkpointer, meter)
+    return Trainer(config, state, comm, feed, backprop, optimizer, sync, average, checkpointer, meter, recorded)
 
 
 def _build_model(config: Config, vocab_size: int, origin: Origin, code: OwnCode, cluster: Cluster) -> Transformer:
     """Only the root's has the right weights."""
     seed = derive("weights", config.seed)
     if cluster.comm.rank == origin.root and not origin.source:
-        return new_model(config.model, vocab_size, seed, code.block).to(cluster.device)
-    model = blank_model(config.model, vocab_size, seed, code.block, cluster.device)
+        model = new_model(config.model, vocab_size, seed, code.block).to(cluster.device)
+    else:
+        model = blank_model(config.model, vocab_size, seed, code.block, cluster.device)
     if source := origin.source:
         log.info("%s %s, step %d", "Resuming from" if origin.config else "Fine-tuning", source.path, source.step)
         is_new_block = source.config.model.block != config.model.block
         load_weights(model, source.tensors(WEIGHTS), str(source.path), may_add=is_new_block)
+    if model.ngrams:
+        model.ngrams.requires_grad_(config.learns_table)
     return model
 
 
-def _distribute(model: Transformer, comm: Communicator, root: int) -> FlatParameters:
-    """Flatten the trainable weights, and give every rank the root's."""
-    flat = FlatParameters(model)
+def _distribute(model: Transformer, flat: FlatParameters, comm: Communicator, root: int) -> None:
+    """Give every rank the root's weights."""
     others = [tensor for name, tensor in model.state_dict().items() if name not in flat.named]
     comm.broadcast([flat.weights, *(tensor.view(-1).view(torch.uint8) for tensor in others)], "weights", root)
-    return flat

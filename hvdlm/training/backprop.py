@@ -3,24 +3,28 @@
 import functools
 import logging
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from importlib import import_module
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from hvdlm.cluster import threads
 from hvdlm.config import TrainConfig
 from hvdlm.data.batches import Batch, made_up
-from hvdlm.model.kernels.attention import Lengths, Planner
-from hvdlm.model.kernels.choice import choose_attention
+from hvdlm.model.kernels.attention import Lengths
+from hvdlm.model.kernels.choice import cut_to, flex_serves
+from hvdlm.model.kernels.flex import Flex
+from hvdlm.model.kernels.grouped import group_slack
 from hvdlm.model.kernels.linear import padding_rows
 from hvdlm.model.kernels.loss import Loss, SoftmaxGradient, gradient_of, softmax_gradient
-from hvdlm.model.kernels.varlen import Varlen
+from hvdlm.model.kernels.trials import falling_back, is_faster, milliseconds, require_close
+from hvdlm.model.layers import CastWeights
 from hvdlm.model.transformer import Transformer, eagerly
 from hvdlm.training.arithmetic import Arithmetic
-from hvdlm.training.cuda_graph import RecordedPass
 from hvdlm.training.packed import Packed
 from hvdlm.training.teachers import Teachers, blend
 
@@ -32,13 +36,17 @@ _COMPILER_NEEDS = {
     "cuda": "Triton needs a C compiler, Python's headers (python3-dev) and the driver's libcuda.so.1, "
     "in older releases also by the name libcuda.so: TRITON_LIBCUDA_PATH names a folder that has both",
 }
+#: A pass that waits for its host is timed roughly, and compiled code also saves memory and allows a CUDA graph.
+_MARGIN = 0.8
 
 
 class _Code(NamedTuple):
-    #: Calls each half of a block.
+    #: Calls a method of a block.
     run: Callable[..., Any]
     softmax_gradient: SoftmaxGradient
     blend: Callable[..., Tensor]
+    #: Whether it has FlexAttention, and with that whole blocks. Else a block's halves surround the grouped attention.
+    flex: bool = False
 
 
 class Backprop:
@@ -61,56 +69,42 @@ class Backprop:
         self._teachers = teachers or Teachers()
         self._eager = _Code(eagerly, gradient_of(loss, model.vocab_size) if loss else softmax_gradient, blend)
         self._fast = self._eager
-        self._graph: RecordedPass | None = None
+        self._cast = CastWeights(model)
         self._static: int | None = None
-        self._plan = self._choose_attention(None)
-
-    def speed_up(self, fraction: float = 1, lengths: Lengths | None = None) -> None:
-        """`fraction` is this rank's part of a step's tokens, and `lengths` are those of a real step's sequences."""
-        size = static_size(self._config.batch_tokens, fraction, self.cap)
-        if lengths is not None and not self._config.cuda_graphs:  # a graph holds only variable-length attention
-            sample = _one_pass_of(lengths, size)
-            self._plan = self._choose_attention(sample)
-        if self.arithmetic.compile:
-            self._try("compilation", self._compile, size, _COMPILER_NEEDS[self._device.type])
-        if self._config.cuda_graphs:
-            self._try("a CUDA graph", self._record, size, "Set train.cuda_graphs=false")
-
-    def _choose_attention(self, sample: Lengths | None) -> Planner:
-        """The teachers read the same passes, so the model that the fewest kernels serve decides."""
-        dtype, shapes = self.arithmetic.dtype, [model.config for model in [self.model, *self._teachers.models]]
-        shape = min(shapes, key=lambda shape: Varlen.serves(self._device, dtype, shape.head_width))
-        return choose_attention(shape, self._device, dtype, sample)
 
     @property
     def capacity(self) -> int | None:
         """The tokens that a pass is filled up to."""
         return self._static or self.cap
 
+    @property
+    def compiled(self) -> bool:
+        return self._fast is not self._eager
+
+    @property
+    def uses_flex(self) -> bool:
+        return self._fast.flex
+
     def expect(self, fraction: float) -> None:
         """This rank's part of the steps that are packed from now on. Another size is compiled when it first runs."""
         if self.compiled:
             self._static = static_size(self._config.batch_tokens, fraction, self.cap)
 
-    @property
-    def compiled(self) -> bool:
-        return self._fast is not self._eager
+    def begin_step(self) -> None:
+        """The weights may have changed since the last pass."""
+        self._cast.refresh()
 
     def __call__(self, packed: Packed, scale: Tensor) -> Tensor:
         """Add `scale` times the gradients of the summed loss, and return that sum."""
         threads.adjust()
         packed = packed.moved(lambda tensor: tensor.to(self._device, non_blocking=True))
-        if self._graph and self._graph.fits(packed):
-            return self._graph.replay(packed, scale)
-        return self._forward_and_backward(packed, scale)
-
-    def _forward_and_backward(self, packed: Packed, scale: Tensor) -> Tensor:
         dtype = self.arithmetic.dtype
         code = self._fast if packed.static else self._eager
+        attention = packed.grouped or Flex.of(packed.positions)
         recompute = self._config.activation_checkpointing
         with torch.autocast(self._device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
-            correction = self._teachers.correction(packed, scale, dtype, code.run, code.blend)
-            hidden = self.model(packed.inputs, packed.positions, packed.attention, code.run, recompute)
+            correction = self._teachers.correction(packed, attention, scale, dtype, code.run, code.blend)
+            hidden = self.model(packed.inputs, packed.positions, attention, code.run, recompute)
         loss = self.model.head.summed_loss(hidden, packed.targets, scale, dtype, code.softmax_gradient, correction)
         loss.backward()
         return loss.detach()
@@ -122,63 +116,115 @@ class Backprop:
             padding = self._static - tokens
         else:
             padding = padding_rows(tokens, self._device)
-        packed = Packed.of(batch, padding, self._plan, static=tokens + padding == self._static)
+        static = tokens + padding == self._static
+        packed = Packed.of(batch, padding, None if static and self._fast.flex else group_slack(self._device), static)
         if self._device.type != "cuda":
             return packed
         with torch.cuda.device(self._device):  # a new thread starts on GPU 0
             return packed.moved(Tensor.pin_memory)
 
-    def trial(self, tokens: int, run: Callable[[Packed, Tensor], object] | None = None) -> None:
-        """Make a pass over made-up sentences, or `run` something else on them, and leave no gradients."""
-        batch = made_up(tokens, min(64, self.model.config.max_len), self.model.vocab_size)
+    def made_up(self, tokens: int, longest: int = 64) -> Packed:
+        return self.pack(made_up(tokens, min(longest, self.model.config.max_len), self.model.vocab_size))
+
+    def trial(self, tokens: int, longest: int = 64, gradients_of: Sequence[Tensor] = ()) -> list[Tensor]:
+        """Make a pass over made-up sentences, and leave no gradients. Returns copies of those that are asked for."""
         try:
-            packed = self.pack(batch).moved(lambda tensor: tensor.to(self._device))
-            (run or self._forward_and_backward)(packed, torch.full((), 1 / tokens, device=self._device))
+            scale = (256 if self.arithmetic.scale_loss else 1) / tokens  # in fp16, they would vanish otherwise
+            self(self.made_up(tokens, longest), torch.full((), scale, device=self._device))
+            return [weight.grad.clone() for weight in gradients_of if weight.grad is not None]
         finally:
             self.model.zero_grad(set_to_none=False)
 
-    def _try(self, what: str, attempt: Callable[[Packed, Tensor], None], size: int, remedy: str) -> None:
-        """Set a fast path up in a trial, so that its failure costs speed and not the run."""
-        before = self._fast, self._static
-        try:
-            self._static = size
-            self.trial(size, attempt)
-        except torch.OutOfMemoryError:
-            raise
-        except Exception as error:
-            self._fast, self._static = before
-            cause = " ".join(str(error).split())
-            log.warning("%s does not work here, so training goes on without it (%.200s). %s", what, cause, remedy)
+    @property
+    def cast_bytes(self) -> int:
+        """What `speed_up` keeps for the weights in 16 bits. Unless it recomputes, a pass holds such copies anyway."""
+        is_kept = self._device.type == "cuda" and self.arithmetic.compile and not self._config.activation_checkpointing
+        return 2 * self._cast.size if is_kept and self.arithmetic.dtype != torch.float32 else 0
 
-    def _compile(self, packed: Packed, scale: Tensor) -> None:
-        log.info("Compiling the model for %d tokens per pass", len(packed))
+    def speed_up(self, fraction: float = 1, lengths: Lengths | None = None) -> None:
+        """`fraction` is this rank's part of a step's tokens, and `lengths` are those of a real step's sequences."""
+        if not self.arithmetic.compile:
+            return
+        size = static_size(self._config.batch_tokens, fraction, self.cap)
+        log.info("Compiling the model for %d tokens per pass", size)
         # Else the compiler builds and runs a program for each instruction set, which is a third of its time on a CPU.
         import_module("torch._inductor.config").cpp.vec_isa_ok = True
+        # Beyond its limit of variants, a function would silently run eagerly.
+        import_module("torch._dynamo.config").recompile_limit = 256  # type: ignore[attr-defined]
+        if self._device.type == "cuda" and lengths is not None:
+            shapes = [model.config for model in [self.model, *self._teachers.models]]
+            sample, needs_it = _typical_pass(lengths, fraction, size), bool(self._config.cuda_graphs)
+            if flex_serves(shapes, self._device, self.arithmetic.dtype, sample, at_any_speed=needs_it):
+                self._try("Compiling whole blocks", size, flex=True, margin=0 if needs_it else _MARGIN)
+        if not self.compiled:
+            self._try("Compilation", size, flex=False, margin=_MARGIN)
+
+    def _try(self, what: str, size: int, flex: bool, margin: float) -> None:
+        """The first block's gradients are compared, since they have passed through all other blocks."""
+        on_gpu, is_taken = self._device.type == "cuda", False
+        matrices = [weight for weight in self.model.blocks[0].parameters() if weight.dim() == 2]
+        with falling_back(what, _COMPILER_NEEDS[self._device.type]), _without_zeros(matrices):
+            expected = self.trial(size, gradients_of=matrices)
+            without = milliseconds(lambda: self.trial(size)) if on_gpu else 0
+
+            self._fast, self._static = self._compile(flex), size
+            if self.cast_bytes:
+                self._cast.keep(self.arithmetic.dtype)
+            self._check(self.trial(size, gradients_of=matrices), expected)
+            is_taken = not on_gpu or is_faster(what, milliseconds(lambda: self.trial(size)), without, "pass", margin)
+        if not is_taken:
+            self._fast, self._static = self._eager, None
+            self._cast.drop()
+        self._cast.refresh()
+
+    def _compile(self, flex: bool) -> _Code:
         compiled = functools.cache(functools.partial(torch.compile, dynamic=False))
 
         def run(method: Any, *arguments: Any) -> Any:
             return compiled(method.__func__)(method.__self__, *arguments)
 
         gradient = self._eager.softmax_gradient
-        self._fast = _Code(run, compiled(gradient) if gradient is softmax_gradient else gradient, compiled(blend))
-        if not self._forward_and_backward(packed, scale).isfinite():
-            raise ArithmeticError("its loss is not finite")
+        return _Code(run, compiled(gradient) if gradient is softmax_gradient else gradient, compiled(blend), flex)
 
-    def _record(self, packed: Packed, scale: Tensor) -> None:
-        self._graph = RecordedPass(self.model, self._forward_and_backward, packed, scale)
+    def _check(self, found: list[Tensor], expected: list[Tensor]) -> None:
+        may_be_random = self.model.config.dropout or self.model.config.block  # compiled code draws other numbers
+        for ours, eager in zip(found, expected, strict=True):
+            if not eager.isfinite().all():  # fp16 may overflow at a scale that training would lower
+                continue
+            if not ours.isfinite().all():
+                raise ArithmeticError("its gradients are not finite")
+            if not may_be_random:
+                require_close(ours, eager, 0.3, "its gradients differ from those without it")
 
 
-def _one_pass_of(lengths: Lengths, size: int) -> Lengths:
-    return lengths[: max(1, int(lengths.cumsum().searchsorted(size, side="right")))]
+@contextmanager
+def _without_zeros(matrices: Sequence[Tensor]) -> Iterator[None]:
+    """Each branch of a new block ends in a matrix of zeros, which lets no gradient through to be checked."""
+    zeros = [matrix.detach() for matrix in matrices if not matrix.any()]
+    random = torch.Generator().manual_seed(0)
+    try:
+        for matrix in zeros:
+            matrix.copy_(torch.randn(matrix.shape, generator=random) * matrix.shape[1] ** -0.5)
+        yield
+    finally:
+        for matrix in zeros:
+            matrix.zero_()
+
+
+def _typical_pass(lengths: Lengths, fraction: float, size: int) -> Lengths:
+    """A rank's sequences are sorted by length before they are divided into passes. This is the pass in the middle."""
+    share = np.sort(lengths[: math.ceil(len(lengths) * fraction)])
+    skipped = share.cumsum().searchsorted((share.sum() - size) / 2)
+    return cut_to(np.resize(share[skipped:], size), size)
 
 
 def static_size(batch_tokens: int, fraction: float, cap: int | None) -> int:
-    """The one size that is compiled: this rank's part of a step, or an equal part of that under `cap`."""
-    if fraction == 1 and batch_tokens <= (cap or batch_tokens):
-        tokens: float = batch_tokens  # one pass holds the whole step
-    else:
-        room = max(1, cap - _HEADROOM) if cap else math.inf
-        passes = max(1, math.ceil(batch_tokens * fraction / room))
-        tokens = batch_tokens * fraction / passes + _HEADROOM
-    size = math.ceil(tokens / 8) * 8
-    return min(size, cap or size)
+    """The one size that is compiled: this rank's part of a step, or an equal part of that.
+
+    It exceeds `cap` by a few tokens if that saves a pass.
+    """
+    share = batch_tokens * fraction
+    passes = math.ceil(share / cap) if cap else 1
+    headroom = 0 if fraction == 1 and passes == 1 else _HEADROOM
+    size = math.ceil((share / passes + headroom) / 8) * 8
+    return min(size, cap + min(_HEADROOM, cap // 64)) if cap else size

@@ -16,7 +16,7 @@ from hvdlm.sizing.budget import Plan, Planner, Speed
 from hvdlm.sizing.rules import MOST_WEIGHTS_PER_TOKEN
 from hvdlm.sizing.shapes import SHAPE_KEYS, Shape, shapes
 from hvdlm.sizing.syncing import Exchange
-from hvdlm.training.arithmetic import agree_on_cpu
+from hvdlm.training.arithmetic import agree_on_cpu, choose_arithmetic
 from hvdlm.training.corpora import require_same_on_all
 from hvdlm.training.memory import most_parameters
 from hvdlm.training.rehearsal import Rehearsal
@@ -29,6 +29,8 @@ _FEWEST_TIMED, _MOST_TIMED = 3, 6  # shapes
 _FOR_A_SHAPE, _FOR_THE_LENGTH = (0.001, 3), (0.02, 60)
 #: Compiling would take too much of a shorter budget.
 _SECONDS_TO_COMPILE_IN = 150
+#: Shapes are timed without compilation, which makes a token about this much cheaper.
+_GAIN_FROM_COMPILING = 1.25
 #: A run that is this much too slow without compilation still gets its real timing.
 _MOST_FROM_COMPILING = 2
 #: Shares of the budget: that for compiling and the last timing, and what may be added to finish an epoch.
@@ -107,7 +109,8 @@ class Budget:
     def _speed_limits(self) -> dict[Shape, Speed]:
         """The shapes to choose from, each with the speed of its products alone."""
         model, corpus, cluster = self._config.model, self._corpus, self._rehearsal.cluster
-        fitting = min(self._comm.gather_json(most_parameters(cluster.device, cluster.ranks_on_device), "fitting"))
+        mine = most_parameters(self._config, cluster.device, cluster.ranks_on_device, self._rehearsal.ranks)
+        fitting = min(self._comm.gather_json(mine, "fitting"))
         smallest, *larger = shapes(model, self._planner.given)
         sensible = [
             shape
@@ -126,12 +129,15 @@ class Budget:
         return self._planner.best({shape: speeds[shape] for shape in speeds if shape not in timed}, self._room())
 
     def _speed_of(self, plan: Plan, limit: Speed) -> Speed:
-        batch = max(plan.batch_tokens, 1024 * self._rehearsal.ranks)
+        batch, device = max(plan.batch_tokens, 1024 * self._rehearsal.ranks), self._rehearsal.cluster.device
         config = self._inputs.resolve(self._corpus, plan.settings).config
         cpu = agree_on_cpu(config, self._corpus, self._comm, self._rehearsal.ranks)
         plain = config.train.model_copy(update={"batch_tokens": batch, "compile": False, "cuda_graphs": False})
         trial = config.model_copy(update={"train": plain})
         per_step, per_token = self._rehearsal.costs(trial, cpu, self._part(*_FOR_A_SHAPE))
+        compiles = all(self._comm.gather_json(choose_arithmetic(config, device, cpu).compile, "compiles"))
+        if compiles and self._seconds >= _SECONDS_TO_COMPILE_IN:
+            per_token /= _GAIN_FROM_COMPILING
         per_token = max(per_token, 2 * limit.per_token)  # a GPU that waits for its host hides the cost of tokens
         dev_tokens = sum(len(corpus.tokens) for corpus in self._rehearsal.corpora.dev)
         per_sub_epoch = dev_tokens * per_token / 3 + self._saving_seconds(plan.shape)  # a forward pass is a third

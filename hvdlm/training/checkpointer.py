@@ -56,6 +56,7 @@ class Checkpointer:
 
     def save(self, wait: bool) -> None:
         """All ranks call it, once they have the same weights. It goes on in the background, unless told to `wait`."""
+        self.sync.align()
         contents = self.collect(keep=self.run_dir is not None)
         with self.cluster.comm.together():
             if self.run_dir:

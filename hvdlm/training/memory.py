@@ -2,22 +2,33 @@
 
 import logging
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
 from hvdlm.cluster.cores import memory_limit
-from hvdlm.config import Config, TrainConfig
+from hvdlm.config import Config
 from hvdlm.errors import UserError
 from hvdlm.model.transformer import outline
+from hvdlm.optim.optimizer import Optimizer
+from hvdlm.sync.base import Sync
+from hvdlm.sync.choice import sync_bytes_per_weight
 from hvdlm.training.backprop import Backprop
+from hvdlm.training.feed import Feed
 
 log = logging.getLogger(__name__)
 
-#: Bytes a parameter: the weights and gradients, and what comes later: the optimizer's state, and the sync's or a copy.
-_HELD, _TO_COME = 8, 12
+#: Bytes per parameter: the weights and gradients, and the most that an optimizer adds.
+_WEIGHT_AND_GRADIENT, _MOST_STATE = 8, 8
+#: A checkpoint's copy of the weights and the optimizer's state, which shares a CPU's memory with them.
+_WHILE_SAVING = 12
 _SAMPLE = 256  # tokens
-_FEWEST = 16
+#: In smaller passes, a GPU spends its time on reading the weights.
+_FEWEST_ON_GPU, _FEWEST_ON_CPU = 256, 16
+#: The share of a GPU's memory that a chosen pass leaves for fragments, other lengths and evaluation.
+_SPARE = 0.05
 #: By default. A larger pass only takes more memory there.
 LARGEST_ON_CPU = 4096
 
@@ -29,55 +40,140 @@ def capacity(device: torch.device) -> int:
 def require_room(config: Config, vocab_size: int, device: torch.device, ranks: int) -> None:
     """Counts only what is certain: weights, gradients, and the least that the optimizer keeps."""
     parameters = outline(config.model, vocab_size).parameter_count
-    state = 4 / ranks if config.optim.name != "sgd" else 0
-    needed = parameters * (8 + state)
+    state = {"sgd": 0, "muon": 4, "adamw": 8}[config.optim.name] / (ranks if _may_shard(config) else 1)
+    needed = parameters * (_WEIGHT_AND_GRADIENT + state)
     if needed > capacity(device):
         raise UserError(
             f"training a model of {parameters:,} parameters needs over {needed / 1e9:,.1f} GB on each rank, and "
-            f"{device} has {capacity(device) / 1e9:,.1f}; lower model.dim, model.ffn_dim or model.layers"
+            f"{device} has {capacity(device) / 1e9:,.1f}; {_remedies(config, ranks)}"
         )
 
 
-def most_parameters(device: torch.device, sharers: int) -> int:
+def most_parameters(config: Config, device: torch.device, sharers: int, ranks: int) -> int:
     """Of a model that hvdlm chooses. It leaves half of the memory to the passes."""
-    return capacity(device) // sharers // (2 * (_HELD + _TO_COME))
+    per_weight = _WEIGHT_AND_GRADIENT + _MOST_STATE + max(4, sync_bytes_per_weight(config.sync, ranks))
+    return int(capacity(device) / sharers / (2 * per_weight))
 
 
-def fit_passes(backprop: Backprop, config: TrainConfig, fraction: float, sharers: int) -> None:
-    """Lower its cap until a pass fits. `fraction` is this rank's part of a step, and `sharers` use its device.
+@contextmanager
+def holding_state(config: Config, device: torch.device, ranks: int) -> Iterator[None]:
+    """For work whose memory does not depend on the size of a pass."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        what = "the weights, the gradients, and the state of the optimizer and of syncing"
+        what = f"the teachers, {what}" if config.train.teacher else what
+        raise UserError(f"{what} do not fit {_named(device)}; {_remedies(config, ranks)}") from error
+
+
+def fit_passes(config: Config, backprop: Backprop, optimizer: Optimizer, sync: Sync, feed: Feed, sharers: int) -> None:
+    """Lower the cap of `backprop` until a pass fits beside all state. So many `sharers` use this rank's device.
 
     The trials are eager, and compiled passes need less.
     """
-    model = backprop.model
-    is_auto, on_gpu = config.micro_batch_tokens == "auto", model.device.type == "cuda"
-    share = math.ceil(config.batch_tokens * fraction)
-    if not (is_auto or on_gpu):
-        if not config.pass_cap and share > LARGEST_ON_CPU:
+    train = config.train
+    share = math.ceil(train.batch_tokens * feed.balance.fraction(0))
+    wanted = min(share, train.pass_cap or share)
+    if sync.device.type == "cuda":
+        longest = min(config.model.max_len, max(corpus.longest for corpus in feed.corpora.train))
+        _require_room_on_gpu(config, backprop, optimizer, sync, longest)
+        size = _largest_on_gpu(config, backprop, sync, wanted)
+    elif train.micro_batch_tokens == "auto":  # a host that runs out kills instead of refusing, so it is not tried
+        per_weight = _WEIGHT_AND_GRADIENT + _MOST_STATE + _WHILE_SAVING
+        per_weight += math.ceil(sync_bytes_per_weight(config.sync, sync.comm.size))
+        room = 0.7 * capacity(sync.device) / sharers - per_weight * backprop.model.parameter_count
+        size = max(_FEWEST_ON_CPU, min(wanted, int(room / _bytes_per_token(backprop))))
+    else:
+        if not train.pass_cap and share > LARGEST_ON_CPU:
             backprop.cap = LARGEST_ON_CPU
         return
-    size = wanted = min(share, config.pass_cap or share)
-    if on_gpu:
-        while size > _FEWEST and not _fits(backprop, size):
-            size = size * 3 // 4
-        torch.cuda.reset_peak_memory_stats(model.device)
-    else:  # a host that runs out kills instead of refusing, so it is not tried
-        room = 0.7 * capacity(model.device) / sharers - (_HELD + 2 * _TO_COME) * model.parameter_count
-        size = max(_FEWEST, min(size, int(room / _bytes_per_token(backprop))))
     if size < wanted:
-        tell = log.info if is_auto else log.warning
-        tell("a pass of %d tokens does not fit the memory, so it takes %d; the result stays the same", wanted, size)
+        log.info("A pass of %d tokens does not fit the memory, so it takes %d; the result stays the same", wanted, size)
         backprop.cap = size
 
 
-def _fits(backprop: Backprop, tokens: int) -> bool:
-    model = backprop.model
-    spare = _TO_COME * model.parameter_count + capacity(model.device) // 20
+def _require_room_on_gpu(config: Config, backprop: Backprop, optimizer: Optimizer, sync: Sync, longest: int) -> None:
+    """These small trials come first, so that CUDA's libraries get their own memory before torch has taken it all."""
+    device, ranks = sync.device, sync.comm.size
+    with holding_state(config, device, ranks), _reserved(sync.buffers.between_passes + backprop.cast_bytes, device):
+        optimizer.trial()
+    if not _fits(backprop, sync, longest, spare=0, longest=longest):  # a sentence is never divided among passes
+        remedies = _remedies(config, ranks, for_a_pass=True)
+        if longest > _FEWEST_ON_GPU:
+            remedies = f"lower model.max_len; or {remedies}"
+        cause = f"beside the model's state, not even the longest sentence of {longest} tokens fits {_named(device)}"
+        raise UserError(f"{cause}; {remedies}")
+
+
+def _largest_on_gpu(config: Config, backprop: Backprop, sync: Sync, wanted: int) -> int:
+    device, given, fewest = sync.device, config.train.pass_cap, min(wanted, _FEWEST_ON_GPU)
+    size = wanted
+    if not (given and _fits(backprop, sync, wanted, spare=0)):
+        while not _fits(backprop, sync, size, _SPARE):
+            if size == fewest:
+                cause = f"beside the model's state, not even a pass of {fewest} tokens fits {_named(device)}"
+                raise UserError(f"{cause}; {_remedies(config, sync.comm.size, for_a_pass=True)}")
+            size = max(fewest, size * 3 // 4)
+    if given and size < wanted:
+        raise UserError(
+            f"a pass of train.micro_batch_tokens={given} does not fit {_named(device)}, but one of {size} does; "
+            "set train.micro_batch_tokens=auto, which leaves the result the same"
+        )
+    return size
+
+
+def _fits(backprop: Backprop, sync: Sync, tokens: int, spare: float, longest: int = 64) -> bool:
     try:
-        _ballast = torch.empty(spare, dtype=torch.uint8, device=model.device)
-        backprop.trial(tokens)
+        with _reserved(sync.buffers.beside_a_pass + int(spare * capacity(sync.device)), sync.device):
+            backprop.trial(tokens, longest)
     except torch.OutOfMemoryError:
         return False
     return True
+
+
+def forget_trials(device: torch.device) -> None:
+    """Triton and NCCL need memory outside torch's cache, and the peak that is reported should be that of training."""
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+@contextmanager
+def _reserved(size: int, device: torch.device) -> Iterator[None]:
+    ballast = torch.empty(size, dtype=torch.uint8, device=device)
+    try:
+        yield
+    finally:
+        del ballast
+
+
+def _may_shard(config: Config) -> bool:
+    sync = config.sync
+    return not sync.averages and sync.grad_bits >= 16 and sync.shard_optimizer is not False
+
+
+def _named(device: torch.device) -> str:
+    return f"the {capacity(device) / 1e9:,.0f} GB of {device}"
+
+
+def _remedies(config: Config, ranks: int, for_a_pass: bool = False) -> str:
+    sync, remedies = config.sync, []
+    if for_a_pass and not config.train.activation_checkpointing:
+        remedies.append("set train.activation_checkpointing=true")
+    if ranks > 1 and sync.averages:
+        remedies.append("set sync.reduce_type=grad, which keeps fewer copies of the weights")
+    elif ranks > 1 and sync.grad_bits < 16:
+        remedies.append("set sync.grad_bits=16, which allows a sharded optimizer")
+    elif ranks > 1 and sync.shard_optimizer is False:
+        remedies.append("set sync.shard_optimizer=true")
+    elif config.optim.name != "sgd":
+        remedies.append("use more ranks, which divide the optimizer's state among them")
+    if config.optim.average:
+        remedies.append("set optim.average=null")
+    if config.optim.name == "adamw":
+        remedies.append("start a new run with optim.name=muon, which has half the state")
+    remedies.append("take a smaller model" if config.init_from else "lower model.dim, model.ffn_dim or model.layers")
+    return "; or ".join(remedies)
 
 
 def _bytes_per_token(backprop: Backprop) -> float:

@@ -7,44 +7,48 @@ import torch
 from torch import Tensor
 
 from hvdlm.data.batches import Batch, even_lengths
-from hvdlm.model.kernels.attention import Move, Planned, Planner, positions_of
+from hvdlm.model.kernels.attention import Move, positions_of
+from hvdlm.model.kernels.grouped import Grouped
 from hvdlm.model.kernels.loss import IGNORE
 
 
 @dataclass(frozen=True)
 class Packed:
-    inputs: Tensor
-    positions: Tensor
-    targets: Tensor
-    attention: Planned
-    #: How many of the rows, at the end, are padding.
+    #: [3, tokens]: the inputs, their positions and their targets, which reach a GPU in one copy.
+    rows: Tensor
+    #: None for FlexAttention, which needs only the positions.
+    grouped: Grouped | None
+    #: How many of the tokens, at the end, are padding.
     padding: int = 0
     #: Whether it has a size that is compiled.
     static: bool = False
 
     @classmethod
-    def of(cls, batch: Batch, padding: int, plan: Planner, static: bool) -> "Packed":
-        """The padding is further sequences, no longer than the real ones, whose loss does not count."""
+    def of(cls, batch: Batch, padding: int, slack: int | None, static: bool) -> "Packed":
+        """The padding is further sequences, no longer than the real ones, whose loss does not count.
+
+        With a `slack`, the grouped attention is planned.
+        """
         lengths = np.concatenate([batch.lengths, even_lengths(padding, int(batch.lengths.max()))])
         inputs = np.pad(batch.inputs, (0, padding))
         targets = np.pad(batch.targets, (0, padding), constant_values=IGNORE)
-        return cls(
-            inputs=torch.from_numpy(inputs),
-            positions=torch.from_numpy(positions_of(lengths)),
-            targets=torch.from_numpy(targets),
-            attention=plan(lengths),
-            padding=padding,
-            static=static,
-        )
+        rows = torch.from_numpy(np.stack([inputs, positions_of(lengths), targets]))
+        return cls(rows, None if slack is None else Grouped.plan(lengths, slack), padding, static)
+
+    @property
+    def inputs(self) -> Tensor:
+        return self.rows[0]
+
+    @property
+    def positions(self) -> Tensor:
+        return self.rows[1]
+
+    @property
+    def targets(self) -> Tensor:
+        return self.rows[2]
 
     def __len__(self) -> int:
-        return len(self.inputs)
+        return self.rows.shape[1]
 
     def moved(self, move: Move) -> "Packed":
-        return replace(
-            self,
-            inputs=move(self.inputs),
-            positions=move(self.positions),
-            targets=move(self.targets),
-            attention=self.attention.moved(move),
-        )
+        return replace(self, rows=move(self.rows), grouped=self.grouped and self.grouped.moved(move))

@@ -15,7 +15,7 @@ import torch
 from hvdlm import overrides
 from hvdlm.cluster.connect import Cluster
 from hvdlm.config import Config, flatten
-from hvdlm.data.batches import made_up, prefetch
+from hvdlm.data.batches import prefetch
 from hvdlm.optim.schedule import learning_rate
 from hvdlm.runs.catalog import Origin
 from hvdlm.runs.state import CpuChoice, RunState
@@ -78,8 +78,7 @@ class Rehearsal:
         """
         with self._trainer(config, cpu) as trainer:
             whole = next(trainer.feed.work(trainer.backprop))
-            sentence = made_up(_FEW_TOKENS, min(_FEW_TOKENS, config.model.max_len), self.corpora.vocab_size)
-            nearly_empty = replace(whole, passes=[trainer.backprop.pack(sentence)])
+            nearly_empty = replace(whole, passes=[trainer.backprop.made_up(_FEW_TOKENS)])
             for_whole, per_step = (self._fastest_step(trainer, work, seconds / 2) for work in (whole, nearly_empty))
         return per_step, max(0, for_whole - per_step) / (whole.step.tokens * self.stands_for)
 

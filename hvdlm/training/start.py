@@ -40,12 +40,12 @@ log = logging.getLogger(__name__)
 
 def train(job: Job) -> Ending:
     """Join the other ranks, then train or resume."""
-    backend, timeout = overrides.build(job.given).sync.backend, timeout_for_joining(job.given)
+    sync, timeout = overrides.build(job.given).sync, timeout_for_joining(job.given)
     elasticity = Elasticity(detect(job.env), job.signals)
     with ExitStack() as lasting:
 
         def join_and_train() -> Ending:
-            with connect(job.env, backend, timeout) as cluster, _memory_advice(), ExitStack() as stack:
+            with connect(job.env, sync.backend, timeout, sync.nccl) as cluster, _memory_advice(), ExitStack() as stack:
                 lasting.enter_context(job.signals.caught_while_training())
                 return _start(job, cluster, elasticity, stack)
 

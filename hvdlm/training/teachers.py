@@ -15,6 +15,7 @@ from hvdlm.cluster.communicator import shared
 from hvdlm.cluster.connect import Cluster
 from hvdlm.config import Config
 from hvdlm.errors import UserError
+from hvdlm.model.kernels.attention import Attention
 from hvdlm.model.kernels.linear import linear
 from hvdlm.model.kernels.loss import IGNORE, Correction, output_layer
 from hvdlm.model.transformer import Block, Transformer
@@ -40,12 +41,18 @@ class Teachers:
 
     @torch.no_grad()
     def correction(
-        self, packed: Packed, scale: Tensor, dtype: torch.dtype, run: Callable[..., Any], blend: Callable[..., Tensor]
+        self,
+        packed: Packed,
+        attention: Attention,
+        scale: Tensor,
+        dtype: torch.dtype,
+        run: Callable[..., Any],
+        blend: Callable[..., Tensor],
     ) -> Correction | None:
         """Let the teachers read a pass. Their logits are computed later, for one chunk at a time."""
         if not self.models:
             return None
-        states = [model(packed.inputs, packed.positions, packed.attention, run).to(dtype) for model in self.models]
+        states = [model(packed.inputs, packed.positions, attention, run).to(dtype) for model in self.models]
         layers = [output_layer(model.head.matrix, model.head.bias, dtype) for model in self.models]
         row_scales = (packed.targets != IGNORE)[:, None] * scale
 

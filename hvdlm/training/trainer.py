@@ -22,6 +22,7 @@ from hvdlm.sync.base import Sync
 from hvdlm.sync.stats import Request, StepStats
 from hvdlm.training.backprop import Backprop
 from hvdlm.training.checkpointer import Checkpointer
+from hvdlm.training.cuda_graph import RecordedStep
 from hvdlm.training.evaluate import evaluate, start_record, sub_epoch_record
 from hvdlm.training.feed import Feed, Work
 from hvdlm.training.stopping import Ending, ending_of
@@ -29,7 +30,7 @@ from hvdlm.training.stopping import Ending, ending_of
 
 @dataclass
 class Trainer:
-    """`start.build_trainer` makes its parts."""
+    """`assembly.build_trainer` makes its parts."""
 
     config: Config
     state: RunState
@@ -41,6 +42,8 @@ class Trainer:
     average: MovingAverage
     checkpointer: Checkpointer
     meter: Meter
+    #: The same step as a CUDA graph, where that is faster.
+    recorded: RecordedStep | None = None
     reports: list[Report] = field(default_factory=list)
 
     def run(self, save_first: bool = False) -> Ending:
@@ -68,12 +71,26 @@ class Trainer:
         return Ending.FINISHED
 
     def step(self, work: Work, lr: float) -> StepStats:
-        sync, optimizer, share = self.sync, self.optimizer, work.share
+        share = work.share
         if self.config.model.dropout or self.config.model.block:  # so that a resumed run draws the same
             torch.manual_seed(derive("dropout", self.config.seed, share.step, self.comm.rank))
 
+        if self.recorded and self.recorded.serves(work.passes):
+            stats = self.recorded(work.passes[0], share, lr, self._table_rate(work))
+        else:
+            stats = self._compute(work, lr)
+        self.average.update(share.step)
+
+        self.state.step = share.step
+        self.state.position = share.after
+        self.state.lr = lr
+        return self._counted(stats)
+
+    def _compute(self, work: Work, lr: float) -> StepStats:
+        sync, optimizer, share = self.sync, self.optimizer, work.share
         sync.before_step(share)
         optimizer.zero_grad()
+        self.backprop.begin_step()
         scale = optimizer.loss_scale / sync.divisor(share)
         loss = scale.new_zeros((), dtype=torch.float64)
         for packed in work.passes:
@@ -83,13 +100,7 @@ class Trainer:
 
         gradient = sync.after_backward(share, loss)  # grad: the sum over all ranks
         applied = optimizer.step(lr, gradient, sync.after_stage, self._table_rate(work)) if gradient else None
-        stats = sync.after_step(applied)  # param: an average, now and then
-        self.average.update(share.step)
-
-        self.state.step = share.step
-        self.state.position = share.after
-        self.state.lr = lr
-        return self._counted(stats)
+        return sync.after_step(applied)  # param: an average, now and then
 
     def _table_rate(self, work: Work) -> float:
         return table_rate(self.config.optim, work.step.progress, self.state.lr_factor, self.config.train.epochs)

@@ -1,10 +1,12 @@
 """A GPU that computes nothing. CPU tensors stay real; CUDA ones have a shape and a dtype, but no values.
 
-It shows mixed devices, wrong shapes and dtypes, which branch a card takes, recompilations, and the host's waits.
-It cannot show values (the host reads 0 or True), speed, memory, races between streams, waits inside kernels, or NCCL.
+It shows mixed devices, wrong shapes and dtypes, which branch a card takes, recompilations, and the host's waits,
+launches, and the bytes of tensors. It cannot show values (the host reads 0 or True), speed, the allocator's fragments,
+races between streams, waits inside kernels, or NCCL.
 """
 
 import traceback
+import weakref
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -22,12 +24,17 @@ NOT_THE_CALLER = (str(Path(torch.__file__).parent), __file__, str(Path(__file__)
 class Model:
     name: str
     capability: tuple[int, int]
+    #: What torch may allocate, and the shared memory that one block of a kernel may have.
+    memory: float
+    shared_memory: int
     has_kernels: bool = True
 
 
-H100 = Model("NVIDIA H100 80GB HBM3", (9, 0))
-T4 = Model("Tesla T4", (7, 5))
-V100 = Model("Tesla V100-SXM2-32GB", (7, 0), has_kernels=False)
+H100 = Model("NVIDIA H100 80GB HBM3", (9, 0), 84e9, 227 << 10)
+RTX4090 = Model("NVIDIA GeForce RTX 4090", (8, 9), 24.7e9, 99 << 10)
+RTX3090 = Model("NVIDIA GeForce RTX 3090", (8, 6), 24.7e9, 99 << 10)
+T4 = Model("Tesla T4", (7, 5), 15.3e9, 64 << 10)
+V100 = Model("Tesla V100-SXM2-32GB", (7, 0), 33e9, 96 << 10, has_kernels=False)
 
 
 def stand_in(tensor):
@@ -36,15 +43,23 @@ def stand_in(tensor):
 
 
 class Card(TorchDispatchMode):
-    """Lists, as they happen, the host's `waits`, the compiled `graphs` and the `ops` on the card."""
+    """Lists, as they happen, the host's `waits`, the compiled `graphs` and the `ops` on the card.
+
+    The `launches` are the ops that run a kernel or a copy. On a real card, a compiled graph has fewer than here.
+    """
+
+    supports_higher_order_operators = True
 
     def __init__(self, model):
         super().__init__()
         self.model = model
-        self.waits, self.graphs, self.ops = [], [], []
+        self.waits, self.graphs, self.ops, self.launches = [], [], [], []
+        #: The bytes of live tensors now and at their peak, and of all copies between the host and the card.
+        self.allocated = self.peak = self.copied = 0
+        self._storages = weakref.WeakSet()
         #: The dtypes of matrix products, and whether each could use TF32.
         self.products = set()
-        #: Milliseconds that events read. An op takes 1, unless `costs` has its name.
+        #: Milliseconds that events read. A launch takes 1, unless `costs` has its name.
         self.clock, self.costs = 0.0, {}
         self.stream = "default"
         self.capturing = self.capture_fails = False
@@ -84,13 +99,18 @@ class Card(TorchDispatchMode):
         on_card = any(isinstance(x, FakeTensor) or (isinstance(x, torch.device) and x.type == "cuda") for x in leaves)
         if not on_card or op is torch.ops.prim.device.default:
             return op(*args, **kwargs)
+        if isinstance(op, torch._ops.HigherOrderOperator):  # FlexAttention
+            self.launch(op.name())
+            with self._fake:
+                return self._allocate(op(*args, **kwargs))
         if torch.is_inference_mode_enabled() and op._can_decompose():  # elsewhere autograd has taken `to` apart
             with self:
                 return op.decompose(*args, **kwargs)
         self.ops.append(op.name())
-        self.clock += self.costs.get(op.name(), 1)
+        if not (op.is_view or "empty" in op.name() or op is aten._unsafe_view.default):
+            self.launch(op.name())
         self._check(op, args, [x for x in leaves if isinstance(x, torch.Tensor)])
-        if op.overloadpacket is aten._fused_sgd_:  # torch has no fake kernel for it
+        if op.overloadpacket is aten._fused_sgd_ or op is aten._fused_adamw_.tensor_lr:  # torch has no fake kernels
             return None
         try:
             with self._fake:
@@ -101,7 +121,29 @@ class Card(TorchDispatchMode):
             with self._fake:
                 return tree_map_only(torch.Tensor, lambda x: torch.empty(x.shape, dtype=x.dtype, device="cuda"), result)
         self._note_copy(op, args, kwargs, result)
-        return tree_map_only(FakeTensor, lambda x: x if x.is_cuda else stand_in(x), result)
+        return tree_map_only(FakeTensor, lambda x: x if x.is_cuda else stand_in(x), self._allocate(result))
+
+    def launch(self, name):
+        self.launches.append(name)
+        self.clock += self.costs.get(name, 1)
+
+    def reset_peak(self, device=None):
+        self.peak = self.allocated
+
+    def _allocate(self, result):
+        for tensor in tree_leaves(result):
+            if isinstance(tensor, FakeTensor) and tensor.is_cuda and tensor.untyped_storage() not in self._storages:
+                storage = tensor.untyped_storage()
+                if self.allocated + storage.nbytes() > self.model.memory:
+                    raise torch.OutOfMemoryError("CUDA out of memory")
+                self._storages.add(storage)
+                self.allocated += storage.nbytes()
+                self.peak = max(self.peak, self.allocated)
+                weakref.finalize(storage, self._free, storage.nbytes())
+        return result
+
+    def _free(self, size):
+        self.allocated -= size
 
     def _note_copy(self, op, args, kwargs, result):
         if op is aten.copy_.default:
@@ -112,6 +154,8 @@ class Card(TorchDispatchMode):
             source, queued = args[0], []
         else:
             return
+        if source.device != result.device:
+            self.copied += result.numel() * result.element_size()
         if source.device != result.device and not (any(queued) or kwargs.get("non_blocking")):
             self.wait(f"copy to {result.device.type}")
 
@@ -131,10 +175,3 @@ class Card(TorchDispatchMode):
             assert target.is_cuda, "a CPU tensor takes no CUDA indices or values"
             if any(index is not None and not index.is_cuda for index in indices):
                 self.wait("copy of indices")
-        if op.name() == "torch_attn::_varlen_attn":
-            q, k, v, *bounds = tensors
-            assert self.model.capability >= (8, 0), "FlashAttention needs Ampere or later"
-            assert {q.dtype, k.dtype, v.dtype} in ({torch.half}, {torch.bfloat16}), "FlashAttention needs fp16 or bf16"
-            assert all(x.is_cuda and x.dtype == torch.int32 for x in bounds), "FlashAttention needs CUDA int32 bounds"
-            assert q.shape[-1] % 8 == 0 and q.shape[-1] <= 256, "FlashAttention needs a head_dim of 8, 16, ... 256"
-            assert all(x.stride(-1) == 1 for x in (q, k, v)), "FlashAttention needs each head's channels adjacent"

@@ -79,21 +79,33 @@ def capture(card, graph, stream, capture_error_mode):
 
 
 class Nccl:
-    """An engine that takes the card's tensors as torch's NCCL does, and only notes the `calls`."""
+    """An engine that takes the card's tensors as torch's NCCL does, and notes those `calls`.
+
+    On the host, all other ranks seem to send what this one does.
+    """
 
     name = "torch"
 
-    def __init__(self, ranks):
+    def __init__(self, ranks, card):
         self.calls = []
-        self.sum = partial(self._call, "sum", lambda shape: shape)
-        self.exchange = partial(self._call, "exchange", lambda shape: shape)
-        self.gather = partial(self._call, "gather", lambda shape: (ranks, *shape))
-        self.scatter_sum = partial(self._call, "scatter_sum", lambda shape: shape[1:])
+        self._card = card
+        self.sum = partial(self._call, "sum", lambda tensor: tensor)
+        self.broadcast = partial(self._call, "broadcast", lambda tensor: tensor)
+        self.exchange = partial(self._call, "exchange", torch.empty_like)
+        self.gather = partial(self._call, "gather", lambda tensor: _copies(tensor, ranks))
+        self.scatter_sum = partial(self._call, "scatter_sum", lambda parts: torch.empty_like(parts[0]))
 
-    def _call(self, kind, shape_of, tensor, name):
-        assert tensor.is_cuda and tensor.is_contiguous()
-        self.calls.append(kind)
-        return Handle(lambda: True, lambda: tensor.new_empty(shape_of(tensor.shape)))
+    def _call(self, kind, result_of, tensor, name, root=0):
+        assert tensor.is_contiguous()
+        if tensor.is_cuda:
+            self.calls.append(kind)
+            self._card.launch(f"nccl::{kind}")
+        result = result_of(tensor)
+        return Handle(lambda: True, lambda: (tensor, result)[1])  # it keeps what it sends, as NCCL does
+
+
+def _copies(tensor, ranks):
+    return tensor.new_empty(ranks, len(tensor)) if tensor.is_cuda else tensor.repeat(ranks, 1)
 
 
 def scaled_dot_product_attention(q, *arguments, **options):
@@ -109,7 +121,7 @@ def fake_cuda(model, guard):
     ctypes.CDLL(str(guard))
     card = Card(model)
     major, minor = model.capability
-    sizes = {"total_memory": 80 << 30, "multi_processor_count": 132, "max_threads_per_multi_processor": 2048}
+    sizes = {"total_memory": int(model.memory), "multi_processor_count": 132, "max_threads_per_multi_processor": 2048}
     sizes.update(regs_per_multiprocessor=65536, warp_size=32, L2_cache_size=50 << 20, gcnArchName=model.name)
     answers = {
         "is_available": True,
@@ -119,11 +131,10 @@ def fake_cuda(model, guard):
         "get_arch_list": ARCHITECTURES,
         "_lazy_init": None,
         "set_device": None,
+        "set_sync_debug_mode": None,
         "_exchange_device": 0,
         "_maybe_exchange_device": 0,
         "current_stream": Stream(),
-        "max_memory_allocated": 0,
-        "reset_peak_memory_stats": None,
         "get_rng_state": torch.get_rng_state(),
         "set_rng_state": None,
         "is_current_stream_capturing": False,
@@ -132,11 +143,13 @@ def fake_cuda(model, guard):
         *((torch.cuda, name, lambda *_, _answer=answer, **__: _answer) for name, answer in answers.items()),
         (torch.cuda, "is_bf16_supported", lambda including_emulation=True: including_emulation or major >= 8),
         (torch.cuda, "synchronize", lambda device=None: card.wait("synchronize")),
+        (torch.cuda, "max_memory_allocated", lambda device=None: card.peak),
+        (torch.cuda, "reset_peak_memory_stats", card.reset_peak),
         (torch.cuda.Event, "__new__", lambda *_, **__: Event(card)),
         (torch.cuda.Stream, "__new__", lambda *_, **__: Stream()),
         (torch.cuda, "stream", partial(on_stream, card)),
         (torch.cuda, "graph", partial(capture, card)),
-        (torch.cuda.CUDAGraph, "__new__", lambda _: SimpleNamespace(replay=lambda: card.ops.append("replay"))),
+        (torch.cuda.CUDAGraph, "__new__", lambda _: SimpleNamespace(replay=lambda: card.launch("replay"))),
         (torch.Tensor, "pin_memory", lambda tensor: tensor),
         (F, "scaled_dot_product_attention", scaled_dot_product_attention),
         (fake_tensor.FakeTensor, "tolist", lambda tensor: tensor.cpu().tolist()),

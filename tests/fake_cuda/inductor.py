@@ -1,8 +1,7 @@
-"""Inductor's whole way to Triton source, forward and backward, and on to machine code where Triton is installed."""
+"""Inductor's whole way to Triton source, forward and backward, and on to machine code."""
 
 import re
 from contextlib import ExitStack
-from importlib.util import find_spec
 from unittest.mock import patch
 
 from torch._functorch import config as functorch_config
@@ -53,14 +52,24 @@ def passes_over_queries_and_keys(source):
     return len(re.findall(rf"triton_\w+\.run\([^)]*\b{projected}\b", body))
 
 
-def assemble(sources, capability):
-    """Compile each kernel for such a card. Triton comes with a CUDA torch, and needs no driver for this."""
-    if not find_spec("triton"):
-        return
-    from torch._inductor.codecache import PyCodeCache
+def launches(source):
+    """Of Triton kernels and of matrix products, in one call of the compiled graph."""
+    return len(re.findall(r"triton_\w+\.run\(|extern_kernels\.\w+\(", source[source.index("def call(") :]))
 
+
+def shared_memory(sources, capability):
+    """Compile each kernel for such a card, in each form that Inductor may try. Returns the most bytes by name."""
+    from torch._inductor.codecache import PyCodeCache
+    from torch._inductor.runtime import triton_helpers
+
+    triton_helpers.set_driver_to_gpu = lambda: None
+    config.use_static_cuda_launcher = config.use_static_triton_launcher = False  # it needs the driver
+    most = {}
     for source in sources:
         for name, code in kernels(source).items():
-            tuner = getattr(PyCodeCache.load(code.replace("triton_helpers.set_driver_to_gpu()", "")), name)
+            tuner = getattr(PyCodeCache.load(code), name)
             assert tuner.device_props.cc == 10 * capability[0] + capability[1]
-            assert tuner._precompile_config(tuner.configs[0])
+            binaries = [tuner._precompile_config(option).kernel for option in tuner.configs]
+            assert all(binary.asm["cubin"] for binary in binaries)
+            most[name] = max(most.get(name, 0), *(binary.metadata.shared for binary in binaries))
+    return most

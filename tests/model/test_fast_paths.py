@@ -8,11 +8,10 @@ from hvdlm.config import ModelConfig, TrainConfig
 from hvdlm.data.batches import Batch, divide, fill
 from hvdlm.data.order import WINDOW
 from hvdlm.model.kernels import linear
-from hvdlm.model.kernels.choice import works
 from hvdlm.model.kernels.loss import summed_loss
 from hvdlm.model.kernels.prefix_tree import PrefixTree
-from hvdlm.model.kernels.varlen import Varlen
-from hvdlm.model.transformer import new_model
+from hvdlm.model.layers import CastWeights
+from hvdlm.model.transformer import Block, new_model
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.scoring.packed import token_log_probs, window_start
 from hvdlm.training.arithmetic import Arithmetic
@@ -96,6 +95,20 @@ def test_16_bits_with_a_padded_vocabulary(dtype, tolerance, shape):
     )
 
 
+@pytest.mark.parametrize("shape", ["llama", "2019"])
+def test_weights_that_are_cast_once_serve_training_until_they_are_cast_again(shape):
+    model, flat = make(**SHAPES[shape])
+    backprop, batch = Backprop(model, TrainConfig(), Arithmetic(torch.bfloat16, compile=False)), batch_of([70, 30, 7])
+    CastWeights(model).keep(torch.bfloat16)
+    assert_matches_plain(model, flat, backprop, batch, 1e-2)
+    flat.weights *= 0.5
+    with pytest.raises(AssertionError):
+        assert_matches_plain(model, flat, backprop, batch, 1e-2)
+    assert_matches_plain(model.eval(), flat, backprop, batch, 1e-2)
+    backprop.begin_step()
+    assert_matches_plain(model.train(), flat, backprop, batch, 1e-2)
+
+
 @pytest.mark.parametrize("shape", SHAPES)
 @pytest.mark.parametrize(("batch_tokens", "max_len"), [(1, 128), (150, 128), (4096, 128), (4096, 50)])
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.cuda)])
@@ -147,18 +160,42 @@ def test_what_does_not_work_falls_back_and_says_so(caplog):
     torch.compiler.reset()
     model, flat = make(qk_norm=False)
     with config.patch({"cpp.cxx": ("/no/compiler",), "force_disable_caches": True}):
-        backprop = Backprop(model, TrainConfig(cuda_graphs=True), COMPILED)
+        backprop = Backprop(model, TrainConfig(), COMPILED)
         backprop.speed_up()
-    assert not works("variable-length", Varlen.plan, model.config, model.device, torch.float32)
-    for what in ("compilation", "a CUDA graph", "variable-length attention"):
-        assert f"{what} does not work here" in caplog.text
+    assert "Compilation does not work here" in caplog.text
     assert backprop.capacity is None and not flat.grads.any()
     assert_matches_plain(model, flat, backprop, batch_of(LENGTHS), 1e-5)
 
 
+def test_compiled_code_with_a_wrong_derivative_is_not_used_even_for_a_new_model(caplog, monkeypatch):
+    def with_a_wrong_gradient(function, dynamic):
+        def run(*arguments):
+            results = function(*arguments)
+            if function is Block.before_attention:
+                results[0].register_hook(lambda grad: 9 * grad)
+            return results
+
+        return run
+
+    monkeypatch.setattr(torch, "compile", with_a_wrong_gradient)
+    model = new_model(ModelConfig(layers=2, dim=32, heads=2, ffn_dim=40), 100, 0)
+    before = FlatParameters(model).weights
+    copy, backprop = before.clone(), Backprop(model, TrainConfig(batch_tokens=200), COMPILED)
+    backprop.speed_up()
+    assert "its gradients differ" in caplog.text and not backprop.compiled and torch.equal(before, copy)
+
+
 @pytest.mark.parametrize(
     ("batch", "share", "cap", "size"),
-    [(2048, 1, None, 2048), (2048, 0.25, None, 520), (8192, 1, 8192, 8192), (10000, 1, 8192, 5008), (100, 1, 7, 7)],
+    [
+        (2048, 1, None, 2048),
+        (2048, 0.25, None, 520),
+        (8192, 1, 8192, 8192),
+        (10000, 1, 8192, 5008),
+        (100, 1, 7, 7),
+        (32768, 1, 16384, 16392),
+        (65536, 0.5, 16384, 16392),
+    ],
 )
 def test_the_static_size(batch, share, cap, size):
     assert static_size(batch, share, cap) == size
@@ -173,7 +210,8 @@ def test_no_step_leaves_a_small_pass_over(batch, ranks, cap):
         windows["length"] = lengths[: len(windows)]
         owners = divide(windows["length"], [1.0] * ranks)
         passes = [part for rank in range(ranks) for part in fill(windows[owners == rank], size)]
-        assert all(size / 2 < part["length"].sum() <= size <= cap for part in passes)
+        assert all(size / 2 < part["length"].sum() <= size <= cap + 8 for part in passes)
+        assert len(passes) == max(ranks, batch // cap)
 
 
 def test_the_whole_logits_matrix_never_exists():
@@ -189,24 +227,18 @@ def test_the_whole_logits_matrix_never_exists():
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("shape", ["grouped heads", "2019"])
 @pytest.mark.parametrize(
-    ("compiled", "graphs"), [(False, False), (True, False), (True, True)], ids=["eager", "compiled", "graph"]
+    ("shape", "compiled"),
+    [("grouped heads", False), ("2019", False), ("grouped heads", True)],
+    ids=["eager", "eager-2019", "compiled"],
 )
-def test_cuda_paths_equal_the_plain_one_and_never_wait(shape, compiled, graphs, caplog):
-    ampere = torch.cuda.get_device_capability() >= (8, 0)
-    if graphs and not ampere:
-        pytest.skip("needs Ampere or later")
-    torch.compiler.reset()
+def test_cuda_paths_equal_the_plain_one_and_never_wait(shape, compiled, caplog):
+    dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
     model, flat = make("cuda", **SHAPES[shape])
-    backprop = Backprop(
-        model,
-        TrainConfig(cuda_graphs=graphs, batch_tokens=320),
-        Arithmetic(torch.bfloat16 if ampere else torch.float16, compiled),
-    )
-    backprop.speed_up()
+    backprop = Backprop(model, TrainConfig(batch_tokens=320), Arithmetic(dtype, compiled))
+    backprop.speed_up(1, np.array(LENGTHS))
     packed, scale = backprop.pack(batch_of(LENGTHS)), torch.ones((), device="cuda")
-    assert "does not work" not in caplog.text and isinstance(packed.attention, Varlen) == ampere
+    assert "does not work" not in caplog.text and backprop.compiled == compiled, caplog.text
     assert_matches_plain(model, flat, backprop, batch_of(LENGTHS), 1e-2)
     torch.cuda.set_sync_debug_mode("error")
     try:

@@ -5,18 +5,18 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
+from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from hvdlm.config import ModelConfig
 from hvdlm.model.kernels import rotary
-from hvdlm.model.kernels.attention import Plain
-from hvdlm.model.kernels.choice import works
+from hvdlm.model.kernels.attention import Plain, positions_of
+from hvdlm.model.kernels.choice import check
+from hvdlm.model.kernels.flex import BLOCK, Flex
 from hvdlm.model.kernels.grouped import Grouped
 from hvdlm.model.kernels.norm import plain_rms_norm, rms_norm
 from hvdlm.model.kernels.swiglu import plain_swiglu, swiglu
-from hvdlm.model.kernels.tiled import Tiled
-from hvdlm.model.kernels.varlen import Varlen
 from hvdlm.model.layers import rotations
 
 
@@ -32,12 +32,63 @@ def assert_same(fast, plain, *shapes):
     torch.testing.assert_close(*(torch.autograd.grad(y, inputs, direction) for y in (found, expected)))
 
 
-@pytest.mark.parametrize("plan", [Grouped.plan, partial(Tiled.plan, dtype=torch.float32)], ids=["grouped", "tiled"])
-@given(st.lists(st.sampled_from([1, 2, 23, 64, 127, 128, 129, 200]), min_size=1, max_size=12), st.integers(0, 99))
-def test_attention(plan, lengths, slack):
+LENGTHS = st.lists(st.sampled_from([1, 2, 23, 64, 127, 128, 129, 200]), min_size=1, max_size=12)
+CPU = torch.device("cpu")
+
+
+def flex_for(lengths, device=CPU):
+    return Flex.of(torch.from_numpy(positions_of(np.array(lengths))).to(device))
+
+
+def as_the_kernel_reads(mask, by_key):
+    """[queries, keys]: whole blocks from one list, and the mask's function in the blocks from the other."""
+    tokens = mask.seq_lengths[0]
+    rows = torch.arange(tokens)
+
+    def listed(counts, columns):
+        visits = torch.zeros(columns.shape[2:], dtype=torch.int64)
+        for row, count in enumerate(counts[0, 0]):
+            visits[row, columns[0, 0, row, :count]] += 1
+        return (visits.T if by_key else visits)[rows // BLOCK][:, rows // BLOCK]
+
+    side = "q" if by_key else "kv"
+    masked, full = (
+        listed(*(getattr(mask, f"{kind}{side}_{part}") for part in ("num_blocks", "indices"))) for kind in ("", "full_")
+    )
+    return full + masked * mask.mask_mod(0, 0, rows[:, None], rows)
+
+
+@given(LENGTHS, st.integers(0, 99))
+def test_grouped_attention(lengths, slack):
     tokens = sum(lengths)
-    fast = plan(np.array(lengths), slack).moved(torch.clone)
+    fast = Grouped.plan(np.array(lengths), slack).moved(torch.clone)
     assert_same(partial(fast, layer=0), partial(Plain(lengths), layer=0), (tokens, 2, 4), *[(tokens, 1, 4)] * 2)
+
+
+@given(LENGTHS)
+@example([3000, 5, 700])
+def test_flex_visits_each_visible_pair_once_and_no_other_block(lengths):
+    mask = flex_for(lengths).block_mask()
+    visible = torch.block_diag(*(torch.ones(length, length, dtype=torch.int64).tril() for length in lengths))
+    assert torch.equal(as_the_kernel_reads(mask, by_key=False), visible)
+    assert torch.equal(as_the_kernel_reads(mask, by_key=True), visible)
+    torchs = create_block_mask(mask.mask_mod, None, None, *visible.shape, device="cpu")
+    assert torch.equal(mask.kv_num_blocks, torchs.kv_num_blocks)
+    assert torch.equal(mask.full_q_num_blocks, torchs.full_q_num_blocks)
+
+
+@pytest.mark.slow
+def test_flex_equals_plain_attention_in_the_cpus_kernel():
+    """That kernel reads the same lists of blocks as a GPU's, but it has no backward pass."""
+    torch.manual_seed(0)
+    q, k, v = torch.randn(2500, 4, 16), *torch.randn(2, 2500, 2, 16)
+    for lengths in [[2100, 1, 399], [23] * 108 + [16]]:
+        flex, expected = flex_for(lengths), Plain(lengths)(q, k, v, 0)
+        by_head = [part.transpose(0, 1)[None].contiguous() for part in (q, k, v)]  # it takes no views
+        found = torch.compile(flex_attention)(*by_head, block_mask=flex.block_mask(), enable_gqa=True)
+        torch.testing.assert_close(found[0].transpose(0, 1).flatten(1), expected)
+    with pytest.warns(UserWarning, match="unfused"):
+        torch.testing.assert_close(flex._attend(q, k, v), expected)
 
 
 def test_attention_in_bf16_on_a_cpu_rounds_only_its_result():
@@ -49,29 +100,21 @@ def test_attention_in_bf16_on_a_cpu_rounds_only_its_result():
     assert torch.equal(found, attention(q.float(), k.float(), v.float(), 0).bfloat16())
 
 
-def test_short_sentences_share_tiles():
-    assert Tiled.plan(np.full(50, 23), 0, torch.float32).owners.shape == (10, 128)
-
-
-def test_an_attention_that_lets_sentences_see_each_other_fails_its_trial(caplog):
-    trial = ModelConfig(), torch.device("cpu"), torch.float32
-    assert works("tiled", partial(Tiled.plan, slack=0, dtype=torch.float32), *trial)
-    assert not works("leaky", lambda lengths: Grouped.plan(lengths.sum(keepdims=True), 0), *trial)
-    assert "leaky attention does not work" in caplog.text and "differ" in caplog.text
+def test_an_attention_that_lets_sentences_see_each_other_fails_its_check():
+    lengths = np.array([70, 9, 1])
+    trial = lengths, ModelConfig(), CPU, torch.float32
+    check(Grouped.plan(lengths, 0), *trial)
+    with pytest.raises(ArithmeticError, match="differ"):
+        check(Grouped.plan(lengths.sum(keepdims=True), 0), *trial)
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("kind", ["grouped", "tiled", "varlen"])
-@pytest.mark.parametrize("kv_heads", [4, 2])
-def test_attention_on_a_gpu(kind, kv_heads, caplog):
-    device = torch.device("cuda", 0)
+@pytest.mark.parametrize("kind", ["grouped", "flex"])
+def test_attention_on_a_gpu(kind):
+    device, lengths = torch.device("cuda", 0), np.array([9, 1, 3000, 70, 150, *[23] * 50])
     dtype = torch.bfloat16 if torch.cuda.get_device_capability() >= (8, 0) else torch.float16
-    if kind == "varlen" and not Varlen.serves(device, dtype, 64):
-        pytest.skip("needs Ampere or later")
-    plans = {"grouped": partial(Grouped.plan, slack=99), "tiled": partial(Tiled.plan, slack=99, dtype=dtype)}
-    assert works(kind, plans.get(kind, Varlen.plan), ModelConfig(dim=256, kv_heads=kv_heads), device, dtype), (
-        caplog.text
-    )
+    attention = flex_for(lengths, device) if kind == "flex" else Grouped.plan(lengths, 99).moved(torch.Tensor.cuda)
+    check(attention, lengths, ModelConfig(dim=512, heads=4, kv_heads=2), device, dtype)
 
 
 @pytest.mark.parametrize("fast", [rotary.norm_and_rotate, rotary.in_one_pass])

@@ -110,3 +110,22 @@ def closing(comm):
 
 def test_a_closed_sync_lets_go_of_the_model():
     assert on_ranks(2, closing) == [True, True]
+
+
+def drifting_apart(comm, settings):
+    toy = Toy(comm, settings)
+    toy.step(1, 2, 3.0)
+    toy.sync.settle()
+    before = comm.bytes_sent
+    toy.sync.align()
+    assert comm.bytes_sent - before < 100, "equal weights are not sent"
+    toy.flat.weights[5] += comm.rank * 1e-6
+    toy.sync.align()
+    assert not toy.flat.grads.any()
+    return toy.flat.weights.tolist(), toy.sync.last_agreed().weights.tolist()
+
+
+@pytest.mark.parametrize("settings", [{}, {"sync.reduce_type": "param", "sync.sync_step": 1}], ids=["grad", "param"])
+def test_weights_that_unlike_devices_have_rounded_differently_become_rank_0s(settings):
+    (weights, agreed), others = on_ranks(2, drifting_apart, settings)
+    assert others == [weights, agreed] and weights == agreed and weights[5] == weights[4]

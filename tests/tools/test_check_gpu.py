@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from tests.support import ROOT, shell
-from tools.check_gpu import Check, checks, run_checks
+from tools.check_gpu import Check, Row, checks, markdown, run_checks
 
 
 def test_it_goes_on_past_failures_and_ends_in_time():
@@ -19,7 +19,12 @@ def test_it_goes_on_past_failures_and_ends_in_time():
     ]
     rows = run_checks([Check("x", ["sh", "-c", script], limit) for script, limit in scripts], 2, Path("logs"))
     assert [row.result for row in rows] == ["FAILED", "TIMED OUT", "ok", "skipped", "ok", "TIMED OUT", "NOT RUN"]
-    assert [rows[index].detail.partition(";")[0] for index in (0, 3, 4)] == ["wrong gradient", "no NCCL", "mfu 0.4"]
+    assert [rows[index].detail.partition(";")[0] for index in (0, 3, 4)] == ["wrong gradient", "no NCCL", "MFU 40.0%"]
+
+
+def test_the_table_is_markdown_and_a_message_stays_in_its_cell():
+    lines = markdown([Row("Scoring", "FAILED", "a | <b>")]).splitlines()
+    assert lines == ["| Check | Result | Detail |", "| --- | --- | --- |", r"| Scoring | FAILED | a \| \<b> |"]
 
 
 def test_without_a_gpu_the_table_says_so():

@@ -55,7 +55,7 @@ def test_auto_takes_smaller_passes_where_memory_is_short(cli, data, monkeypatch)
     words = [*data.words, *SGD, "train.micro_batch_tokens=auto", "train.stop_after_steps=3"]
     assert "does not fit" not in cli("train", *words, "run_dir=roomy").ok().err
     monkeypatch.setattr(memory, "memory_limit", lambda: 1_400_000)
-    assert "a pass of 256 tokens does not fit" in cli("train", *words, "run_dir=tight").ok().err
+    assert "A pass of 256 tokens does not fit" in cli("train", *words, "run_dir=tight").ok().err
     same_weights("roomy", "tight")
 
 

@@ -46,9 +46,10 @@ class Bench:
         self.shrink = shrink
         self.on_gpu = torch.cuda.is_available()
 
-    def ours(self, name: str, *words: object) -> dict[str, float]:
-        run = self.folder / name
-        common = [f"run_dir={run}", f"train.stop_after_steps={self.steps}", f"log.every_steps={SKIP}", "train.epochs=9"]
+    def ours(self, name: str, *words: object, steps: int = 1) -> dict[str, float]:
+        """`steps` multiplies the usual number of steps, where they are short."""
+        run, last_step = self.folder / name, self.steps * (steps if self.shrink == 1 else 1)
+        common = [f"run_dir={run}", f"train.stop_after_steps={last_step}", f"log.every_steps={SKIP}", "train.epochs=9"]
         run_together([*TRAIN, *words, *common], threads=None)
         if fallbacks := [line for line in (run / "train.log").read_text().splitlines() if "does not work" in line]:
             sys.exit(fallbacks[0])
@@ -56,19 +57,15 @@ class Bench:
         figures: dict[str, float] = {key: steady(run, SKIP, key) for key in ("tokens_per_second", "mfu") if key in last}
         return {**figures, "peak_gb": last["peak_memory_bytes"] / 1e9}
 
-    def against_plain(self, dim: int, batch: int, **variants: str) -> dict[str, float]:
-        """With default settings, and with each of `variants`."""
+    def against_plain(self, dim: int, batch: int) -> dict[str, float]:
+        """With default settings."""
         layers, width = 24 // self.shrink, dim // self.shrink
         heads, batch = max(1, width // 64), batch // self.shrink
         memory = torch.cuda.get_device_properties(0).total_memory if self.on_gpu else 80e9
         one_pass = min(batch, 32_768 if memory > 70e9 else 8192 if memory > 20e9 else 4096)
         corpus = made_up_corpus(self.folder / "pieces.h5", 10_025 // self.shrink)
         words = [f"data.train={corpus}", f"model.layers={layers}", f"model.dim={width}", f"model.heads={heads}"]
-        words += [
-            f"model.ffn_dim={width * 43 // 16}",
-            f"train.batch_tokens={batch}",
-            f"train.micro_batch_tokens={one_pass}",
-        ]
+        words += [f"model.ffn_dim={width * 43 // 16}", f"train.batch_tokens={batch}"]
         figures = self.ours("default", *words)
         numbers = [layers, width, heads, 4 * width, one_pass, SKIP, self.steps]
         _, (output,) = run_together(
@@ -76,8 +73,6 @@ class Bench:
         )
         plain = figures_in(output)["tokens_per_second"]
         figures["against_plain"] = figures["tokens_per_second"] / plain
-        for name, word in variants.items():
-            figures[name] = self.ours(name, *words, word)["tokens_per_second"] / plain
         return figures
 
     def precision(self) -> str:
@@ -89,8 +84,12 @@ class Bench:
         return self.against_plain(1024, 32_768)
 
     def small(self) -> dict[str, float]:
-        variants = {"the_same_with_a_graph": "train.cuda_graphs=true"} if self.precision() == "bf16" else {}
-        return self.against_plain(512, 4096, **variants)
+        """`configs/small.yaml`, with the CUDA graph left to the start's timing, and without one."""
+        corpus = made_up_corpus(self.folder / "pieces.h5", 8000 // self.shrink)
+        words = [ROOT / "configs/small.yaml", f"data.train={corpus}"]
+        speed = self.ours("default", *words, steps=10)["tokens_per_second"]
+        without = self.ours("plain", *words, "train.cuda_graphs=false", steps=10)["tokens_per_second"]
+        return {"tokens_per_second": speed, "against_no_graph": speed / without}
 
     def words(self) -> dict[str, float]:
         """The 2019 word model."""

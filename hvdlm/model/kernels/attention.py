@@ -1,14 +1,13 @@
 """Causal attention inside each of many packed sequences.
 
 An attention takes a layer's q of [tokens, heads, head_dim], its k and v of [tokens, kv_heads, head_dim] and its index,
-and returns [tokens, heads * head_dim]. `Plain` is the obvious one. The faster ones are planned on the host, by NumPy,
-so that no step waits for the device.
+and returns [tokens, heads * head_dim]. `Plain` is the obvious one. The faster ones are planned for a pass's lengths,
+in a way that makes no step wait for the device.
 """
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 import torch
@@ -20,18 +19,6 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]
 Lengths = NDArray[np.int64]
 Move = Callable[[Tensor], Tensor]
-
-
-class Planned(Protocol):
-    """An attention for one batch's lengths."""
-
-    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor: ...
-
-    def moved(self, move: Move) -> "Planned":
-        """With each of its tensors passed through `move`."""
-
-
-Planner = Callable[[Lengths], Planned]
 
 
 @dataclass(frozen=True)

@@ -1,75 +1,62 @@
-"""Which attention trains on this device. On a GPU, the candidates are checked and then timed."""
+"""Whether a GPU's compiled passes use FlexAttention. It is checked, and then timed against the grouped attention."""
 
 import logging
-from functools import partial
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from hvdlm.config import ModelConfig
-from hvdlm.model.kernels.attention import Attention, Lengths, Plain, Planner
+from hvdlm.model.kernels.attention import Attention, Lengths, Plain, positions_of
+from hvdlm.model.kernels.flex import Flex
 from hvdlm.model.kernels.grouped import Grouped, group_slack
-from hvdlm.model.kernels.tiled import Tiled
-from hvdlm.model.kernels.varlen import Varlen
+from hvdlm.model.kernels.trials import falling_back, is_faster, milliseconds, require_close
 
 log = logging.getLogger(__name__)
 
-_TRIAL_LENGTHS = np.array([150, 70, 40, 9, 5, 1])
-_WARM_UPS, _REPEATS = 2, 5
-#: Another kernel must be this much faster to replace the usual one, so that noise does not decide.
-_CLEAR_GAIN = 1.05
+#: Sequences that span several blocks of the mask, and others that share one.
+_CHECKED_LENGTHS = np.array([9, 1, 70, 400, 5, 40, 150])
+_NARROWEST_HEAD = 16
+#: It may take twice as long by itself, since it gains more by allowing whole blocks and a CUDA graph.
+_MARGIN = 0.5
 
 
-def choose_attention(config: ModelConfig, device: torch.device, dtype: torch.dtype, sample: Lengths | None) -> Planner:
-    """`sample` has the lengths of a typical pass. Without it nothing is timed, and the usual kernel is taken."""
-    slack = group_slack(device)
-    usual = "grouped"
-    plans: dict[str, Planner] = {usual: partial(Grouped.plan, slack=slack)}
-    if Varlen.serves(device, dtype, config.head_width) and works("variable-length", Varlen.plan, config, device, dtype):
-        usual = "variable-length"
-        plans = {usual: Varlen.plan}
-    tiled = partial(Tiled.plan, slack=slack, dtype=dtype)
-    if device.type != "cuda" or sample is None or not works("tiled", tiled, config, device, dtype):
-        return plans[usual]
-
-    plans["tiled"] = tiled
-    times = {name: milliseconds(plan, sample, config, device, dtype) for name, plan in plans.items()}
-    best = "tiled" if times["tiled"] * _CLEAR_GAIN < times[usual] else usual
-    log.info("Attention: %s (ms a layer: %s)", best, ", ".join(f"{name} {ms:.2f}" for name, ms in times.items()))
-    return plans[best]
-
-
-def milliseconds(
-    plan: Planner, lengths: Lengths, config: ModelConfig, device: torch.device, dtype: torch.dtype
-) -> float:
-    """Of one layer, forward and backward, on a GPU."""
-    attention = plan(lengths).moved(lambda tensor: tensor.to(device))
-    inputs = _random_inputs(int(lengths.sum()), config, device, dtype)
-    start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    for _ in range(_WARM_UPS):
-        _forward_and_backward(attention, inputs)
-    start.record()
-    for _ in range(_REPEATS):
-        _forward_and_backward(attention, inputs)
-    end.record()
-    end.synchronize()
-    return start.elapsed_time(end) / _REPEATS
-
-
-def works(name: str, plan: Planner, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> bool:
-    """Try it against the plain one: kernels' signatures and limits change between releases of torch."""
-    inputs = _random_inputs(int(_TRIAL_LENGTHS.sum()), config, device, dtype)
-    try:
-        found = _forward_and_backward(plan(_TRIAL_LENGTHS).moved(lambda tensor: tensor.to(device)), inputs)
-        expected = _forward_and_backward(Plain(_TRIAL_LENGTHS.tolist()), inputs)
-        for ours, plain in zip(found, expected, strict=True):
-            if not (ours - plain).float().norm() <= 0.03 * plain.float().norm():
-                raise ArithmeticError("its results differ from plain attention's")
-    except Exception as error:
-        log.warning("%s attention does not work here, so training goes on without it (%.100s)", name, error)
+def flex_serves(
+    shapes: list[ModelConfig], device: torch.device, dtype: torch.dtype, sample: Lengths, at_any_speed: bool
+) -> bool:
+    """For models that all read the same passes. `sample` has the lengths of a typical pass of the compiled size."""
+    if min(shape.head_width for shape in shapes) < _NARROWEST_HEAD:
+        log.info("Attention: grouped, since FlexAttention needs heads of at least %d channels", _NARROWEST_HEAD)
         return False
-    return True
+    with falling_back("FlexAttention"):
+        checked = cut_to(np.resize(_CHECKED_LENGTHS, sample.sum()), int(sample.sum()))
+        for shape in shapes:
+            check(_flex_for(checked, device), checked, shape, device, dtype)
+        inputs = _random_inputs(int(sample.sum()), shapes[0], device, dtype)
+        flex = _flex_for(sample, device)
+        grouped = Grouped.plan(sample, group_slack(device)).moved(lambda tensor: tensor.to(device))
+        with_flex = milliseconds(lambda: _forward_and_backward(flex, inputs))
+        without = milliseconds(lambda: _forward_and_backward(grouped, inputs))
+        return is_faster("FlexAttention", with_flex, without, "layer", 0 if at_any_speed else _MARGIN)
+    return False
+
+
+def check(attention: Attention, lengths: Lengths, shape: ModelConfig, device: torch.device, dtype: torch.dtype) -> None:
+    """Try it against the plain one, since kernels' limits differ between cards and between releases of torch."""
+    inputs = _random_inputs(int(lengths.sum()), shape, device, dtype)
+    expected = _forward_and_backward(Plain(lengths.tolist()), inputs)
+    for ours, plain in zip(_forward_and_backward(attention, inputs), expected, strict=True):
+        require_close(ours, plain, 0.03, "its results differ from plain attention's")
+
+
+def cut_to(lengths: Lengths, tokens: int) -> Lengths:
+    """The first so many tokens of these sequences."""
+    kept = np.diff(lengths.cumsum().clip(max=tokens), prepend=0)
+    return kept[kept > 0]
+
+
+def _flex_for(lengths: Lengths, device: torch.device) -> Flex:
+    return Flex.of(torch.from_numpy(positions_of(lengths)).to(device))
 
 
 def _random_inputs(tokens: int, config: ModelConfig, device: torch.device, dtype: torch.dtype) -> list[Tensor]:

@@ -19,6 +19,27 @@ def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return F.linear(x, weight, bias)
 
 
+def cast_linear(x: Tensor, weight: Tensor, cast: Tensor, bias: Tensor | None) -> Tensor:
+    """As `linear` under autocast, where `cast` is the weight in 16 bits already."""
+    if not torch.is_autocast_enabled(x.device.type):
+        return F.linear(x, weight, bias)
+    result = _CastLinear.apply(x.to(cast.dtype), weight, cast)
+    return result if bias is None else result + bias.to(cast.dtype)
+
+
+class _CastLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, cast: Tensor) -> Tensor:
+        ctx.save_for_backward(x, cast)
+        return F.linear(x, cast)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, None]:
+        x, cast = ctx.saved_tensors
+        grad_weight = grad.flatten(0, -2).T @ x.flatten(0, -2)
+        return grad @ cast, grad_weight.float(), None
+
+
 def _onednn_is_faster() -> bool:
     if not torch.backends.mkldnn.is_available() or not hasattr(torch.ops.mkldnn, "_linear_pointwise"):
         return False

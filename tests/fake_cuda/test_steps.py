@@ -1,8 +1,6 @@
 """The branches that only a GPU takes, on the fake ones of card.py. Each test's body runs in a process of its own."""
 
 import sys
-from contextlib import contextmanager
-from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -11,9 +9,6 @@ import torch
 import hvdlm
 from hvdlm import overrides
 from hvdlm.checkpoint import store
-from hvdlm.model.kernels.grouped import Grouped
-from hvdlm.model.kernels.tiled import Tiled
-from hvdlm.model.kernels.varlen import Varlen
 from hvdlm.model.transformer import Transformer
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.optimizer import Optimizer
@@ -22,120 +17,46 @@ from hvdlm.scoring.adapters.icefall import IcefallLM
 from hvdlm.settings import resolve
 from hvdlm.sync.base import Share
 from hvdlm.sync.choice import make_sync
-from hvdlm.training import assembly
-from hvdlm.training.trainer import Trainer
+from hvdlm.training import backprop
 from tests.fake_cuda.card import H100, T4, V100
-from tests.fake_cuda.driver import Nccl, build_guard, fake_cuda
+from tests.fake_cuda.driver import Nccl, fake_cuda
+from tests.fake_cuda.jobs import SHAPE, command, train_without_waiting, watching_steps
 from tests.ranks import on_ranks
-from tests.support import Process, records, shell
+from tests.support import records, shell
 
 pytestmark = pytest.mark.slow
 
-#: With sizes that are odd, so that nothing is aligned by chance.
-SHAPE = ["model.dim=48", "model.heads=3", "model.ffn_dim=85", "model.bias=true"]
 
-
-@pytest.fixture(scope="session")
-def guard(pytestconfig):
-    return build_guard(pytestconfig.cache.mkdir("fake-cuda"))
-
-
-@pytest.fixture
-def on(guard):
-    def run(model, body, *arguments):
-        return Process(_with_card, (model, guard, body, arguments)).wait().ok()
-
-    return run
-
-
-def _with_card(model, guard, body, arguments):
-    with fake_cuda(model, guard) as card:
-        body(card, *arguments)
-
-
-def command(name, *words):
-    return import_module(f"hvdlm.cli.{name}").main(list(map(str, words)))
-
-
-@contextmanager
-def watching_steps(card):
-    """Yields a list that gains, for each step, its passes and what it added to the card's lists."""
-    steps = []
-
-    class Watched(Trainer):
-        def step(self, work, lr):
-            self.before = {name: len(getattr(card, name)) for name in ("waits", "graphs", "ops")}
-            return super().step(work, lr)
-
-        def account(self, work, event):
-            super().account(work, event)
-            added = {name: getattr(card, name)[count:] for name, count in self.before.items()}
-            steps.append({"passes": work.passes, "pausing": event.pausing, **added})
-
-    assembly.Trainer = Watched
-    yield steps
-    assembly.Trainer = Trainer
-
-
-def train_without_waiting(card, words, attention):
-    with watching_steps(card) as steps:
-        assert command("train", *words) == 0
-    assert len(steps) >= 3
-    for number, step in enumerate(steps):
-        assert all(isinstance(packed.attention, attention) for packed in step["passes"])
-        assert not step["graphs"], "a step compiled again"
-        # For the step before; only a pause waits for its own step too.
-        assert [wait.split()[0] for wait in step["waits"]] == ["event"] * ((number > 0) + step["pausing"]), step[
-            "waits"
-        ]
-    return steps
-
-
-def train_evaluate_save_and_resume(card, words, dtype, attention):
+def train_evaluate_save_and_resume(card, words, dtype, flex):
     words = [*words, *SHAPE, "run_dir=run", "data.epoch_split=12"]
-    train_without_waiting(card, [*words, "train.stop_after_steps=4"], attention)
-    assert len(card.graphs) == 3, "a block's two halves and the loss are compiled"
+    train_without_waiting(card, [*words, "train.stop_after_steps=4"], flex)
+    assert len(card.graphs) == 3, "the attention alone and a whole block, or a block's two halves; and the loss"
     assert (dtype, False) in card.products
     assert "dev_ppl" in records("run")[0]
-    train_without_waiting(card, ["run_dir=run", "train.stop_after_steps=7", "train.compile=false"], attention)
+    train_without_waiting(card, ["run_dir=run", "train.stop_after_steps=7", "train.compile=false"], flex=False)
     assert store.newest(Path("run")).step == 7
 
 
 @pytest.mark.parametrize(
-    ("model", "words", "dtype", "attention"),
+    ("model", "words", "dtype", "flex"),
     [
-        (H100, ["train.micro_batch_tokens=128", "model.kv_heads=1", "optim.average=0.2"], torch.bfloat16, Varlen),
-        (T4, ["optim.name=adamw", "train.activation_checkpointing=true"], torch.float16, (Grouped, Tiled)),
+        (H100, ["train.micro_batch_tokens=128", "model.kv_heads=1", "optim.average=0.2"], torch.bfloat16, True),
+        (T4, ["optim.name=adamw", "train.activation_checkpointing=true", "model.head_dim=8"], torch.float16, False),
     ],
     ids=["H100", "T4"],
 )
-def test_a_step_compiles_nothing_and_waits_only_for_the_one_before(on, data, model, words, dtype, attention):
-    result = on(model, train_evaluate_save_and_resume, [*data.words, *words], dtype, attention)
+def test_a_step_compiles_nothing_and_waits_only_for_the_one_before(on, data, model, words, dtype, flex):
+    result = on(model, train_evaluate_save_and_resume, [*data.words, *words], dtype, flex)
     assert "warning" not in result.err and str(dtype).removeprefix("torch.") in result.err
 
 
 def learn_from_teachers(card, words):
-    train_without_waiting(card, [*words, *SHAPE, "run_dir=run", "train.stop_after_steps=4"], Varlen)
+    train_without_waiting(card, [*words, *SHAPE, "run_dir=run", "train.stop_after_steps=4"], flex=True)
 
 
-def test_a_table_and_teachers_make_no_step_wait(on, data, run, plus_run):
-    words = [*data.words, "model.family=plus", f"train.teacher=[{run}, {plus_run}]"]
+def test_a_table_and_teachers_make_no_step_wait(on, data, run):
+    words = [*data.words, "model.family=plus", f"train.teacher={run}"]
     assert "warning" not in on(H100, learn_from_teachers, words).err
-
-
-def choose_by_time(card, words):
-    words = [*words, "model.kv_heads=1", "model.head_dim=8", "train.compile=false", "train.stop_after_steps=3"]
-    card.costs["torch_attn::_varlen_attn"] = 1000
-    train_without_waiting(card, [*words, "run_dir=slow"], Tiled)
-    assert "Attention: tiled" in Path("slow/train.log").read_text()
-
-    Tiled.__call__ = lambda *arguments: 1 / 0
-    train_without_waiting(card, [*words, "run_dir=broken"], Varlen)
-    assert "tiled attention does not work" in Path("broken/train.log").read_text()
-
-
-def test_tiles_are_taken_if_they_are_faster_and_work(on, data):
-    on(H100, choose_by_time, data.words)
 
 
 def train_to_a_budget(card, words):
@@ -156,7 +77,7 @@ def exchange_without_waiting(card, comm, words):
         flat = FlatParameters(Transformer(config.model, 99))
     sync = make_sync(config, comm, flat, set)
     optimizer = Optimizer(flat, config.optim, sync.scope, muon_dtype=torch.bfloat16)
-    comm.engine, comm.direct, real = Nccl(comm.size), True, comm.engine
+    comm.engine, comm.direct, real = Nccl(comm.size, card), True, comm.engine
     card.waits.clear()
     gradient = sync.after_backward(Share(1, 0, 0, 9), torch.zeros((), device="cuda"))
     sync.after_step(optimizer.step(0.1, gradient, sync.after_stage))
@@ -188,73 +109,21 @@ def test_gradients_are_rounded_on_the_card(guard, data):
     on_ranks(3, in_few_bits, str(guard), [*data.words, "sync.grad_bits=1"])
 
 
-def graphs(card, words):
-    words = [
-        *words,
-        *SHAPE,
-        "optim.name=sgd",
-        "train.compile=false",
-        "train.cuda_graphs=true",
-        "train.stop_after_steps=3",
-    ]
-    steps = train_without_waiting(card, [*words, "run_dir=replayed"], Varlen)
-    assert all(step["ops"].count("replay") == 1 and "aten::mm" not in step["ops"] for step in steps)
-    assert "does not work" not in Path("replayed/train.log").read_text()
-
-    card.capture_fails = True
-    steps = train_without_waiting(card, [*words, "run_dir=failed"], Varlen)
-    assert card.stream == "default" and not any("replay" in step["ops"] for step in steps)
-    assert "a CUDA graph does not work" in Path("failed/train.log").read_text()
-
-
-def test_a_cuda_graph_replays_and_a_failed_capture_leaves_no_trace(on, data):
-    on(H100, graphs, data.words)
-
-
 def generate_code(card, words):
     from tests.fake_cuda import inductor  # slow to import, and the fork server has it
 
     sources = []
+    backprop.flex_serves = lambda *arguments, **options: False  # its kernels need Triton, and kernels.py has them
     card.compiler = lambda graph, inputs: sources.append(inductor.generate(graph, inputs))
     assert command("train", *words, "model.dim=64", "train.stop_after_steps=1") == 0
     assert [len(passes) for passes in sources] == [2, 2, 1]  # the loss has its gradient in the forward pass
     assert all(inductor.kernels(source) for passes in sources for source in passes)
     (before_attention, _), _, _ = sources
     assert inductor.passes_over_queries_and_keys(before_attention) == 1
-    inductor.assemble([source for passes in sources for source in passes], card.model.capability)
 
 
-def test_inductor_generates_triton_kernels(on, data):
+def test_qk_norm_and_rotary_are_one_triton_kernel(on, data):
     assert "warning" not in on(H100, generate_code, data.words).err
-
-
-def run_out(card, words):
-    forward = Transformer.forward
-
-    def limited(model, tokens, *rest):
-        if len(tokens) > 150:
-            raise torch.OutOfMemoryError("CUDA out of memory")
-        return forward(model, tokens, *rest)
-
-    Transformer.forward = limited
-    steps = train_without_waiting(card, [*words, "train.compile=false", "train.stop_after_steps=3"], Varlen)
-    assert all(len(step["passes"]) > 1 for step in steps)
-
-
-def test_a_pass_that_does_not_fit_the_card_shrinks(on, data):
-    assert "so it takes 144" in on(H100, run_out, data.words).err
-
-
-def fail_to_link(card, words):
-    def compiler(graph, inputs):
-        raise RuntimeError("/usr/bin/ld: cannot find -lcuda")
-
-    card.compiler = compiler
-    train_without_waiting(card, [*words, "train.stop_after_steps=3"], Varlen)
-
-
-def test_a_compiler_that_fails_costs_only_speed_and_its_needs_are_named(on, data):
-    assert "libcuda.so.1" in on(H100, fail_to_link, data.words).err
 
 
 def score(card, run, text):

@@ -1,0 +1,92 @@
+"""FlexAttention on the packed rows, under a mask of sequences. It is one kernel for any lengths, and needs a compiler.
+
+Its tensors have the same shapes for all passes of one size, so it can be part of a compiled block and of a CUDA graph.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.attention.flex_attention import BlockMask, flex_attention
+
+#: The rows on each side of a block of the mask. The kernel skips a block in which no query sees a key.
+BLOCK = 128
+#: A short pass would otherwise take the kernel for decoding.
+_OPTIONS: Any = {"BACKEND": "TRITON"}
+
+
+class _BlockLists(NamedTuple):
+    """For each row of a matrix of blocks, the columns that the kernel visits."""
+
+    #: [1, 1, blocks]
+    counts: Tensor
+    #: [1, 1, blocks, blocks]. The first `counts` of each row are valid.
+    columns: Tensor
+
+    @classmethod
+    def of(cls, visited: Tensor) -> "_BlockLists":
+        ones = visited.to(torch.int32, memory_format=torch.contiguous_format)[None, None]
+        return cls(ones.sum(-1, dtype=torch.int32), ones.argsort(dim=-1, descending=True, stable=True).int())
+
+
+@dataclass(frozen=True)
+class Flex:
+    #: [tokens]: the row at which each row's sequence starts.
+    starts: Tensor
+    #: The blocks that need the mask, and those in which each query sees each key.
+    masked: _BlockLists
+    full: _BlockLists
+    #: The same by keys, for the backward pass.
+    masked_by_key: _BlockLists
+    full_by_key: _BlockLists
+
+    @classmethod
+    def of(cls, positions: Tensor) -> "Flex":
+        """It is planned on the device, once for all layers, and the host does not wait for it."""
+        tokens = len(positions)
+        starts = (torch.arange(tokens, device=positions.device) - positions).int()
+        firsts = torch.arange(0, tokens, BLOCK, device=positions.device)
+        lasts = firsts + (BLOCK - 1)
+        some = (starts[firsts, None] <= lasts).tril()
+        full = (starts[lasts.clamp(max=tokens - 1), None] <= firsts).tril(-1) & (lasts < tokens)[:, None]
+        masked = some & ~full
+        return cls(starts, *map(_BlockLists.of, (masked, full, masked.T, full.T)))
+
+    def __call__(self, q: Tensor, k: Tensor, v: Tensor, layer: int) -> Tensor:
+        """It is always compiled, since it would otherwise build the whole matrix of scores."""
+        return self._attend(q, k, v) if torch.compiler.is_compiling() else _compiled()(self, q, k, v)
+
+    def _attend(self, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        grouped = q.shape[1] != k.shape[1]
+        q, k, v = (part.transpose(0, 1)[None] for part in (q, k, v))
+        attended = flex_attention(q, k, v, block_mask=self.block_mask(), enable_gqa=grouped, kernel_options=_OPTIONS)
+        assert isinstance(attended, Tensor)
+        return attended[0].transpose(0, 1).flatten(1)
+
+    def block_mask(self) -> BlockMask:
+        starts = self.starts
+
+        def is_visible(batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
+            return (starts[query] <= key) & (key <= query)
+
+        return BlockMask(
+            seq_lengths=(len(starts), len(starts)),
+            kv_num_blocks=self.masked.counts,
+            kv_indices=self.masked.columns,
+            full_kv_num_blocks=self.full.counts,
+            full_kv_indices=self.full.columns,
+            q_num_blocks=self.masked_by_key.counts,
+            q_indices=self.masked_by_key.columns,
+            full_q_num_blocks=self.full_by_key.counts,
+            full_q_indices=self.full_by_key.columns,
+            BLOCK_SIZE=(BLOCK, BLOCK),
+            mask_mod=is_visible,
+        )
+
+
+@cache
+def _compiled() -> Callable[..., Tensor]:
+    return torch.compile(Flex._attend, dynamic=False, fullgraph=True)

@@ -1,0 +1,113 @@
+"""How a start chooses FlexAttention, whole blocks and a CUDA graph, and what a step then launches."""
+
+import json
+import sys
+from pathlib import Path
+
+import pytest
+
+from hvdlm.model.kernels import choice
+from hvdlm.training import backprop, cuda_graph
+from tests.fake_cuda.card import H100
+from tests.fake_cuda.jobs import SHAPE, train_without_waiting
+from tests.support import ROOT, shell
+
+pytestmark = pytest.mark.slow
+
+
+def three_steps(card, words, name, flex=True):
+    """Returns the steps and the log."""
+    steps = train_without_waiting(card, [*words, *SHAPE, "train.stop_after_steps=3", f"run_dir={name}"], flex)
+    return steps, Path(name, "train.log").read_text()
+
+
+def replays(steps):
+    return [step["launches"].count("replay") for step in steps]
+
+
+def count_launches(card, words):
+    steps, log = three_steps(card, words, "run")
+    assert all(f"{path} is used" in log for path in ("FlexAttention", "Compiling whole blocks", "A CUDA graph"))
+    assert replays(steps) == [1] * 3
+    assert all(len(step["launches"]) <= 10 and step["copied"] < 25 * 256 for step in steps), steps
+
+    steps, _ = three_steps(card, [*words, "model.family=plus", "optim.name=sgd"], "plus")
+    assert replays(steps) == [2] * 3 and all(len(step["launches"]) <= 10 for step in steps), steps
+
+
+def test_a_small_models_step_is_a_graph_and_a_few_copies(on, data):
+    assert "warning" not in on(H100, count_launches, data.words).err
+
+
+def lose_the_timing(card, words):
+    card.costs["replay"] = 1e6
+    steps, log = three_steps(card, words, "graph")
+    assert "A CUDA graph is not used" in log and replays(steps) == [0] * 3
+    steps, _ = three_steps(card, [*words, "train.cuda_graphs=true"], "asked")
+    assert replays(steps) == [1] * 3
+
+    card.costs["flex_attention"] = 1e6
+    steps, log = three_steps(card, words, "attention", flex=False)
+    assert "FlexAttention is not used" in log and "Compilation is used" in log and replays(steps) == [0] * 3
+
+
+def test_a_path_that_is_slower_is_not_taken(on, data):
+    assert "warning" not in on(H100, lose_the_timing, data.words).err
+
+
+def fail_the_checks(card, words):
+    def differs(found, expected, tolerance, problem):
+        raise ArithmeticError(problem)
+
+    card.capture_fails = True
+    steps, log = three_steps(card, words, "capture")
+    assert card.stream == "default" and replays(steps) == [0] * 3
+    assert "A CUDA graph does not work" in log and "during capture" in log
+
+    card.capture_fails, cuda_graph.require_close = False, differs
+    steps, log = three_steps(card, words, "update")
+    assert "its update differs" in log and replays(steps) == [0] * 3
+
+    choice.require_close = differs
+    _, log = three_steps(card, words, "attention", flex=False)
+    assert "FlexAttention does not work" in log and "differ from plain" in log and "Compilation is used" in log
+
+    choice.require_close, backprop.require_close = lambda *arguments: None, differs
+    steps, log = three_steps(card, words, "blocks", flex=False)
+    assert "Compiling whole blocks does not work" in log and log.count("its gradients differ") == 2
+    assert not any(packed.static for step in steps for packed in step["passes"])
+
+
+def test_a_path_that_fails_its_check_falls_back_with_the_reason(on, data):
+    on(H100, fail_the_checks, data.words)
+
+
+def fail_to_link(card, words):
+    def compiler(graph, inputs):
+        raise RuntimeError("/usr/bin/ld: cannot find -lcuda")
+
+    card.compiler = compiler
+    three_steps(card, words, "run", flex=False)
+
+
+def test_a_compiler_that_fails_costs_only_speed_and_its_needs_are_named(on, data):
+    assert "libcuda.so.1" in on(H100, fail_to_link, data.words).err
+
+
+def count_casts(card, words):
+    steps, log = three_steps(card, [*words, "train.micro_batch_tokens=128"], "run")
+    assert "a step has several passes" in log
+    assert all(len(step["passes"]) > 1 and step["launches"].count("aten::_foreach_copy_") == 1 for step in steps)
+
+
+def test_weights_are_cast_once_for_all_passes_of_a_step(on, data):
+    on(H100, count_casts, data.words)
+
+
+@pytest.mark.parametrize("card", ["T4", "RTX3090", "H100"])
+def test_the_kernels_compile_for_each_card_and_fit_its_shared_memory(guard, card):
+    command = [sys.executable, "-m", "tests.fake_cuda.kernels", card, "--head-dim", 128, "--guard", guard]
+    figures = json.loads(shell(*command, cwd=ROOT, timeout=900).ok().out)
+    attention = [size for name, size in figures["shared"].items() if name.startswith("triton_tem")]
+    assert len(attention) == 2 and min(attention) > 0
+    assert max(figures["shared"].values()) <= figures["limit"]
