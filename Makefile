@@ -12,7 +12,7 @@ OUT ?= runs/bench
 
 install: $(STAMP)
 
-$(STAMP): setup.cfg constraints.txt $(wildcard hvdlm/cluster/horovod_*.py hvdlm/cluster/horovod_edits/*.py) hvdlm/cluster/routes.py
+$(STAMP): Makefile setup.cfg constraints.txt $(wildcard hvdlm/cluster/horovod_*.py hvdlm/cluster/horovod_edits/*.py) hvdlm/cluster/routes.py
 	test -x $(VENV)/bin/pip || $(PYTHON) -m venv $(VENV)
 	$(VENV)/bin/pip install --quiet --constraint constraints.txt '$(TORCH)' --editable '.[dev]'
 	$(VENV)/bin/pip install --quiet --no-deps espnet==202511  # tests drive its beam search, which needs only torch
