@@ -1,8 +1,8 @@
 """Compare what a budget chooses with settings that were made by hand for the same time, on two ranks.
 
-A table has a row for each run, and the empty results are filled in place. A row without `by_hand` gives only the budget.
-The others give their settings too, and leave only the length to the budget. They get back the seconds that this takes.
-Corpora are read from CORPORA/NAME.h5 and CORPORA/NAME-dev.h5. Each run compiles with an empty cache, as a first one does.
+A table has a row for each run, and the empty results are filled in place. A row without `by_hand` gives only the
+budget. The others give their settings too, and leave only the length to the budget. They get back the seconds that this
+takes. Corpora are read from CORPORA/NAME.h5 and CORPORA/NAME-dev.h5. Each run compiles with an empty cache.
 
 example: python -m tools.bench.budget tools/bench/budget.csv --corpora corpora
 """
