@@ -58,6 +58,8 @@ def _int_if_whole(value: float) -> int | float:
 
 
 PathName = Annotated[str, Field(min_length=1)]
+HubName = Annotated[str, Field(pattern=r"^\w[\w.-]*(/[\w.-]+)?$")]
+DtypeName = Literal["fp32", "bf16", "fp16"]
 
 
 class Scope(Enum):
@@ -145,6 +147,8 @@ class ModelConfig(Section):
     embed_dim: int | None = fixed(None, "The width of a narrower embedding, which is projected up to dim.", ge=2)
     tie_embeddings: bool = fixed(False, "Use the embedding as the output layer.")
     pretrained: bool = fixed(False, "hvdlm-import sets this for a model that has learnt from running text.")
+    source: HubName | None = fixed(None, "hvdlm-import sets this to the model's name on the hub, if it has one.")
+    source_dtype: DtypeName = fixed("fp32", "hvdlm-import sets this to the type of the weights. Exports have it too.")
     block: str | None = fixed(None, "hvdlm.fit sets this to the name of your own block. It is never imported.")
 
     @property
@@ -164,8 +168,19 @@ class ModelConfig(Section):
         return None
 
     def _shape(self) -> dict[str, Any]:
-        stated = self.model_dump(exclude={"dropout", "max_len", "pretrained"})
+        stated = self.model_dump(exclude={"dropout", "max_len", "pretrained", "source", "source_dtype"})
         return {**stated, "kv_heads": self.key_heads, "head_dim": self.head_width}
+
+
+class LoraConfig(Section):
+    rank: int = fixed(0, "With init_from, train adapters of this rank and freeze the rest. 16 is usual.", ge=0, le=4096)
+    alpha: float = fixed(32, "An adapter's output is multiplied by alpha / rank.", gt=0)
+    base_dtype: DtypeName = fixed("fp32", "The type of the frozen weights. If left out, it is that of init_from.")
+    base_name: HubName | None = fixed(None, "The frozen model's name on the hub, for PEFT. It comes from init_from.")
+
+    @property
+    def scale(self) -> float:
+        return self.alpha / self.rank
 
 
 class TrainConfig(Section):
@@ -220,7 +235,8 @@ class OptimConfig(Section):
     )
     lr: float | None = recipe(
         None,
-        "The peak learning rate. The chosen one is 1 for sgd, and a tenth of the usual one with init_from.",
+        "The peak learning rate. The chosen one is 1 for sgd, and a tenth of the usual one with init_from unless "
+        "lora.rank is set.",
         chosen=True,
         gt=0,
     )
@@ -261,6 +277,9 @@ class SyncConfig(Section):
     )
     shard_optimizer: Annotated[Literal["auto", True, False], BeforeValidator(_switch)] = inherited(
         "auto", "For grad, each rank keeps and updates only its part of the optimizer. auto does so where that pays."
+    )
+    shard_weights: Annotated[Literal["auto", True, False], BeforeValidator(_switch)] = inherited(
+        "auto", "For grad, each rank also keeps only its part of the weights and gradients. auto does so if it must."
     )
     grad_bits: Annotated[Literal[32, 16, 8, 4, 2, 1], BeforeValidator(_whole)] = recipe(
         32, "For grad, the bits that a gradient travels in. 16 is bfloat16, and fewer use error feedback."
@@ -329,6 +348,7 @@ class Config(Section):
     )
     data: DataConfig = DataConfig()
     model: ModelConfig = ModelConfig()
+    lora: LoraConfig = LoraConfig()
     train: TrainConfig = TrainConfig()
     optim: OptimConfig = OptimConfig()
     sync: SyncConfig = SyncConfig()
@@ -379,8 +399,23 @@ class Config(Section):
             )
         if self.optim.schedule == "newbob" and self.data.train and not self.data.dev:
             raise UserError("optim.schedule=newbob follows the dev perplexity; set data.dev")
+        if self.lora.rank and model.block:
+            raise UserError(f"adapters cannot be added to a block of your own, {model.block}; set lora.rank=0")
+        if self.sync.shard_weights is True and self.obstacle_to_sharding:
+            raise UserError(f"sync.shard_weights=true does not work with {self.obstacle_to_sharding}; drop one of them")
         if self.learns_table:
             self._require_whole_epochs()
+
+    @property
+    def obstacle_to_sharding(self) -> str | None:
+        """The setting that needs whole weights or gradients on each rank, if there is one."""
+        if self.sync.averages:
+            return "sync.reduce_type=param"
+        if self.sync.grad_bits < 16:
+            return f"sync.grad_bits={self.sync.grad_bits}"
+        if self.learns_table:
+            return "model.family=plus"
+        return f"a block of your own, {self.model.block}" if self.model.block else None
 
     @property
     def learns_table(self) -> bool:

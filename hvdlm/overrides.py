@@ -27,6 +27,8 @@ _MOST_VALUES = 100_000
 _OTHER_NAMES = {
     "data.dev": "valid validation val eval valid_data eval_dataset",
     "data.epoch_split": "partition_epoch",
+    "lora.alpha": "lora_alpha",
+    "lora.rank": "r lora_r lora_rank",
     "model.dim": "hidden_size d_model n_embd",
     "model.ffn_dim": "intermediate_size",
     "model.heads": "num_attention_heads num_heads n_head",
@@ -38,6 +40,7 @@ _OTHER_NAMES = {
     "run_dir": "output_dir",
     "sync.backend": "use_horovod",
     "sync.reduce_type": "horovod_reduce_type",
+    "sync.shard_weights": "fsdp",
     "sync.sync_step": "param_sync_step horovod_param_sync_step horovod_param_sync_time_diff",
     "train.batch_tokens": "batch_size per_device_train_batch_size max_tokens",
     "train.epochs": "num_epochs num_train_epochs max_epochs max_steps",

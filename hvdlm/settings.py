@@ -70,7 +70,8 @@ def resolve(
     kept = {key: value for key, value in stored.trained.items() if scope_of(key) in (Scope.FIXED, Scope.RECIPE)}
     for key in _no_longer_chosen(asked, stored):
         kept.pop(key, None)
-    shape = {key: value for key, value in stored.init.items() if key.startswith("model.")}
+    of_init = ("model.", "lora.") if asked.get("lora.rank") else ("model.",)
+    shape = {key: value for key, value in stored.init.items() if key.startswith(of_init)}
     # Later layers win. The machine's suggestions hold only keys that the user has left open.
     stated = {**shape, **asked, **kept, **wanted, **suggested}
     so_far = build(stated)
@@ -155,6 +156,12 @@ def _require_shape_of_init(config: Config, init: Config) -> None:
     shape = config.model.model_copy(update={"block": init.model.block})
     if difference := shape.shape_difference(init.model):
         raise UserError(f"{difference} in init_from={config.init_from}; leave the model's shape out, to inherit it")
+    ours, theirs = config.lora, init.lora
+    if ours.rank and theirs.rank and (ours.rank, ours.alpha) != (theirs.rank, theirs.alpha):
+        raise UserError(
+            f"init_from={config.init_from} has adapters already; to train them further, set lora.rank={theirs.rank} "
+            f"and lora.alpha={theirs.alpha:g}, or to get new ones, export that model and import it"
+        )
 
 
 def _require_sound_changes(config: Config, changed: Settings, machine: Machine) -> None:

@@ -19,11 +19,13 @@ from pathlib import Path
 
 from hvdlm.checkpoint import store
 from hvdlm.checkpoint.format import WEIGHTS, Checkpoint
+from hvdlm.checkpoint.state import State
 from hvdlm.cli.train import main as train_command
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.data import builtin
 from hvdlm.data.dump import Recipe, dump
 from hvdlm.outputs import Output
+from hvdlm.runs import transfer
 from hvdlm.sync.param import ParameterAverage
 from hvdlm.text.formats import TextFormat
 from hvdlm.training.trainer import Trainer
@@ -34,6 +36,8 @@ PARAM = "sync.reduce_type=param sync.period_growth=null sync.sync_step=4"
 SYNCS = [
     "",
     "sync.shard_optimizer=true",
+    "sync.shard_weights=true",
+    "sync.shard_weights=true sync.grad_bits=16",
     "sync.grad_bits=16",
     "sync.grad_bits=1",
     "sync.reduce_type=param sync.sync_step=0",
@@ -59,6 +63,9 @@ class Combination:
 def draw(choose, inputs):
     sync = choose.choice(SYNCS).split()
     family = choose.choice(["llama", "llama", "plus"])
+    starts = [[f"init_from={inputs}/{family}"], [f"init_from={inputs}/{family}", "lora.rank=2"]]
+    if family == "llama" or "sync.shard_weights=true" not in sync:  # only a frozen table can be sharded
+        starts += [[], []]
     extra = f"{{path: {inputs}/extra.h5, weight: {choose.choice([0.4, 1.5 if family == 'llama' else 1])}}}"
     words = [
         *sync,
@@ -70,7 +77,7 @@ def draw(choose, inputs):
         f"checkpoint.every_host={choose.choice(['true', 'false'])}",
         f"checkpoint.keep_last={choose.choice([1, 9])}",
         f"model.family={family}",
-        *choose.choice([[], [], [f"init_from={inputs}/{family}"]]),
+        *choose.choice(starts),
         *choose.choice([[], [], [], [f"train.teacher=[{inputs}/llama, {inputs}/plus]"]]),
     ]
     if "sync.reduce_type=param" not in sync:  # there, a checkpoint at another time brings another average
@@ -120,21 +127,24 @@ def _rank(words, notes, fault):
 
     start, step, arrive = Communicator._start, Trainer.step, ParameterAverage._arrive
 
-    def note_weights(number, flat, weights):
-        views = flat.views(weights)
-        file.write(json.dumps({"step": number, "weights": digest(views[name] for name in sorted(views))}) + "\n")
+    def note_weights(number, weights):
+        file.write(json.dumps({"step": number, "weights": digest(weights[name] for name in sorted(weights))}) + "\n")
 
     def noting_step(self, work, lr):
         stats = step(self, work, lr)
         file.write(json.dumps({"step": work.share.step, "position": asdict(work.step.after)}) + "\n")
         if not isinstance(self.sync, ParameterAverage):
-            note_weights(work.share.step, self.sync.flat, self.average.model_for(self.sync.flat.weights))
+            entries = self.sync.parameters.trained(self.average.weights)
+            if self.sync.parameters.shards > 1:
+                note_weights(work.share.step, transfer.collect(self.comm, State(entries), keep=True))
+            else:
+                note_weights(work.share.step, {entry.name: entry.tensor for entry in entries})
         return stats
 
     def noting_arrival(self):
         number = self._pending.shares[-1].step
         arrive(self)
-        note_weights(number, self.flat, self._agreed)
+        note_weights(number, self.flat.views(self._agreed))
 
     Communicator._start = lambda *arguments, **options: operation("collective") or start(*arguments, **options)
     Trainer.step, ParameterAverage._arrive = noting_step, noting_arrival

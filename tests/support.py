@@ -154,7 +154,7 @@ def total(run_dir, key):
 def tensors(run_dir, name="model.safetensors"):
     from hvdlm.checkpoint import store
 
-    return store.newest(Path(run_dir)).tensors(name)
+    return dict(store.newest(Path(run_dir)).tensors(name))
 
 
 def same_weights(first, second, tolerance=1e-5):

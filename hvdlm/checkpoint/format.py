@@ -1,18 +1,18 @@
-"""One checkpoint: a directory of safetensors and JSON that stands alone. docs/architecture.md describes it."""
+"""One checkpoint: a directory of safetensors and JSON. docs/architecture.md describes it."""
 
 import hashlib
 import json
 import os
 import weakref
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from hvdlm import files, overrides
 from hvdlm.config import FIELDS, Config, flatten
-from hvdlm.errors import UserError, no_address_space
+from hvdlm.errors import UserError
 from hvdlm.outputs import Kind, Output
 from hvdlm.text import loading
 from hvdlm.text.form import Form
@@ -23,11 +23,15 @@ from hvdlm.version import VERSION as HVDLM_VERSION
 if TYPE_CHECKING:  # the dump takes tokenizers from checkpoints, and runs without torch
     from torch import Tensor
 
+    from hvdlm.checkpoint.tensors import LazyTensors
+
 FORMAT = "hvdlm-checkpoint"
-VERSION = 3
+VERSION = 4
 MANIFEST, WEIGHTS, TRAINING, TOKENIZER = "checkpoint.json", "model.safetensors", "training.safetensors", "tokenizer.bin"
 #: The sub-epoch records have their own file, since the manifest is read several times per save.
 RECORDS = "records.json"
+#: With adapters, WEIGHTS has only those. The frozen weights are in this file, once, in the run's directory.
+BASE = "base.safetensors"
 #: What an import or an average writes. A run's checkpoints hold more, so `--force` never replaces one of them.
 WEIGHTS_ALONE = Kind.folder("an imported or averaged model", MANIFEST, WEIGHTS, TOKENIZER)
 
@@ -40,24 +44,50 @@ class Damaged(UserError):
 
 @dataclass(frozen=True)
 class Contents:
-    """What is to be written. `run` and `training` are what resuming needs, and an average has neither."""
+    """What is to be written. `run` and `training` are what resuming needs, and an average has neither.
+
+    Sharded tensors come as the path of a file that holds them, which is moved into the checkpoint.
+    """
 
     config: Config
     tokenizer: Tokenizer
-    weights: Mapping[str, "Tensor"]
+    weights: Mapping[str, "Tensor"] | Path
     step: int = 0
     dev_ppl: float | None = None
     run: dict[str, Any] | None = None
-    training: Mapping[str, "Tensor"] | None = None
+    training: Mapping[str, "Tensor"] | Path | None = None
 
-    def on_cpu(self) -> "Contents":
-        weights = {name: tensor.cpu() for name, tensor in self.weights.items()}
-        training = self.training and {name: tensor.cpu() for name, tensor in self.training.items()}
-        return replace(self, weights=weights, training=training)
+
+@dataclass(frozen=True)
+class InMemory:
+    """The state that a surviving rank has kept in host memory, with the interface of a checkpoint."""
+
+    config: Config
+    step: int
+    dev_ppl: float | None
+    run: dict[str, Any]
+    _tokenizer: Tokenizer
+    #: By the name of the file that would hold them.
+    _tensors: Mapping[str, Mapping[str, "Tensor"]]
+
+    path = "the survivors' memory"
+
+    def tokenizer(self) -> Tokenizer:
+        return self._tokenizer
+
+    def tensors(self, name: str) -> Mapping[str, "Tensor"]:
+        return self._tensors[name]
+
+    @property
+    def contents(self) -> Contents:
+        weights, training = self._tensors[WEIGHTS], self._tensors[TRAINING]
+        return Contents(self.config, self._tokenizer, weights, self.step, self.dev_ppl, self.run, training)
 
 
 def write(path: Path | Output, contents: Contents) -> None:
     """Write a checkpoint atomically: the directory appears complete and synced, or not at all."""
+    from hvdlm.checkpoint.tensors import write_tensors
+
     with path.written() if isinstance(path, Output) else files.atomic(path) as folder:
         folder.mkdir()
         (folder / TOKENIZER).write_bytes(contents.tokenizer.data)
@@ -80,17 +110,6 @@ def write(path: Path | Output, contents: Contents) -> None:
             "files": {file.name: files.sha256(file) for file in sorted(folder.iterdir())},
         }
         (folder / MANIFEST).write_text(json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1))
-
-
-def write_tensors(path: Path, tensors: Mapping[str, "Tensor"]) -> None:
-    from safetensors import SafetensorError
-    from safetensors.torch import save_file
-
-    try:
-        save_file(dict(tensors), path, {"format": "pt"})
-    except SafetensorError as error:
-        raise OSError(None, str(error).rpartition("error: ")[2], str(path)) from error
-    path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
 
 
 def _checksum(manifest: Mapping[str, Any]) -> str:
@@ -126,7 +145,9 @@ class Checkpoint:
         self.run_summary: dict[str, Any] = manifest["run"] or {}
         self.settings: dict[str, Any] = manifest["config"]
         self.vocab_size: int = manifest["tokenizer"]["size"]
-        self.weights_digest: str = manifest["files"][WEIGHTS]
+        base = self.run_summary.get("base")
+        self._digests: dict[str, str] = {**manifest["files"], **({BASE: base} if base else {})}
+        self.weights_digest = self._digests[WEIGHTS] + (base or "")
 
     @property
     def config(self) -> Config:
@@ -145,17 +166,23 @@ class Checkpoint:
         return {**self.run_summary, "records": json.loads(self._open[RECORDS].read_bytes())}
 
     def verify(self, *names: str) -> None:
-        stored = self._manifest["files"].keys()
-        for name in set(names or stored) - self._open.keys() - ({RECORDS} - stored):
+        for name in set(names or self._digests) - self._open.keys() - ({RECORDS} - self._digests.keys()):
+            label = f"its run's {name}" if name == BASE else name
             try:
-                descriptor = os.open(self.path / name, os.O_RDONLY)
+                descriptor = os.open(self._place_of(name), os.O_RDONLY)
             except FileNotFoundError as error:
-                raise Damaged(self.path, f"{name} is missing") from error
+                raise Damaged(self.path, f"{label} is missing") from error
             weakref.finalize(self, os.close, descriptor)
             opened = Path(f"/proc/self/fd/{descriptor}")
-            if not opened.is_file() or files.sha256(opened) != self._manifest["files"].get(name):
-                raise Damaged(self.path, f"{name} fails its checksum")
+            if not opened.is_file() or files.sha256(opened) != self._digests.get(name):
+                raise Damaged(self.path, f"{label} fails its checksum")
             self._open[name] = opened
+
+    def _place_of(self, name: str) -> Path:
+        """The base is in the nearest folder that has one, from the checkpoint's own up to the run's."""
+        here = self.path.resolve()
+        folders = [here, *here.parents[:3]] if name == BASE else []
+        return next((folder for folder in folders if (folder / name).exists()), self.path) / name
 
     def tokenizer(self) -> Tokenizer:
         self.verify(TOKENIZER)
@@ -163,15 +190,17 @@ class Checkpoint:
         form = self._manifest["form"]
         return tokenizer if form is None else tokenizer.in_form(Form(**form))
 
-    def tensors(self, name: str) -> dict[str, "Tensor"]:
-        from safetensors.torch import load_file
+    def tensors(self, name: str) -> "LazyTensors":
+        from hvdlm.checkpoint.tensors import LazyTensors, read_tensors
 
         self.verify(name)
-        try:
-            tensors = load_file(self._open[name])
-        except (MemoryError, OSError, RuntimeError) as error:  # its checksum was right
-            raise no_address_space(self.path / name) from error
-        return {self._current_name(stored): tensor for stored, tensor in tensors.items()}
+        stored = read_tensors(self._open[name], self._place_of(name))
+        names = {self._current_name(old): old for old in stored}
+
+        def read(current: str, _keeps_the_file_open: Checkpoint = self) -> "Tensor":
+            return stored[names[current]]
+
+        return LazyTensors({current: stored.outlines[old] for current, old in names.items()}, read)
 
     def _current_name(self, stored: str) -> str:
         kind, slash, weight = stored.rpartition("/")

@@ -1,38 +1,87 @@
 """From checkpoints to models, and to an average of several."""
 
 import statistics
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from hvdlm.checkpoint import format, store
-from hvdlm.checkpoint.format import WEIGHTS, Checkpoint, Contents
+from hvdlm.checkpoint.format import BASE, WEIGHTS, Checkpoint, Contents, InMemory
+from hvdlm.checkpoint.tensors import LazyTensors
+from hvdlm.config import Config, LoraConfig
 from hvdlm.data.permutation import derive
 from hvdlm.errors import UserError
-from hvdlm.model.transformer import Block, Transformer, blank_model
+from hvdlm.model.lora import adapter_names, add_adapters
+from hvdlm.model.transformer import Block, Transformer, blank_model, place
 from hvdlm.outputs import Output
 
 #: Matrices from different random starts have a cosine near 0, and fine-tunings of one model a cosine near 1.
 _RELATED = 0.7
+_CPU = torch.device("cpu")
 
 
-def load_model(checkpoint: Checkpoint, block: type[Block] = Block) -> Transformer:
-    config = checkpoint.config
-    model = blank_model(config.model, checkpoint.vocab_size, derive("weights", config.seed), block, torch.device("cpu"))
-    load_weights(model, checkpoint.tensors(WEIGHTS), str(checkpoint.path))
+def stored_weights(source: Checkpoint | InMemory) -> LazyTensors:
+    """With adapters, those and the frozen base."""
+    return LazyTensors.of(
+        *(source.tensors(name) for name in ([BASE, WEIGHTS] if source.config.lora.rank else [WEIGHTS]))
+    )
+
+
+def merged_weights(source: Checkpoint | InMemory) -> LazyTensors:
+    """The same model without adapters. If it had any, it is in float32."""
+    lora = source.config.lora
+    if not lora.rank:
+        return stored_weights(source)
+    base, adapters = LazyTensors.of(source.tensors(BASE)).to(torch.float32), source.tensors(WEIGHTS)
+
+    def merged(name: str) -> Tensor:
+        a, b = adapter_names(name)
+        return base[name].addmm(adapters[b], adapters[a], alpha=lora.scale) if a in adapters else base[name]
+
+    return LazyTensors(base.outlines, merged)
+
+
+def without_adapters(config: Config) -> Config:
+    return config.model_copy(update={"lora": LoraConfig()})
+
+
+def load_model(checkpoint: Checkpoint, block: type[Block] = Block, device: torch.device = _CPU) -> Transformer:
+    weights = stored_weights(checkpoint)
+    return model_of(checkpoint.config, checkpoint.vocab_size, weights, str(checkpoint.path), block, device)
+
+
+def model_of(
+    config: Config,
+    vocab_size: int,
+    weights: LazyTensors,
+    source: str,
+    block: type[Block] = Block,
+    device: torch.device = _CPU,
+) -> Transformer:
+    """For evaluation. Weights in 16 bits stay so, and are frozen."""
+    model = add_adapters(blank_model(config.model, vocab_size, derive("weights", config.seed), block), config.lora)
+    if weights.dtype != torch.float32:
+        model.requires_grad_(False).to(weights.dtype)
+    require_fit(model, weights.outlines, source)
+    fill(place(model, device), weights.items())
     return model.eval()
 
 
-def load_weights(model: Transformer, weights: Mapping[str, Tensor], source: str, may_add: bool = False) -> None:
-    """With `may_add`, the model may have further weights, which keep their values."""
+def require_fit(model: nn.Module, weights: Mapping[str, Tensor], source: str, may_add: bool = False) -> None:
+    """With `may_add`, the model may have further weights."""
     ours = {name: tensor.shape for name, tensor in model.state_dict().items()}
     theirs = {name: tensor.shape for name, tensor in weights.items()}
     names = theirs.keys() if may_add else theirs.keys() | ours.keys()
     if misfits := [name for name in names if ours.get(name) != theirs.get(name)]:
         raise UserError(f"{source} and the model differ in {min(misfits)}; give the block that it was trained with")
-    model.load_state_dict(weights, strict=False)
+
+
+def fill(model: nn.Module, weights: Iterable[tuple[str, Tensor]]) -> None:
+    places = model.state_dict()
+    for name, weight in weights:
+        places[name].copy_(weight)
 
 
 def _are_related(first: Checkpoint, other: Checkpoint) -> bool:
@@ -40,8 +89,8 @@ def _are_related(first: Checkpoint, other: Checkpoint) -> bool:
     run_id = first.run_summary.get("id")
     if run_id and run_id == other.run_summary.get("id"):
         return True
-    ours, theirs = first.tensors(WEIGHTS), other.tensors(WEIGHTS)
-    matrices = [name for name, weight in ours.items() if weight.dim() == 2]
+    ours, theirs = (merged_weights(checkpoint).to(torch.float32) for checkpoint in (first, other))
+    matrices = [name for name, outline in ours.outlines.items() if outline.dim() == 2]
     cosines = [float(F.cosine_similarity(ours[name].flatten(), theirs[name].flatten(), dim=0)) for name in matrices]
     return statistics.median(cosines) > _RELATED
 
@@ -61,10 +110,16 @@ def average(models: Sequence[str], output: Output) -> list[Checkpoint]:
                 "model. To combine other models, give them to hvdlm-rescore with --lm"
             )
         tokenizer = tokenizer.in_form(tokenizer.form.joined(other.tokenizer().form))
-    total = {name: weight.clone() for name, weight in first.tensors(WEIGHTS).items()}
-    for other in checkpoints[1:]:
-        for name, weight in other.tensors(WEIGHTS).items():
-            total[name] += weight
-    weights = {name: (weight / len(checkpoints)).to(weight.dtype) for name, weight in total.items()}
-    format.write(output, Contents(first.config, tokenizer, weights, max(c.step for c in checkpoints)))
+    each = [merged_weights(checkpoint) for checkpoint in checkpoints]
+    weights = {name: _mean([theirs[name] for theirs in each]) for name in each[0]}
+    format.write(output, Contents(without_adapters(first.config), tokenizer, weights, max(c.step for c in checkpoints)))
     return checkpoints
+
+
+def _mean(tensors: Sequence[Tensor]) -> Tensor:
+    """Of floats, in float32. A block of the user's own may also hold integers."""
+    dtype = torch.promote_types(tensors[0].dtype, torch.float32) if tensors[0].is_floating_point() else tensors[0].dtype
+    total = tensors[0].to(dtype, copy=True)
+    for tensor in tensors[1:]:
+        total += tensor
+    return (total / len(tensors)).to(dtype)

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from hvdlm import files
-from hvdlm.checkpoint.format import MANIFEST, TOKENIZER, WEIGHTS, Checkpoint, Contents, Damaged, write
+from hvdlm.checkpoint.format import BASE, MANIFEST, TOKENIZER, WEIGHTS, Checkpoint, Contents, Damaged, write
 from hvdlm.errors import UserError
 
 log = logging.getLogger(__name__)
@@ -164,5 +164,6 @@ def own_files(model: str | Path) -> list[Path]:
     """What a MODEL argument consists of, and so what no output may replace. Other files in a run are the user's."""
     path = Path(model).expanduser()
     if path.is_dir() and is_run(path):
-        return [path / name for name in ("checkpoints", "config.yaml", "metrics.jsonl", "train.log", "builtin")]
-    return [path.parent if path.name in (MANIFEST, WEIGHTS) else path]
+        return [path / name for name in ("checkpoints", BASE, "config.yaml", "metrics.jsonl", "train.log", "builtin")]
+    checkpoint = path.parent if path.name in (MANIFEST, WEIGHTS) else path
+    return [checkpoint, checkpoint.absolute().parent.parent / BASE]

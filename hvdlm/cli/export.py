@@ -1,4 +1,4 @@
-"""Export a model for transformers or sherpa-onnx, or export the tokenizer of a model or an .h5 corpus."""
+"""Export a model for transformers, PEFT or sherpa-onnx, or export the tokenizer of a model or an .h5 corpus."""
 
 import logging
 from collections.abc import Sequence
@@ -17,12 +17,26 @@ from hvdlm.text.vocabulary_files import parse_vocabulary
 
 log = logging.getLogger(__name__)
 
+_TORCH_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
+
 
 def parser() -> Parser:
     result = Parser("hvdlm-export", __doc__, "hvdlm-export runs/small small-hf --format hf")
     result.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP}; with --format tokenizer, also an .h5")
-    result.add_argument("output", type=Path, metavar="OUT", help="the directory (for hf) or the file to create")
-    result.add_argument("--format", choices=["hf", "onnx", "tokenizer"], help="(default: onnx for OUT.onnx, else hf)")
+    result.add_argument(
+        "output", type=Path, metavar="OUT", help="the directory (for hf and peft) or the file to create"
+    )
+    result.add_argument(
+        "--format",
+        choices=["hf", "peft", "onnx", "tokenizer"],
+        help="hf merges any adapters, and peft writes them alone (default: onnx for OUT.onnx, else hf)",
+    )
+    result.add_argument(
+        "--dtype",
+        type=lambda name: _TORCH_NAMES.get(name, name),
+        choices=["fp32", "bf16", "fp16"],
+        help="the type of the weights (default: for hf, that of the imported model; else fp32)",
+    )
     result.add_argument("--tokens", metavar="FILE", help="for onnx: the recogniser's tokens.txt (default: MODEL's ids)")
     result.add_force("OUT")
     result.add_json()
@@ -35,6 +49,8 @@ def main(argv: Sequence[str] | None) -> None:
     args.format = args.format or ("onnx" if args.output.suffix == ".onnx" else "hf")
     if args.tokens and args.format != "onnx":
         raise UserError("--tokens is for --format onnx; drop --tokens, or add --format onnx")
+    if args.dtype and args.format not in ("hf", "peft"):
+        raise UserError(f"--dtype is for --format hf and peft; drop it for --format {args.format}")
     row: dict[str, Any] = {"output": str(args.output), "format": args.format}
     inputs = [*store.own_files(args.model), args.tokens]
     if args.format == "tokenizer":
@@ -44,10 +60,11 @@ def main(argv: Sequence[str] | None) -> None:
     import_torch()
     checkpoint = store.find(args.model)
     finished = _is_run_finished(checkpoint)
-    if args.format == "hf":
-        from hvdlm.interop.export import EXPORT, export_hf
+    if args.format in ("hf", "peft"):
+        from hvdlm.interop.export import EXPORT, export_hf, export_peft
 
-        export_hf(checkpoint, Output(args.output, args.force, inputs, EXPORT))
+        export = export_hf if args.format == "hf" else export_peft
+        export(checkpoint, Output(args.output, args.force, inputs, EXPORT), args.dtype)
     else:
         from hvdlm.checkpoint.models import load_model
         from hvdlm.interop.onnx import export_onnx

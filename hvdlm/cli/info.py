@@ -3,6 +3,7 @@
 A config may be followed by key=value overrides, as in hvdlm-train.
 """
 
+import argparse
 import logging
 import os
 from collections.abc import Sequence
@@ -36,6 +37,12 @@ def parser() -> Parser:
     )
     result.add_argument("--plot", type=Path, metavar="FILE.png", help="plot the training curves of the runs")
     result.add_argument("--plan", action="store_true", help="show the chosen settings, and estimate time and memory")
+    result.add_argument(
+        "--memory",
+        type=number(float, 0),
+        metavar="GB",
+        help="say whether it fits a GPU of this size, without running it",
+    )
     result.add_argument("--ranks", type=number(int, 1), metavar="N", help="plan for N devices like this one")
     result.add_argument(
         "--vocab-size", type=number(int, 1), metavar="N", help="vocabulary size, if the corpus is missing"
@@ -52,8 +59,8 @@ def main(argv: Sequence[str] | None) -> None:
     words = [word for word in args.paths if "=" in word and not os.path.exists(word)]
     paths = [Path(word) for word in args.paths if word not in words]
     settings = overrides.from_words(words)
-    if args.plan or args.ranks or args.tokens:
-        print_rows([_plan(paths, settings, args.ranks or 1, args.vocab_size, args.tokens)], args.json)
+    if args.plan or args.ranks or args.tokens or args.memory is not None:
+        print_rows([_plan(paths, settings, args)], args.json)
         return
     if not args.paths:
         raise UserError("there is nothing to describe; name a corpus, checkpoint, run directory or config")
@@ -77,14 +84,17 @@ def main(argv: Sequence[str] | None) -> None:
         print_rows([row], args.json)
 
 
-def _plan(paths: list[Path], settings: Settings, ranks: int, vocab_size: int | None, tokens: int | None) -> Row:
+def _plan(paths: list[Path], settings: Settings, args: argparse.Namespace) -> Row:
     if len(paths) > 1 or any(path.is_dir() or is_hdf5(path) for path in paths):
         raise UserError("--plan takes one config, and key=value words; for a run, give its config.yaml")
     given = {**(overrides.from_file(paths[0]) if paths else {}), **settings}
     import_torch()
+    from hvdlm.planning.fitting import fitting
     from hvdlm.planning.forecast import forecast
 
-    return forecast(given, ranks, vocab_size, tokens)
+    if args.memory is not None:
+        return fitting(given, args.memory, args.ranks or 1, args.vocab_size, args.tokens)
+    return forecast(given, args.ranks or 1, args.vocab_size, args.tokens)
 
 
 def _print_comparison(comparison: Comparison, rows: list[Row], as_json: bool) -> None:
@@ -144,10 +154,13 @@ def _corpus(corpus: Corpus) -> Row:
 
 
 def _model(config: Config, vocab_size: int) -> Row:
+    from hvdlm.model.lora import add_adapters
     from hvdlm.model.transformer import outline, require_block
 
     require_block(config.model)
-    return _shape(config, vocab_size, outline(config.model, vocab_size).parameter_count)
+    model = add_adapters(outline(config.model, vocab_size), config.lora)
+    adapters = {"lora_rank": config.lora.rank, "trained_parameters": model.trained_count} if config.lora.rank else {}
+    return {**_shape(config, vocab_size, model.parameter_count), **adapters}
 
 
 def _stored_model(checkpoint: Checkpoint) -> Row:

@@ -100,3 +100,10 @@ def keep_freed_memory(limit: int = 1 << 30) -> None:
     if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
         mallopt(-1, limit)  # M_TRIM_THRESHOLD
         mallopt(-3, 1 << 25)  # M_MMAP_THRESHOLD, at its largest
+
+
+def return_freed_memory() -> None:
+    """The opposite, for when memory matters more than speed: a freed tensor leaves no hole in the heap."""
+    if mallopt := getattr(ctypes.CDLL(None), "mallopt", None):
+        mallopt(-1, 1 << 22)
+        mallopt(-3, 1 << 18)

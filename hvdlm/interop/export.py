@@ -1,61 +1,94 @@
-"""A directory that stock transformers loads as Llama, Qwen2 or Qwen3, with no code of ours."""
+"""A directory that stock transformers loads as Llama, Qwen2 or Qwen3, or that PEFT loads, with no code of ours."""
 
 import json
+import logging
+from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from hvdlm.checkpoint.format import WEIGHTS, Checkpoint, write_tensors
-from hvdlm.checkpoint.models import load_model
+from hvdlm.checkpoint.format import WEIGHTS, Checkpoint
+from hvdlm.checkpoint.models import merged_weights, model_of, without_adapters
+from hvdlm.checkpoint.tensors import LazyTensors, write_tensors
 from hvdlm.config import ModelConfig
+from hvdlm.dtypes import DTYPE_NAMES, DTYPES
 from hvdlm.errors import UserError
-from hvdlm.interop import original, reference, settings
+from hvdlm.interop import card, original, peft, reference, settings
 from hvdlm.interop.weights import parts
-from hvdlm.model.transformer import Transformer, require_block
+from hvdlm.model.transformer import require_block
 from hvdlm.outputs import Kind, Output
 from hvdlm.text import conversion
 from hvdlm.text.huggingface import HuggingFace
 from hvdlm.text.tokenizer import Tokenizer
 
+log = logging.getLogger(__name__)
+
 EXPORT = Kind.folder(
     "an export of hvdlm's",
-    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json"),
-    *(WEIGHTS, original.HEADER, original.DATA),
+    *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", card.FILE),
+    *(WEIGHTS, original.HEADER, original.DATA, peft.CONFIG, peft.WEIGHTS),
 )
 _NAME = "the export"
 
 
-def export_hf(checkpoint: Checkpoint, output: Output) -> None:
-    config, tokenizer = checkpoint.config.model, checkpoint.tokenizer()
-    require_block(config)
-    families = settings.families(config)
-    converted = conversion.to_huggingface(tokenizer)
+def export_hf(checkpoint: Checkpoint, output: Output, dtype_name: str | None = None) -> None:
+    """Adapters are merged into the weights."""
+    config, tokenizer = without_adapters(checkpoint.config), checkpoint.tokenizer()
+    dtype = DTYPES[dtype_name or config.model.source_dtype]
+    require_block(config.model)
+    families = settings.families(config.model)
+    exact = merged_weights(checkpoint)
+    weights = exact.to(dtype)
     with output.written() as folder:
-        folder.mkdir()
-        (folder / "tokenizer.json").write_text(converted.to_str(), encoding="utf-8")
-        _write_json(folder / "tokenizer_config.json", _tokenizer_config(config, tokenizer))
+        _begin(folder, config.model, tokenizer)
         if _chat(tokenizer):
             _write_json(folder / "generation_config.json", _generation_config(tokenizer))
         original.write(folder, tokenizer)
-        family, their_tokenizer = _write_config(folder, config, tokenizer, families)
-        model = load_model(checkpoint)
-        write_tensors(folder / WEIGHTS, _their_weights(model, family))
+        family, their_tokenizer = _write_config(folder, config.model, tokenizer, families, dtype)
+        write_tensors(folder / WEIGHTS, _their_weights(weights, config.model, family))
+        card.write(folder, checkpoint, "transformers", dtype)
 
-        their_model = reference.load_model(folder, _NAME)
-        sentences = [
-            [*their_tokenizer(text).input_ids, their_model.config.eos_token_id] for text in reference.SENTENCES
-        ]
-        reference.require_same_scores(model, tokenizer, their_model, sentences, _NAME)
+        sentences = [[*their_tokenizer(text).input_ids, tokenizer.ids.eos] for text in reference.SENTENCES]
+        expected = reference.their_scores(folder, _NAME, dtype, sentences, config.model.max_len)
+        found = reference.our_scores(model_of(config, checkpoint.vocab_size, weights, _NAME), tokenizer)
+        reference.require_same_scores(found, expected, _NAME)
+    if dtype not in (torch.float32, exact.dtype):
+        log.info("The weights are rounded to %s; for exactly the model's scores, pass --dtype fp32", DTYPE_NAMES[dtype])
 
 
-def _write_config(folder: Path, config: ModelConfig, tokenizer: Tokenizer, families: list[str]) -> tuple[str, Any]:
+def export_peft(checkpoint: Checkpoint, output: Output, dtype_name: str | None = None) -> None:
+    config, dtype = checkpoint.config, DTYPES[dtype_name or "fp32"]
+    if not config.lora.rank:
+        raise UserError(f"{checkpoint.path} has no adapters; export it with --format hf, or train it with lora.rank")
+    settings.families(config.model)
+    with output.written() as folder:
+        _begin(folder, config.model, checkpoint.tokenizer())
+        _write_json(folder / peft.CONFIG, peft.settings(config.lora))
+        write_tensors(folder / peft.WEIGHTS, peft.weights(checkpoint.tensors(WEIGHTS).to(dtype), config.model))
+        card.write(folder, checkpoint, "peft", dtype)
+    if not config.lora.base_name:
+        log.info("The base has no name on the hub, so load it yourself, and pass it to PeftModel.from_pretrained")
+
+
+def _begin(folder: Path, config: ModelConfig, tokenizer: Tokenizer) -> None:
+    """Make the folder, with the tokenizer in it."""
+    converted = conversion.to_huggingface(tokenizer)
+    folder.mkdir()
+    (folder / "tokenizer.json").write_text(converted.to_str(), encoding="utf-8")
+    _write_json(folder / "tokenizer_config.json", _tokenizer_config(config, tokenizer))
+
+
+def _write_config(
+    folder: Path, config: ModelConfig, tokenizer: Tokenizer, families: list[str], dtype: torch.dtype
+) -> tuple[str, Any]:
     """For the first family whose `AutoTokenizer` reads text as we do. Qwen2's insists on Qwen's own rules."""
     ids = tokenizer.ids
     symbols = {"bos_token_id": ids.bos, "eos_token_id": ids.eos}
     for family in families:
-        shape = {**settings.to_theirs(config, family), "vocab_size": ids.size, **symbols}
+        shape = {**settings.to_theirs(config, family, dtype), "vocab_size": ids.size, **symbols}
         _write_json(folder / "config.json", shape)
         theirs = reference.load("AutoTokenizer", folder, _NAME)
         texts = reference.samples(tokenizer, theirs)
@@ -68,11 +101,17 @@ def _write_config(folder: Path, config: ModelConfig, tokenizer: Tokenizer, famil
     )
 
 
-def _their_weights(model: Transformer, family: str) -> dict[str, Tensor]:
-    config, ours = model.config, model.state_dict()
+def _their_weights(ours: LazyTensors, config: ModelConfig, family: str) -> LazyTensors:
     if config.attention_bias == "qkv" and family != "qwen2":  # the others have a bias on all four matrices, or on none
-        ours.update({f"blocks.{layer}.out.bias": torch.zeros(config.dim) for layer in range(config.layers)})
-    return {part.name: weight[part.rows] for name, weight in ours.items() for part in parts(name, len(weight), config)}
+        zeros = torch.zeros(config.dim, dtype=ours.dtype)
+        ours = LazyTensors.of(ours, {f"blocks.{layer}.out.bias": zeros for layer in range(config.layers)})
+    sources = {part.name: (name, part.rows) for name in ours for part in parts(name, len(ours.outlines[name]), config)}
+
+    def part_of(tensors: Mapping[str, Tensor], their_name: str) -> Tensor:
+        name, rows = sources[their_name]
+        return tensors[name][rows]
+
+    return LazyTensors({name: part_of(ours.outlines, name) for name in sources}, partial(part_of, ours))
 
 
 def _chat(tokenizer: Tokenizer) -> dict[str, Any]:

@@ -20,6 +20,10 @@ class ModelFiles:
         if not self._is_local and (self.folder.exists() or not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name)):
             raise UserError(f"{name} is not a folder; give a model's folder, or a hub name such as OWNER/MODEL")
 
+    @property
+    def hub_name(self) -> str | None:
+        return None if self._is_local else self.name
+
     def fetch(self, *patterns: str) -> None:
         if self._is_local:
             return

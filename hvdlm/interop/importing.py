@@ -1,15 +1,18 @@
 """Converting a Hugging Face model to an ordinary checkpoint."""
 
 import re
-from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
+from safetensors import SafetensorError
 from torch import Tensor
 
 from hvdlm import overrides
 from hvdlm.checkpoint import format
+from hvdlm.checkpoint.models import model_of
+from hvdlm.checkpoint.tensors import LazyTensors, read_tensors
+from hvdlm.dtypes import DTYPE_NAMES
 from hvdlm.errors import UserError
 from hvdlm.interop import original, reference, settings
 from hvdlm.interop.hub import ModelFiles
@@ -37,69 +40,80 @@ def import_hf(name: str, output: Output, specials: Specials, normalizer: Normali
     shape = settings.from_theirs(theirs, name)
     their_tokenizer = load_theirs(source)
     tokenizer = imported_tokenizer(source, their_tokenizer, theirs["vocab_size"], specials)
-    with ExitStack() as stack:
-        stored = _StoredWeights(source.weight_files(), stack)
-        config = overrides.build({**shape, "model.tie_embeddings": theirs["tie_word_embeddings"] and stored.can_tie()})
-        config.check()
-        model = outline(config.model, tokenizer.ids.size).eval()
-        _fill(model, stored, name)
-
-    their_model = reference.load_model(source.folder, name, key_mapping=stored.renamed or None)
+    stored = _StoredWeights(source.weight_files())
+    is_tied = theirs["tie_word_embeddings"] and stored.can_tie()
+    dtype, hub_name = DTYPE_NAMES[stored.tensors.dtype], source.hub_name
+    origin = {
+        "model.source": hub_name,
+        "model.source_dtype": dtype,
+        "lora.base_name": hub_name,
+        "lora.base_dtype": dtype,
+    }
+    config = overrides.build({**shape, "model.tie_embeddings": is_tied, **origin})
+    config.check()
     ids = tokenizer.ids
+    weights = _our_weights(outline(config.model, ids.size), stored.tensors, name)
+
     sentences = [[ids.bos, *reference.their_ids(their_tokenizer, text), ids.eos] for text in reference.SENTENCES]
-    reference.require_same_scores(model, tokenizer, their_model, sentences, name)
+    expected = reference.their_scores(
+        source.folder, name, weights.dtype, sentences, config.model.max_len, key_mapping=stored.renamed or None
+    )
+    model = model_of(config, ids.size, weights, name)
+    reference.require_same_scores(reference.our_scores(model, tokenizer), expected, name)
 
     tokenizer = tokenizer.normalizing(Normalizer.of([*tokenizer.normalizer.steps, *normalizer.steps]))
-    format.write(output, format.Contents(config, tokenizer, model.state_dict()))
+    format.write(output, format.Contents(config, tokenizer, LazyTensors.of(model.state_dict())))
     return model, tokenizer
 
 
 class _StoredWeights:
-    """The stored tensors, by their names without wrapper prefixes. Each is read on demand."""
-
-    def __init__(self, paths: list[Path], stack: ExitStack) -> None:
-        self.places = {}
-        for path in paths:
-            try:
-                file = stack.enter_context(safe_open(path, "pt"))
-            except SafetensorError as error:
-                raise UserError(f"{path} is truncated or damaged ({error}); fetch it again") from error
-            self.places.update({_WRAPPERS.sub("", name): (file, name) for name in list(file.keys())})
+    def __init__(self, paths: list[Path]) -> None:
+        files = LazyTensors.of(*map(_read, paths))
+        names = {_WRAPPERS.sub("", name): name for name in files if not name.endswith("inv_freq")}
+        if not names:
+            raise UserError(f"{paths[0]} holds no weights; save the whole language model with save_pretrained")
+        outlines = {plain: files.outlines[name] for plain, name in names.items()}
+        #: By their names without wrapper prefixes.
+        self.tensors = LazyTensors(outlines, lambda plain: files[names[plain]])
         #: For transformers, which does not know the wrappers' names.
-        self.renamed = {f"^{re.escape(name)}$": plain for plain, (_, name) in self.places.items() if name != plain}
-
-    def get(self, name: str) -> Tensor | None:
-        if name not in self.places:
-            return None
-        file, stored_name = self.places[name]
-        return file.get_tensor(stored_name).float()
+        self.renamed = {f"^{re.escape(name)}$": plain for plain, name in names.items() if name != plain}
 
     def can_tie(self) -> bool:
         """As in transformers, a head that differs from the embedding is kept, whatever the config says."""
-        head, embedding = self.get(HEAD), self.get(EMBEDDING)
-        return head is None or embedding is None or torch.equal(head, embedding)
+        head, embedding = self.tensors.get(HEAD), self.tensors.get(EMBEDDING)
+        return head is None or embedding is None or torch.equal(head, embedding.to(head.dtype))
 
 
-def _fill(model: Transformer, stored: _StoredWeights, source_name: str) -> None:
-    weights = {}
-    unused = {name for name in stored.places if name != HEAD and not name.endswith("inv_freq")}
-    for name, shaped in model.named_parameters():
-        weights[name] = torch.empty(shaped.shape)
-        for part in parts(name, len(shaped), model.config):
-            tensor = stored.get(part.name)
-            if tensor is None and part.name == EMBEDDING and model.config.tie_embeddings:
-                tensor = stored.get(HEAD)
-            if tensor is None:
-                raise UserError(
-                    f"{source_name} has no {part.name} among its weights, whose names are like "
-                    f"{min(stored.places, default='nothing')}; save the whole language model with save_pretrained"
-                )
-            if tensor.shape != (len(part.rows), *shaped.shape[1:]):
-                raise UserError(f"the {part.name} of {source_name} does not fit its config.json; fetch both again")
-            weights[name][part.rows] = tensor
-            unused.discard(part.name)
-    if unused:
+def _read(path: Path) -> LazyTensors:
+    try:
+        return read_tensors(path)
+    except SafetensorError as error:
+        raise UserError(f"{path} is truncated or damaged ({error}); fetch it again") from error
+
+
+def _our_weights(model: Transformer, stored: LazyTensors, source_name: str) -> LazyTensors:
+    """In the type of the stored ones. Their names and shapes are checked at once."""
+    outlines = {name: weight.to(stored.dtype) for name, weight in model.state_dict().items()}
+    sources = {name: list(parts(name, len(weight), model.config)) for name, weight in outlines.items()}
+    if model.config.tie_embeddings and EMBEDDING not in stored and HEAD in stored:
+        sources["embedding.weight"] = [replace(part, name=HEAD) for part in sources["embedding.weight"]]
+    for name, part in ((ours, part) for ours, theirs in sources.items() for part in theirs):
+        if part.name not in stored:
+            raise UserError(
+                f"{source_name} has no {part.name} among its weights, whose names are like {min(stored)}; "
+                "save the whole language model with save_pretrained"
+            )
+        if stored.outlines[part.name].shape != (len(part.rows), *outlines[name].shape[1:]):
+            raise UserError(f"the {part.name} of {source_name} does not fit its config.json; fetch both again")
+    if unused := stored.keys() - {HEAD, *(part.name for theirs in sources.values() for part in theirs)}:
         raise UserError(
             f"{source_name} has weights that hvdlm would ignore, such as {min(unused)}; choose another model"
         )
-    model.load_state_dict(weights, assign=True)
+
+    def assembled(name: str) -> Tensor:
+        weight = torch.empty_like(outlines[name], device="cpu")
+        for part in sources[name]:
+            weight[part.rows] = stored[part.name].to(weight.dtype)
+        return weight
+
+    return LazyTensors(outlines, assembled)

@@ -59,7 +59,7 @@ def export_onnx(model: Transformer, tokenizer: Tokenizer, pieces: Sequence[str],
     with warnings.catch_warnings(), output.written() as temporary:
         warnings.simplefilter("ignore")
         program = torch.onnx.export(
-            _Rescoring(model, tokenizer, ours).eval(),
+            _Rescoring(model.float(), tokenizer, ours).eval(),
             (torch.zeros(3, 5, dtype=torch.int64), torch.tensor([5, 2, 0])),
             input_names=["x", "x_lens"],
             output_names=["nll"],

@@ -1,5 +1,6 @@
 """Checking imports and exports against transformers itself, from text to score."""
 
+import gc
 import logging
 import random
 import warnings
@@ -9,6 +10,8 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.nn.utils.rnn import pad_sequence
 
 from hvdlm.errors import UserError, require
 from hvdlm.model.transformer import Transformer
@@ -51,12 +54,6 @@ def load(class_name: str, folder: Path, name: str, **options: Any) -> Any:
         ) from error
 
 
-def load_model(folder: Path, name: str, **options: Any) -> Any:
-    is_recent = int(require("transformers", "hf").__version__.split(".")[0]) >= 5
-    options["dtype" if is_recent else "torch_dtype"] = torch.float32
-    return load("AutoModelForCausalLM", folder, name, use_safetensors=True, **options)
-
-
 def samples(tokenizer: Tokenizer, theirs: Any) -> list[str]:
     """`SENTENCES`, and text that is made of the vocabulary's own words."""
     ids = tokenizer.ids
@@ -75,23 +72,56 @@ def their_ids(theirs: Any, text: str) -> list[int]:
     return theirs(text, add_special_tokens=False).input_ids
 
 
-@torch.inference_mode()
-def require_same_scores(
-    model: Transformer, tokenizer: Tokenizer, their_model: Any, their_sentences: Sequence[list[int]], name: str
-) -> None:
-    """`their_sentences` are `SENTENCES` in transformers' ids, from the start symbol to the end symbol."""
+@torch.no_grad()
+def their_scores(
+    folder: Path, name: str, dtype: torch.dtype, sentences: Sequence[list[int]], max_len: int, **options: Any
+) -> list[float]:
+    """Of `SENTENCES` in transformers' ids, from the start symbol to the end symbol. Its model is freed afterwards."""
+    is_recent = int(require("transformers", "hf").__version__.split(".")[0]) >= 5
+    options["dtype" if is_recent else "torch_dtype"] = dtype
+    model = load("AutoModelForCausalLM", folder, name, use_safetensors=True, **options)
+    _compute_in_float32(model)
+    rows = [torch.tensor(sentence[: min(_LONGEST, max_len) + 1]) for sentence in sentences]
+    logits = model(pad_sequence(rows, batch_first=True)[:, :-1]).logits
+    del model
+    gc.collect()
+    chosen = [each.log_softmax(-1).gather(1, ids[1:, None]) for each, ids in zip(logits, rows, strict=True)]
+    return [float(log_probs.double().sum()) for log_probs in chosen]
+
+
+def _compute_in_float32(model: nn.Module) -> None:
+    """Each layer's weights are widened only while it runs."""
+    stored: list[tuple[Tensor, Tensor]] = []
+
+    def widen(module: nn.Module, _: object) -> None:
+        for weight in module.parameters(recurse=False):
+            stored.append((weight, weight.data))
+            weight.data = weight.data.float()
+
+    def restore(*_: object) -> None:
+        while stored:
+            weight, data = stored.pop()
+            weight.data = data
+
+    for module in model.modules():
+        module.register_forward_pre_hook(widen)
+        module.register_forward_hook(restore)
+
+
+def our_scores(model: Transformer, tokenizer: Tokenizer) -> list[float]:
     longest = min(_LONGEST, model.config.max_len)
-    worst = 0.0
-    for text, sentence in zip(SENTENCES, their_sentences, strict=True):
-        tokens = np.array([*tokenizer.encode(text), tokenizer.ids.eos][:longest], np.int32)
-        ours = token_log_probs(model, tokens, np.array([len(tokens)]), tokenizer.ids.bos).sum(dtype=np.float64)
-        ids = torch.tensor(sentence[: longest + 1])
-        log_probs = their_model(ids[None, :-1]).logits[0].log_softmax(-1)
-        difference = abs(float(log_probs.gather(1, ids[1:, None]).double().sum()) - float(ours))
+    sentences = [[*tokenizer.encode(text), tokenizer.ids.eos][:longest] for text in SENTENCES]
+    lengths = np.array([len(sentence) for sentence in sentences])
+    scores = token_log_probs(model, np.concatenate(sentences).astype(np.int32), lengths, tokenizer.ids.bos)
+    return np.add.reduceat(scores, lengths.cumsum() - lengths, dtype=np.float64).tolist()
+
+
+def require_same_scores(ours: Sequence[float], theirs: Sequence[float], name: str) -> None:
+    differences = [abs(our - their) for our, their in zip(ours, theirs, strict=True)]
+    for text, difference in zip(SENTENCES, differences, strict=True):
         if not difference <= _TOLERANCE:
             raise UserError(
                 f"hvdlm and transformers score {text!r} {difference:.3g} nats apart with {name}, so nothing was "
                 "written; keep this model in the program that it came from, and report it"
             )
-        worst = max(worst, difference)
-    log.info("The scores of %d sentences agree with transformers' to %.1g nats", len(SENTENCES), worst)
+    log.info("The scores of %d sentences agree with transformers' to %.1g nats", len(SENTENCES), max(differences))

@@ -1,12 +1,18 @@
 """Converting between a model's settings and transformers' `config.json`."""
 
+import logging
 from typing import Any
+
+import torch
 
 from hvdlm.config import ModelConfig
 from hvdlm.errors import UserError
 from hvdlm.overrides import Settings
 
-FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "mistral": "Mistral"}
+log = logging.getLogger(__name__)
+
+FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "mistral": "Mistral", "ministral": "Ministral"}
+_MISTRALS = ("mistral", "ministral")
 #: Only our own exports have this key. It is true of models that have only seen single sentences.
 SENTENCES_ONLY = "trained_on_single_sentences"
 
@@ -34,7 +40,7 @@ _HARMLESS: dict[str, list[object]] = {
 }
 
 
-def to_theirs(config: ModelConfig, family: str) -> dict[str, Any]:
+def to_theirs(config: ModelConfig, family: str, dtype: torch.dtype) -> dict[str, Any]:
     scaling = config.rope_scaling
     llama3 = {theirs: getattr(scaling, ours) for ours, theirs in _LLAMA3.items()} if scaling else {}
     return {
@@ -50,7 +56,7 @@ def to_theirs(config: ModelConfig, family: str) -> dict[str, Any]:
         "attention_bias": family != "qwen2" and config.attention_bias != "none",
         "mlp_bias": config.ffn_bias,
         "tie_word_embeddings": config.tie_embeddings,
-        "torch_dtype": "float32",
+        "torch_dtype": str(dtype).removeprefix("torch."),
         SENTENCES_ONLY: not config.pretrained,
     }
 
@@ -84,7 +90,6 @@ def families(config: ModelConfig) -> list[str]:
 def from_theirs(theirs: dict[str, Any], name: str) -> Settings:
     """Convert a config that has transformers' defaults filled in. Refuses what we would compute differently."""
     family = theirs["model_type"]
-    _require_full_attention(theirs, name)
     rope = {**(theirs.get("rope_parameters") or {}), **(theirs.get("rope_scaling") or {})}
     rope_type = rope.get("rope_type") or rope.get("type") or "default"
     if rope_type not in ("default", "llama3") or rope.get("partial_rotary_factor", 1) != 1:
@@ -96,6 +101,7 @@ def from_theirs(theirs: dict[str, Any], name: str) -> Settings:
     except KeyError as error:
         raise UserError(f"the config.json of {name} lacks {error}; save the model again with transformers") from error
     shape.update(
+        max_len=_context(theirs, name),
         kv_heads=theirs.get("num_key_value_heads"),
         head_dim=theirs.get("head_dim"),
         norm_eps=theirs["rms_norm_eps"],
@@ -111,7 +117,7 @@ def from_theirs(theirs: dict[str, Any], name: str) -> Settings:
 def _attention_bias(theirs: dict[str, Any]) -> str:
     if theirs["model_type"] == "qwen2":
         return "qkv"
-    return "all" if theirs.get("attention_bias") and theirs["model_type"] != "mistral" else "none"
+    return "all" if theirs.get("attention_bias") and theirs["model_type"] not in _MISTRALS else "none"
 
 
 def require_known(theirs: dict[str, Any], name: str) -> None:
@@ -128,18 +134,17 @@ def require_known(theirs: dict[str, Any], name: str) -> None:
             raise _unsupported(name, "remote code (auto_map)" if key == "auto_map" else f"{key}={theirs[key]}")
 
 
-def _require_full_attention(theirs: dict[str, Any], name: str) -> None:
-    """Refuse sliding-window attention, unless the window covers the whole context."""
-    slides = theirs["model_type"] == "mistral" or theirs.get("use_sliding_window")
+def _context(theirs: dict[str, Any], name: str) -> int:
+    """Within the length of its window, sliding attention is ordinary attention."""
+    slides = theirs["model_type"] in _MISTRALS or theirs.get("use_sliding_window")
     kinds = set(theirs.get("layer_types") or ["sliding_attention" if slides else "full_attention"])
     if unknown := kinds - {"full_attention", "sliding_attention"}:
         raise _unsupported(name, f"layer_types with {min(unknown)}")
     window, context = theirs.get("sliding_window"), theirs["max_position_embeddings"]
     if "sliding_attention" in kinds and window and window < context:
-        raise UserError(
-            f"{name} has a sliding_window of {window:,} tokens in a context of {context:,}, which hvdlm does not run; "
-            f"to use the model with the shorter context, set max_position_embeddings to {window} in its config.json"
-        )
+        log.info("%s has a sliding_window of %s tokens, so model.max_len is that", name, f"{window:,}")
+        return window
+    return context
 
 
 def _unsupported(name: str, what: str) -> UserError:

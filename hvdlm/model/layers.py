@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from hvdlm.config import ModelConfig, RopeScaling
 from hvdlm.model.kernels import loss
-from hvdlm.model.kernels.linear import cast_linear, linear
+from hvdlm.model.kernels.linear import cast_linear, linear, product_dtype
 from hvdlm.model.kernels.norm import rms_norm
 from hvdlm.roles import Role
 
@@ -35,8 +35,13 @@ class Linear(nn.Linear):
             self.bias = nn.Parameter(torch.zeros(outputs))
         #: The weight in 16 bits, while `CastWeights` keeps it.
         self.cast: Tensor | None = None
+        #: It adds to the result, in place of a change to the weight. See lora.py.
+        self.adapter: nn.Module | None = None
 
     def forward(self, input: Tensor) -> Tensor:
+        if self.adapter:
+            input = input.to(product_dtype(input))  # once, for both products
+            return self.adapter(input, linear(input, self.weight, self.bias))
         if self.cast is not None and self.training:
             return cast_linear(input, self.weight, self.cast, self.bias)
         return linear(input, self.weight, self.bias)
@@ -46,7 +51,7 @@ class CastWeights:
     """Copies of the linear layers' weights in 16 bits, which serve all passes of a step. Evaluation ignores them."""
 
     def __init__(self, model: nn.Module) -> None:
-        self._layers = [module for module in model.modules() if type(module) is Linear]
+        self._layers = [module for module in model.modules() if type(module) is Linear and not module.adapter]
         self.size = sum(layer.weight.numel() for layer in self._layers)
 
     def keep(self, dtype: torch.dtype) -> None:
@@ -82,7 +87,7 @@ class Head(nn.Module):
 
     def forward(self, hidden: Tensor) -> Tensor:
         """From [tokens, dim] to the logits, [tokens, vocabulary]."""
-        return F.linear(hidden, self.matrix, self.bias)
+        return linear(hidden, self.matrix, self.bias)
 
     def summed_loss(
         self,
@@ -106,11 +111,17 @@ class RmsNorm(nn.Module):
         self.epsilon = epsilon
 
     def forward(self, x: Tensor) -> Tensor:
-        return rms_norm(x, self.weight, self.epsilon)
+        return rms_norm(x, self.weight.float(), self.epsilon)
+
+
+class LayerNorm(nn.LayerNorm):
+    def forward(self, input: Tensor) -> Tensor:
+        """Unlike torch's, it takes weights in 16 bits."""
+        return F.layer_norm(input, self.normalized_shape, self.weight.float(), self.bias.float(), self.eps)
 
 
 def make_norm(config: ModelConfig) -> nn.Module:
-    kind = RmsNorm if config.norm == "rms" else nn.LayerNorm
+    kind = RmsNorm if config.norm == "rms" else LayerNorm
     return kind(config.dim, config.norm_eps)
 
 

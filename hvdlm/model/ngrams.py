@@ -28,7 +28,7 @@ class NgramTable(nn.Module):
 
     def forward(self, tokens: Tensor, earlier: Tensor) -> Tensor:
         """From [tokens] and [tokens, REACH] to [tokens, dim]."""
-        return look_up(self.rows(tokens, earlier), self.weight).sum(1)
+        return look_up(self.rows(tokens, earlier), self.weight).float().sum(1)
 
     def rows(self, tokens: Tensor, earlier: Tensor) -> Tensor:
         """[tokens, REACH]: the row of each token's bigram, and that of its trigram."""

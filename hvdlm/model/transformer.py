@@ -1,7 +1,8 @@
 """One decoder-only transformer. Its defaults are Llama's shape, and its switches give the 2019 LibriSpeech models."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import torch
@@ -90,7 +91,7 @@ def _normed_and_rotated(heads: Tensor, norm: RmsNorm | None, rotation: Tensor | 
     """Queries or keys after QK-norm and rotary positions, of which the model may have either."""
     if rotation is None:
         return norm(heads) if norm else heads
-    return norm_and_rotate(heads, norm.weight, norm.epsilon, rotation) if norm else rotate(heads, rotation)
+    return norm_and_rotate(heads, norm.weight.float(), norm.epsilon, rotation) if norm else rotate(heads, rotation)
 
 
 class Transformer(nn.Module):
@@ -123,7 +124,7 @@ class Transformer(nn.Module):
 
         `earlier` holds the tokens before each one. It is needed only if the sequences do not lie end to end.
         """
-        x = self.embedding(tokens)
+        x = self.embedding(tokens).float()
         if self.ngrams:
             x = x + self.ngrams(tokens, earlier_tokens(tokens, positions) if earlier is None else earlier)
         if self.config.position == "rotary":
@@ -147,9 +148,13 @@ class Transformer(nn.Module):
     def parameter_count(self) -> int:
         return sum(weight.numel() for weight in self.parameters())
 
+    @property
+    def trained_count(self) -> int:
+        return sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
+
     def changed_weights(self, tokens: int) -> int:
         """The most that a step of so many `tokens` changes. Of a table, those are only the rows in use."""
-        changed = sum(weight.numel() for weight in self.parameters() if weight.requires_grad)
+        changed = self.trained_count
         if self.ngrams and self.ngrams.weight.requires_grad:
             rows, width = self.ngrams.weight.shape
             changed -= max(0, rows - REACH * tokens) * width
@@ -157,10 +162,10 @@ class Transformer(nn.Module):
 
     @property
     def flops_per_token(self) -> int:
-        """Of training, by the usual rule: six for each parameter but those that are only looked up."""
+        """Of training, by the usual rule: six for each parameter that is not only looked up, or four if frozen."""
         looked_up = 0 if self.config.tie_embeddings else self.embedding.weight.numel()
         looked_up += self.ngrams.weight.numel() if self.ngrams else 0
-        return 6 * (self.parameter_count - looked_up)
+        return (6 if self.head.matrix.requires_grad else 4) * (self.parameter_count - looked_up)
 
 
 def _embedding_std(config: ModelConfig) -> float:
@@ -177,21 +182,42 @@ def require_block(config: ModelConfig, block: type[Block] = Block) -> None:
         )
 
 
-def new_model(config: ModelConfig, vocab_size: int, seed: int, block: type[Block] = Block) -> Transformer:
-    """It is made on the CPU, so that a seed gives the same weights for any device."""
-    require_block(config, block)
+@contextmanager
+def _drawing_from(random: torch.Generator) -> Iterator[None]:
+    """Weights are drawn on the CPU, so that a seed gives the same ones for any device."""
     with torch.random.fork_rng(devices=[]), torch.device("cpu"):
-        torch.default_generator.manual_seed(seed)
+        torch.set_rng_state(random.get_state())
+        yield
+        random.set_state(torch.get_rng_state())
+
+
+def new_model(config: ModelConfig, vocab_size: int, seed: int, block: type[Block] = Block) -> Transformer:
+    require_block(config, block)
+    with _drawing_from(torch.Generator().manual_seed(seed)):
         return Transformer(config, vocab_size, block)
 
 
-def blank_model(
-    config: ModelConfig, vocab_size: int, seed: int, block: type[Block], device: torch.device
-) -> Transformer:
-    """A model to copy weights into. A block of the user's own may compute what no checkpoint holds, so it is built."""
+def initial_weights(config: ModelConfig, vocab_size: int, seed: int) -> Iterator[tuple[str, Tensor]]:
+    """Those of `new_model`, made a block at a time."""
+    random = torch.Generator().manual_seed(seed)
+    with _drawing_from(random):
+        part: nn.Module = Transformer(config.model_copy(update={"layers": 0}), vocab_size)
+    yield from part.state_dict().items()
+    for layer in range(config.layers):
+        with _drawing_from(random):
+            part = Block(config)
+        yield from part.state_dict(prefix=f"blocks.{layer}.").items()
+
+
+def blank_model(config: ModelConfig, vocab_size: int, seed: int, block: type[Block]) -> Transformer:
+    """A model to place and fill. A block of the user's own may compute what no checkpoint holds, so it is built."""
     if config.block or block is not Block:
-        return new_model(config, vocab_size, seed, block).to(device)
-    return outline(config, vocab_size).to_empty(device=device)
+        return new_model(config, vocab_size, seed, block)
+    return outline(config, vocab_size)
+
+
+def place(model: Transformer, device: torch.device) -> Transformer:
+    return model.to_empty(device=device) if model.device.type == "meta" else model.to(device)
 
 
 def outline(config: ModelConfig, vocab_size: int) -> Transformer:

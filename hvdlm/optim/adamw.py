@@ -6,15 +6,15 @@ from torch.optim.adamw import adamw
 
 from hvdlm.checkpoint.state import Placement, StateEntry
 from hvdlm.config import OptimConfig
-from hvdlm.optim.flat import FlatParameters, Piece
+from hvdlm.optim.parameters import Parameters, Piece
 from hvdlm.optim.rule import Rule, Update
 
 
 class AdamW(Rule):
     def __init__(
-        self, flat: FlatParameters, pieces: Sequence[Piece], config: OptimConfig, placement: Placement
+        self, parameters: Parameters, pieces: Sequence[Piece], config: OptimConfig, placement: Placement
     ) -> None:
-        super().__init__(flat, pieces, config, placement)
+        super().__init__(parameters, pieces, config, placement)
         self._means = self.new_state("mean")
         self._variances = self.new_state("variance")
         self._steps = [weight.new_zeros(()) for weight in self.weights]

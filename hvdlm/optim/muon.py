@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from hvdlm.checkpoint.state import Placement
 from hvdlm.config import OptimConfig
 from hvdlm.optim import orthogonal
-from hvdlm.optim.flat import FlatParameters, Piece
+from hvdlm.optim.parameters import Parameters, Piece
 from hvdlm.optim.rule import Rule, Update
 from hvdlm.roles import Role
 
@@ -22,19 +23,20 @@ def update_flops(piece: Piece) -> int:
 
 
 class Muon(Rule):
-    """For whole matrices of one shape, which are orthogonalised together, in `dtype`."""
+    """For matrices of one shape, which are orthogonalised together, in `dtype`."""
 
     def __init__(
         self,
-        flat: FlatParameters,
+        parameters: Parameters,
         pieces: Sequence[Piece],
         config: OptimConfig,
         placement: Placement,
         dtype: torch.dtype,
     ) -> None:
-        super().__init__(flat, pieces, config, placement)
+        super().__init__(parameters, pieces, config, placement)
         self._dtype = dtype
-        self._momentum = flat.weights.new_zeros(len(pieces), *pieces[0].shape)
+        self._parameters = parameters
+        self._momentum = self.weights[0].new_zeros(len(pieces), *self.weights[0].shape)
         self.hold("momentum", self._momentum.unbind())
 
     def step(self, update: Update) -> None:
@@ -43,9 +45,14 @@ class Muon(Rule):
         grad = torch.stack(self.grads).div_(update.divisor).nan_to_num_(0, 0, 0)
         self._momentum.lerp_(grad, (1 - beta) * update.finite)
         change = grad.lerp_(self._momentum, beta)  # Nesterov's look ahead
-        parts = change.view(len(change) * self.pieces[0].parts, -1, change.shape[2])
+        rows, columns = self.pieces[0].shape
+        change = self._parameters.on_whole(change, rows, self._orthogonalized)
         # This is about the size of an AdamW update, so that one learning rate serves both.
-        size = 0.2 * max(parts.shape[1:]) ** 0.5
-        parts.copy_(orthogonal.orthogonalize(parts, self._dtype)).mul_(lr * size)
+        size = 0.2 * max(rows // self.pieces[0].parts, columns) ** 0.5
         torch._foreach_mul_(self.weights, 1 - lr * self.decay)
-        torch._foreach_sub_(self.weights, change.unbind())
+        torch._foreach_sub_(self.weights, change.mul_(lr * size).unbind())
+
+    def _orthogonalized(self, stack: Tensor) -> Tensor:
+        parts = stack.view(len(stack) * self.pieces[0].parts, -1, stack.shape[2])
+        parts.copy_(orthogonal.orthogonalize(parts, self._dtype))
+        return stack

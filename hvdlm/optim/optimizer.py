@@ -3,6 +3,7 @@
 Nothing here reads a value back from the device: a non-finite step is skipped by arithmetic.
 """
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -13,9 +14,9 @@ from torch import Tensor
 from hvdlm.checkpoint.state import Placement, State
 from hvdlm.config import OptimConfig
 from hvdlm.optim.adamw import AdamW
-from hvdlm.optim.flat import FlatParameters, Piece
 from hvdlm.optim.loss_scale import LossScale
 from hvdlm.optim.muon import Muon, takes_muon
+from hvdlm.optim.parameters import Parameters, Piece
 from hvdlm.optim.rule import Rule, Update
 from hvdlm.optim.sgd import Sgd
 from hvdlm.optim.table import TableRows
@@ -37,7 +38,7 @@ class Scope:
 
 @dataclass(frozen=True)
 class Gradient:
-    """What the optimizer must know of the gradients that it finds in the flat buffer."""
+    """What the optimizer must know of the gradients that it finds in the parameters."""
 
     loss: Tensor
     #: It leaves the table out, whose gradients are the embedding's, added up in other rows.
@@ -49,18 +50,20 @@ class Gradient:
 class Optimizer:
     def __init__(
         self,
-        flat: FlatParameters,
+        parameters: Parameters,
         config: OptimConfig,
         scope: Scope,
         scale_loss: bool = False,
         muon_dtype: torch.dtype = torch.float32,
     ) -> None:
         self._config = config
-        self._dense_grads = flat.grads[: flat.dense_size]
-        self._stages = [list(make_rules(flat, pieces, config, scope.placement, muon_dtype)) for pieces in scope.stages]
+        self._parameters = parameters
+        self._stages = [
+            list(make_rules(parameters, pieces, config, scope.placement, muon_dtype)) for pieces in scope.stages
+        ]
         unsharded = Placement.OWN if scope.placement is Placement.OWN else Placement.REPLICATED
-        self._table = TableRows(flat, flat.table, config, unsharded) if flat.table else None
-        self._loss_scale = LossScale(scale_loss, flat.weights.device, unsharded)
+        self._table = TableRows(parameters, parameters.table, config, unsharded) if parameters.table else None
+        self._loss_scale = LossScale(scale_loss, parameters.device, unsharded)
 
     @property
     def loss_scale(self) -> Tensor:
@@ -75,7 +78,7 @@ class Optimizer:
         return State.joined([State(entries, optional), self._loss_scale.state])
 
     def zero_grad(self) -> None:
-        self._dense_grads.zero_()
+        self._parameters.zero_grad()
 
     @torch.no_grad()
     def step(
@@ -107,28 +110,29 @@ class Optimizer:
     def trial(self) -> None:
         """A step that changes nothing, but takes the memory of a real one."""
         skipped = Update(0.0, self.loss_scale, torch.zeros_like(self.loss_scale, dtype=torch.bool))
-        for rules in self._stages:
-            for rule in rules:
-                rule.step(skipped)
+        with self._parameters.alone():
+            for rules in self._stages:
+                for rule in rules:
+                    rule.step(skipped)
 
 
 def make_rules(
-    flat: FlatParameters, pieces: Sequence[Piece], config: OptimConfig, placement: Placement, muon_dtype: torch.dtype
+    parameters: Parameters, pieces: Sequence[Piece], config: OptimConfig, placement: Placement, muon_dtype: torch.dtype
 ) -> Iterator[Rule]:
     others = [piece for piece in pieces if not takes_muon(piece, config)]
     for role in Role:
         if group := [piece for piece in others if piece.role is role]:
-            yield _ELEMENTWISE[config.name](flat, group, config, placement)
-    for stack in _stacks([piece for piece in pieces if takes_muon(piece, config)], flat.weights.device):
-        yield Muon(flat, stack, config, placement, muon_dtype)
+            yield _ELEMENTWISE[config.name](parameters, group, config, placement)
+    for stack in _stacks([piece for piece in pieces if takes_muon(piece, config)], parameters):
+        yield Muon(parameters, stack, config, placement, muon_dtype)
 
 
-def _stacks(matrices: Sequence[Piece], device: torch.device) -> Iterator[list[Piece]]:
+def _stacks(matrices: Sequence[Piece], parameters: Parameters) -> Iterator[list[Piece]]:
     by_shape = defaultdict(list)
     for matrix in matrices:
         by_shape[matrix.shape, matrix.parts].append(matrix)
-    largest = _LARGEST_STACK_ON_CPU if device.type == "cpu" else _LARGEST_STACK
+    largest = _LARGEST_STACK_ON_CPU if parameters.device.type == "cpu" else _LARGEST_STACK
     for alike in by_shape.values():
-        count = max(1, largest // alike[0].size)
+        count = max(1, largest // math.prod(alike[0].shape)) * parameters.shards
         for first in range(0, len(alike), count):
             yield alike[first : first + count]

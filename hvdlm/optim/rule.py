@@ -10,7 +10,7 @@ from torch import Tensor
 
 from hvdlm.checkpoint.state import Placement, StateEntry
 from hvdlm.config import OptimConfig
-from hvdlm.optim.flat import FlatParameters, Piece
+from hvdlm.optim.parameters import Parameters, Piece
 from hvdlm.roles import Role
 
 #: Beside Muon, these roles learn at a multiple of `optim.lr`. See docs/benchmarks.md.
@@ -35,7 +35,7 @@ class Rule(ABC):
     """Updates some pieces of the weights, all of one role, and owns their state."""
 
     def __init__(
-        self, flat: FlatParameters, pieces: Sequence[Piece], config: OptimConfig, placement: Placement
+        self, parameters: Parameters, pieces: Sequence[Piece], config: OptimConfig, placement: Placement
     ) -> None:
         self.config = config
         self.pieces = pieces
@@ -44,8 +44,8 @@ class Rule(ABC):
         self.rate = _FASTER.get(role, 1.0) if config.name == "muon" else 1.0
         #: A higher rate does not decay a weight any faster.
         self.decay = 0.0 if role is Role.VECTOR else (config.weight_decay or 0.0) / self.rate
-        self.weights = [piece.of(flat.weights) for piece in pieces]
-        self.grads = [piece.of(flat.grads) for piece in pieces]
+        self.weights = [parameters.weight_of(piece) for piece in pieces]
+        self.grads = [parameters.grad_of(piece) for piece in pieces]
         self.entries: list[StateEntry] = []
 
     @abstractmethod

@@ -7,15 +7,15 @@ from torch.optim.sgd import sgd
 
 from hvdlm.checkpoint.state import Placement
 from hvdlm.config import OptimConfig
-from hvdlm.optim.flat import FlatParameters, Piece
+from hvdlm.optim.parameters import Parameters, Piece
 from hvdlm.optim.rule import Rule, Update
 
 
 class Sgd(Rule):
     def __init__(
-        self, flat: FlatParameters, pieces: Sequence[Piece], config: OptimConfig, placement: Placement
+        self, parameters: Parameters, pieces: Sequence[Piece], config: OptimConfig, placement: Placement
     ) -> None:
-        super().__init__(flat, pieces, config, placement)
+        super().__init__(parameters, pieces, config, placement)
         self._momenta: list[Tensor | None] = [None] * len(pieces)
         if config.momentum:
             self._momenta = list(self.new_state("momentum"))

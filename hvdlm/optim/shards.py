@@ -7,7 +7,8 @@ shorter ones are padded; and all wait for the slowest rank, so their work should
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from hvdlm.optim.flat import ALIGNMENT, Piece, aligned
+from hvdlm.optim.flat import ALIGNMENT, aligned
+from hvdlm.optim.parameters import Piece
 
 #: The work of updating a weight that must stay whole, and 0 for one that may be cut anywhere.
 Cost = Callable[[Piece], float]

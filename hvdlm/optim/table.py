@@ -4,18 +4,18 @@ import torch
 
 from hvdlm.checkpoint.state import Placement, StateEntry
 from hvdlm.config import OptimConfig
-from hvdlm.optim.flat import FlatParameters, Piece
+from hvdlm.optim.parameters import Parameters, Piece
 from hvdlm.optim.rule import Rule, Update
 
 
 class TableRows(Rule):
     """Adam without momentum, with one variance per row. A row's averages count only the steps that used it."""
 
-    def __init__(self, flat: FlatParameters, table: Piece, config: OptimConfig, placement: Placement) -> None:
-        super().__init__(flat, [table], config, placement)
+    def __init__(self, parameters: Parameters, table: Piece, config: OptimConfig, placement: Placement) -> None:
+        super().__init__(parameters, [table], config, placement)
         if config.name == "sgd":  # whose rates are about a hundred times Adam's
             self.rate = 0.03
-        self._variances, self._uses = (flat.weights.new_zeros(table.shape[0], 1) for _ in range(2))
+        self._variances, self._uses = (self.weights[0].new_zeros(table.shape[0], 1) for _ in range(2))
         for kind, tensor in [("variance", self._variances), ("step", self._uses)]:
             self.entries.append(StateEntry.whole(f"{kind}/{table.name}", tensor, placement))
 

@@ -27,7 +27,6 @@ from hvdlm.runs.catalog import Origin
 from hvdlm.runs.state import RunState
 from hvdlm.runs.stored import stored_to_describe, vocabulary_size
 from hvdlm.settings import Inputs
-from hvdlm.sizing.rules import CorpusSize
 from hvdlm.sizing.shapes import SHAPE_KEYS
 from hvdlm.sync.choice import sync_bytes_per_weight
 from hvdlm.training.arithmetic import agree_on_cpu
@@ -67,11 +66,13 @@ def forecast(given: Settings, ranks: int, vocab_size: int | None, tokens: int | 
         one_rank = overrides.build({**flatten(config), "train.batch_tokens": share, "data.epoch_split": 1})
         origin = with_corpora(Origin(state=state), one_rank, corpora, cluster.comm)
         trainer = build_trainer(one_rank, origin, corpora, cluster, OwnCode(), None, set)
-        parameters = trainer.backprop.model.parameter_count
+        model = trainer.backprop.model
+        base = sum(entry.tensor.nbytes for entry in trainer.sync.parameters.untrained()) if config.lora.rank else 0
+        saved = model.trained_count if config.lora.rank else model.parameter_count
         timed = list(_timed_steps(trainer))
-        checkpoint = 4 * parameters + sum(entry.tensor.nbytes for entry in trainer.checkpointer.tensors.entries)
+        checkpoint = 4 * saved + sum(entry.tensor.nbytes for entry in trainer.checkpointer.tensors.entries)
         saving = checkpoint if cluster.device.type == "cpu" else 0  # its copy is in the host's memory
-        syncing = round(parameters * sync_bytes_per_weight(config.sync, ranks))
+        syncing = round(model.trained_count * sync_bytes_per_weight(config.sync, ranks))
         memory = peak_memory(cluster.device) + saving + syncing
     steps, trained = _size(config, corpora, is_stand_in=bool(tokens))
     seconds = choice.seconds or trained / ranks * statistics.median(timed[_WARM_UP:] or timed[-1:])
@@ -82,24 +83,28 @@ def forecast(given: Settings, ranks: int, vocab_size: int | None, tokens: int | 
     if ranks > 1:
         assumed += f"; {ranks} such devices, a whole optimizer on each, and no wait for the link (see hvdlm-doctor)"
     return {
-        "parameters": parameters,
-        **{key.partition(".")[2]: value for key, value in flatten(config).items() if key in _SHOWN},
+        "parameters": model.parameter_count,
+        **shown_settings(config),
         "ranks": ranks,
         "steps": steps,
         "tokens": trained,
         "memory_bytes": memory,
         "seconds": seconds,
         "duration": duration(seconds),
-        "disk_bytes": checkpoint * _most_checkpoints(config),
+        "disk_bytes": base + checkpoint * _most_checkpoints(config),
         "measured": measured,
         "assumed": assumed,
     }
 
 
+def shown_settings(config: Config) -> dict[str, Any]:
+    return {key.partition(".")[2]: value for key, value in flatten(config).items() if key in _SHOWN}
+
+
 def _standing_in(corpora: Corpora, vocab_size: int | None, tokens: int | None) -> Corpora:
     size = corpora.size
     if tokens:
-        size = CorpusSize(tokens, math.ceil(size.sentences * tokens / size.tokens), tokens, size.vocab_size)
+        size = size.scaled_to(tokens)
     if vocab_size and vocab_size < size.vocab_size:
         raise UserError(f"--vocab-size {vocab_size} is too small for the built-in corpus; give data.train")
     return replace(corpora, size=replace(size, vocab_size=vocab_size or size.vocab_size))

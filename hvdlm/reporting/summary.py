@@ -7,13 +7,13 @@ from hvdlm.checkpoint.state import Placement
 from hvdlm.config import Config, SyncConfig, flatten
 from hvdlm.data.order import Order
 from hvdlm.model.transformer import Transformer
-from hvdlm.optim.optimizer import Scope
 from hvdlm.overrides import Settings
 from hvdlm.reporting.progress import duration
 from hvdlm.settings import Stored, changes, lasting
 from hvdlm.sizing.rules import FEWEST_STEPS_IN_SUB_EPOCH, MOST_EVALUATIONS, CorpusSize
 from hvdlm.sizing.shapes import SHAPE_KEYS
 from hvdlm.sizing.syncing import Link
+from hvdlm.sync.base import Sync
 
 log = logging.getLogger(__name__)
 
@@ -81,6 +81,9 @@ def describe_model(config: Config, model: Transformer, precision: str, compiled:
     shape = f"{config.model.layers} layers of {config.model.dim}, {model.vocab_size:,} ids"
     optimizer = f"{config.optim.name} at a rate of {config.optim.lr:.3g}"
     log.info("Model: %s parameters, %s, %s, %s", f"{model.parameter_count:,}", shape, arithmetic, optimizer)
+    if config.lora.rank:
+        trained, base = f"{model.trained_count:,}", config.lora.base_dtype
+        log.info("Adapters: %s parameters of rank %d are trained, over a base in %s", trained, config.lora.rank, base)
 
 
 def describe_data(config: Config, order: Order, weights: Sequence[float]) -> None:
@@ -98,11 +101,13 @@ def describe_data(config: Config, order: Order, weights: Sequence[float]) -> Non
             log.info("  %s: %d sentence(s) beyond model.max_len are trained in windows", corpus.path, long)
 
 
-def describe_sync(config: SyncConfig, asked: Settings, ranks: int, scope: Scope) -> None:
-    if ranks == 1:
+def describe_sync(config: SyncConfig, asked: Settings, sync: Sync) -> None:
+    if sync.comm.size == 1:
         return
-    if not config.averages:
-        state = "sharded" if scope.placement is Placement.SHARDED else "whole on each rank"
+    if sync.parameters.placement is Placement.SHARDED:
+        log.info("Sync: gradients every pass, in %d bits; the weights and the optimizer are sharded", config.grad_bits)
+    elif not config.averages:
+        state = "sharded" if sync.scope.placement is Placement.SHARDED else "whole on each rank"
         log.info("Sync: gradients every step, in %d bits; the optimizer is %s", config.grad_bits, state)
     else:
         overlap = config.overlap_steps if config.sync_step == "auto" else min(config.overlap_steps, config.sync_step)

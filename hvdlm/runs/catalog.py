@@ -6,17 +6,15 @@ All ranks call each method together.
 import logging
 import math
 import socket
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from torch import Tensor
-
 from hvdlm import files, overrides
 from hvdlm.checkpoint import store
-from hvdlm.checkpoint.format import WEIGHTS, Checkpoint, Contents, Damaged
+from hvdlm.checkpoint.format import Checkpoint, Damaged, InMemory
 from hvdlm.cluster.communicator import Communicator, shared
 from hvdlm.cluster.hosts import machine_id
 from hvdlm.config import Config, flatten
@@ -24,29 +22,10 @@ from hvdlm.data import order
 from hvdlm.errors import UserError
 from hvdlm.runs.state import RunState
 from hvdlm.settings import AnotherRun
-from hvdlm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
 _BLOCK = 1 << 26  # bytes of a file that travel at once
-
-
-class InMemory:
-    """The state that a surviving rank has kept in memory, with the interface of a checkpoint."""
-
-    path = "the survivors' memory"
-
-    def __init__(self, contents: Contents) -> None:
-        self._contents = contents
-        self.config = contents.config
-        self.step = contents.step
-        self.run = contents.run
-
-    def tokenizer(self) -> Tokenizer:
-        return self._contents.tokenizer
-
-    def tensors(self, name: str) -> Mapping[str, Tensor]:
-        return self._contents.weights if name == WEIGHTS else self._contents.training or {}
 
 
 @dataclass(frozen=True)
@@ -80,10 +59,10 @@ class _Entry:
 
 
 class Catalog:
-    def __init__(self, comm: Communicator, run_dir: Path, memory: Contents | None = None) -> None:
+    def __init__(self, comm: Communicator, run_dir: Path, memory: InMemory | None = None) -> None:
         self._comm = comm
         self._run_dir = run_dir
-        self._memory = memory and InMemory(memory)
+        self._memory = memory
         self._place = f"{run_dir.resolve()} on {socket.gethostname()}"
         # Two machines may have one name, and two containers one kernel.
         self._places = comm.gather_json(

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from hvdlm import files
 from hvdlm.checkpoint import store
-from hvdlm.checkpoint.format import MANIFEST, Contents
+from hvdlm.checkpoint.format import BASE, MANIFEST, Contents
 from hvdlm.config import Config
 from hvdlm.errors import UserError
 from hvdlm.reporting import metrics
@@ -28,12 +28,14 @@ class RunDirectory:
     def __init__(self, path: Path, job: str) -> None:
         if path.is_file() or (path / MANIFEST).exists():
             raise UserError(f"run_dir={path} is a file or a checkpoint; name a run's directory, or a new one")
-        taken = [name for name in ("config.yaml", metrics.FILE, "train.log") if (path / name).exists()]
+        taken = [name for name in ("config.yaml", metrics.FILE, "train.log", BASE) if (path / name).exists()]
         if taken and not store.is_run(path):
             raise UserError(f"{path} is not a run, and its {taken[0]} would be lost; choose another run_dir")
         self.path = path
         self._notes = _Notes()
         self._saver: Saver | None = None
+        #: How long the latest save of sharded weights took before the saver got its files.
+        self.staging_seconds = 0.0
         self._looked_for_stop = 0.0
         self._stop_seen = False
         self._settings_before: str | None = None
@@ -82,10 +84,19 @@ class RunDirectory:
         if wait:
             self._saver.wait()
 
+    def holds_base(self, digest: str | None) -> bool:
+        return bool(digest) and (self.path / BASE).is_file() and files.sha256(self.path / BASE) == digest
+
+    def take_base(self, staged: Path) -> str:
+        """Returns its digest."""
+        with files.atomic(self.path / BASE) as temporary:
+            staged.rename(temporary)
+        return files.sha256(self.path / BASE)
+
     @property
     def save_seconds(self) -> float:
         assert self._saver
-        return self._saver.seconds
+        return self._saver.seconds + self.staging_seconds
 
     def requests(self) -> set[Request]:
         assert self._saver

@@ -55,7 +55,9 @@ class Saver:
     def close(self) -> None:
         self._pool.shutdown()
 
-    def _copy(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    def _copy(self, tensors: Mapping[str, Tensor] | Path) -> dict[str, Tensor] | Path:
+        if isinstance(tensors, Path):
+            return tensors
         for name, tensor in tensors.items():
             if name not in self._copies:
                 self._copies[name] = torch.empty_like(tensor, device="cpu")
@@ -64,7 +66,8 @@ class Saver:
 
     def _write(self, contents: Contents) -> None:
         path = store.path_for(self._run_dir, contents.step)
-        for pause in [*_PAUSES, None]:
+        staged = [tensors for tensors in (contents.weights, contents.training) if isinstance(tensors, Path)]
+        for pause in [None] if staged else [*_PAUSES, None]:  # an attempt uses staged files up
             start = time.monotonic()
             self._still_ours()
             try:
@@ -78,6 +81,9 @@ class Saver:
                     ) from error
                 log.warning("cannot write %s (%s); trying again", path, error.strerror or error)
                 time.sleep(pause)
+            finally:
+                for file in staged:
+                    file.unlink(missing_ok=True)
         self.seconds = time.monotonic() - start
         try:
             store.prune(self._run_dir, self._config.keep_last, self._config.keep_best)

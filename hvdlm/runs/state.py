@@ -23,6 +23,10 @@ class RunState:
     dev: str | None = None
     #: That dev set's sentence, word and byte counts, which identify it across tokenizers.
     dev_text: str | None = None
+    #: The sentences, words and tokens of each training corpus, for a model card.
+    corpus_counts: list[dict[str, int]] = field(default_factory=list)
+    #: With adapters, the SHA-256 of the file that holds the frozen weights.
+    base: str | None = None
     #: The fingerprints of the corpora that the n-gram table has learnt, in this run or in the one that it fine-tunes.
     seen_by_table: list[str] = field(default_factory=list)
     #: The digest of each teacher's weights, by its name in `train.teacher`.

@@ -1,16 +1,21 @@
 """Moving tensors between the ranks and a checkpoint. All ranks call these functions together."""
 
-from collections.abc import Mapping
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
+from hvdlm import files
 from hvdlm.checkpoint.state import Placement, State, StateEntry
+from hvdlm.checkpoint.tensors import LazyTensors, write_tensors
 from hvdlm.cluster.communicator import Communicator
-from hvdlm.errors import UserError
+from hvdlm.errors import RunError, UserError, remedy
 
 _AT_ONCE = 16  # tensors
+_ELEMENTS_AT_ONCE = 1 << 20  # unless one tensor has more
 
 
 @dataclass(frozen=True)
@@ -23,7 +28,7 @@ class _Stretch:
     size: int
 
 
-def _stretches_by_rank(comm: Communicator, entries: list[StateEntry]) -> list[list[_Stretch]]:
+def _stretches_by_rank(comm: Communicator, entries: Sequence[StateEntry]) -> list[list[_Stretch]]:
     mine = [vars(_Stretch(entry.name, list(entry.shape), entry.start, entry.tensor.numel())) for entry in entries]
     return [[_Stretch(**fields) for fields in theirs] for theirs in comm.gather_json(mine, "stretches")]
 
@@ -47,6 +52,53 @@ def collect(comm: Communicator, state: State, keep: bool) -> dict[str, Tensor]:
     return whole if keep else {}
 
 
+def stage(comm: Communicator, entries: Sequence[StateEntry], path: Path, keep: bool) -> Path:
+    """Write whole tensors under a temporary name beside `path`, on the ranks that `keep` them, and return that name.
+
+    Every rank must have an entry of each name. Shards are joined one tensor at a time.
+    """
+    entries, staged = sorted(entries, key=lambda entry: entry.name), files.partial_name(path)
+    by_tensor = zip(entries, *_stretches_by_rank(comm, entries), strict=True)
+    whole = (_joined(comm, entry, stretches) for entry, *stretches in by_tensor)
+    outlines = {entry.name: torch.empty(entry.shape, dtype=entry.tensor.dtype, device="meta") for entry in entries}
+    failure = None
+    try:
+        if keep:
+            write_tensors(staged, LazyTensors(outlines, lambda name: next(whole)))
+    except OSError as error:
+        files.remove(staged)
+        failure = error
+    for _ in whole:  # the other ranks need this one for all of them
+        pass
+    with comm.together():
+        if failure:
+            raise RunError(
+                f"cannot write in {path.parent}: {failure.strerror or failure}. Earlier checkpoints are intact; "
+                f"{remedy(failure)}, then run the same command again"
+            )
+    return staged
+
+
+def _joined(comm: Communicator, entry: StateEntry, stretches: Sequence[_Stretch]) -> Tensor:
+    """The first rank's stretch is the longest, and the others follow it, unless all have the whole tensor."""
+    size = math.prod(entry.shape)
+    if all(stretch.size == size for stretch in stretches):
+        return entry.tensor
+    mine = entry.tensor.new_zeros(stretches[0].size)
+    mine[: entry.tensor.numel()] = entry.tensor.flatten()
+    return comm.start_gather(mine, "shards")().flatten()[:size]
+
+
+def _groups(names: Sequence[str], shapes: Mapping[str, list[int]]) -> Iterator[list[str]]:
+    group, size = [], 0
+    for name in names:
+        group.append(name)
+        size += math.prod(shapes[name])
+        if len(group) == _AT_ONCE or size >= _ELEMENTS_AT_ONCE or name == names[-1]:
+            yield group
+            group, size = [], 0
+
+
 def restore(comm: Communicator, state: State, stored: Mapping[str, Tensor], where: str, root: int = 0) -> None:
     """Fill each rank's state from `stored`, which only `root` has. `where` names it in errors."""
     by_rank = _stretches_by_rank(comm, state.entries)
@@ -55,8 +107,7 @@ def restore(comm: Communicator, state: State, stored: Mapping[str, Tensor], wher
         if comm.rank == root:
             _check(state, shapes, stored, where)
     names = comm.broadcast_json(sorted(shapes.keys() & stored.keys()), "names", root)
-    for first in range(0, len(names), _AT_ONCE):
-        group = names[first : first + _AT_ONCE]
+    for group in _groups(names, shapes):
         whole = {name: stored[name] if comm.rank == root else torch.empty(shapes[name]) for name in group}
         comm.broadcast(list(whole.values()), "state", root)
         for entry in state.entries:

@@ -15,7 +15,7 @@ from hvdlm.model.kernels.attention import attend
 from hvdlm.model.ngrams import NO_TOKEN, REACH
 from hvdlm.model.transformer import Transformer
 from hvdlm.scoring.packed import window_start
-from hvdlm.scoring.precision import computing_in
+from hvdlm.scoring.precision import computing_in, widen_if_small
 
 #: The number of states in one attention call.
 _GROUP = {"cpu": 64, "cuda": 1024}
@@ -53,6 +53,7 @@ class KeyValueCache:
     def __init__(self, model: Transformer, precision: str) -> None:
         self.model = model
         self._precision = precision
+        self._has_16_bits = model.embedding.weight.dtype != torch.float32
         self._size = 0
         self._free: list[int] = []
         #: [layers, rows, keys and values, kv_heads, head_dim]
@@ -89,6 +90,9 @@ class KeyValueCache:
     @torch.no_grad()
     def log_probs(self, states: Sequence[State]) -> Tensor:
         """Fill the last row of each state, all in one pass. Returns [states, vocabulary] for the next token."""
+        if self._has_16_bits:
+            self._has_16_bits = False
+            widen_if_small(self.model, self._precision)
         hidden = self._fill(states)
         with computing_in(self._precision, self.model.device):
             return self.model.head(hidden).log_softmax(-1, dtype=torch.float32)

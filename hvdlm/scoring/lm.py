@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hvdlm.checkpoint import store
-from hvdlm.checkpoint.models import load_model
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.cluster.gpus import gpu_count, require_kernels
 from hvdlm.errors import UserError
@@ -19,7 +18,7 @@ from hvdlm.scoring import perplexity, sampling
 from hvdlm.scoring.cache import KeyValueCache, State
 from hvdlm.scoring.packed import token_log_probs
 from hvdlm.scoring.perplexity import Perplexity
-from hvdlm.scoring.precision import computing_in, prepare
+from hvdlm.scoring.precision import computing_in, load_in
 from hvdlm.scoring.scorer import Scorer, Scores
 from hvdlm.text.formats import TextFormat
 from hvdlm.text.reading import chunks
@@ -40,7 +39,7 @@ def load(
     """
     place = choose_device(device)
     checkpoint = store.find(Path(model))
-    transformer = prepare(load_model(checkpoint, block), place, precision)
+    transformer = load_in(precision, checkpoint, block, place)
     return LanguageModel(transformer, checkpoint.tokenizer(), os.fspath(model), precision, checkpoint.weights_digest)
 
 

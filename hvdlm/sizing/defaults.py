@@ -23,7 +23,7 @@ def defaults(stated: Config, given: Mapping[str, Any], corpus: CorpusSize) -> di
     shape = _shape(stated, given, LAW.worth(tokens, corpus.distinct))
 
     optimizer = given.get("optim.name", "adamw" if stated.init_from else "muon")
-    caution = 0.1 if stated.init_from else 1
+    caution = 0.1 if stated.init_from and not stated.lora.rank else 1
     # The decay follows this rate and not a given one, so that it stays sound when a resume changes the rate.
     lr = _rounded(caution * rules.learning_rate(optimizer, shape.dim, batch, tokens))
     decay = rules.weight_decay(lr, batch, shape.multiplied(stated.model, corpus.vocab_size), tokens, corpus.distinct)
@@ -31,6 +31,7 @@ def defaults(stated: Config, given: Mapping[str, Any], corpus: CorpusSize) -> di
         decay = 0.1
     return {
         **shape.settings,
+        "lora.base_dtype": "bf16" if stated.lora.rank and not stated.init_from else "fp32",  # for a plan of a shape
         "train.epochs": epochs,
         "train.batch_tokens": batch,
         "data.epoch_split": rules.epoch_split(corpus, tokens, batch),

@@ -18,6 +18,10 @@ class CorpusSize:
     #: The built-in corpus is for trying hvdlm out, so its run should be short.
     is_builtin: bool = False
 
+    def scaled_to(self, tokens: int) -> "CorpusSize":
+        """A corpus of so many distinct tokens, with sentences like these."""
+        return CorpusSize(tokens, math.ceil(self.sentences * tokens / self.tokens), tokens, self.vocab_size)
+
 
 @dataclass(frozen=True)
 class Law:

@@ -10,8 +10,9 @@ from torch import Tensor
 from hvdlm.checkpoint.state import State, StateEntry
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.counts import Position
-from hvdlm.optim.flat import FlatParameters, total_norm
+from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.optimizer import Gradient, Scope
+from hvdlm.optim.parameters import Parameters, total_norm
 from hvdlm.sync.rows import Used
 from hvdlm.sync.stats import Request, StepStats
 
@@ -40,9 +41,9 @@ class Share:
 
 @dataclass(frozen=True)
 class Agreed:
-    """The last weights that all ranks had, in a flat buffer that no abandoned collective still writes to."""
+    """The last weights that all ranks had, by name. No abandoned collective still writes to them."""
 
-    weights: Tensor
+    weights: dict[str, Tensor]
     #: The last step that they hold. None if they are as this job found them.
     last: Share | None
     unreported: StepStats
@@ -60,13 +61,13 @@ class Sync(ABC):
     #: What the optimizer on this rank must update.
     scope: Scope
 
-    def __init__(self, comm: Communicator, flat: FlatParameters, requests: StopRequests) -> None:
+    def __init__(self, comm: Communicator, parameters: Parameters, requests: StopRequests) -> None:
         self.comm = comm
-        self.flat = flat
+        self.parameters = parameters
         self.requests = requests
-        self.device = flat.weights.device
+        self.device = parameters.device
         self.entries: list[StateEntry] = []
-        self._grads = [piece.of(flat.grads) for piece in flat.pieces]
+        self._grads = [parameters.grad_of(piece) for piece in parameters.pieces]
 
     @property
     def state(self) -> State:
@@ -83,6 +84,10 @@ class Sync(ABC):
 
     def before_step(self, share: Share) -> None:  # noqa: B027
         """What is known of the step already may travel while it is computed."""
+
+    def idle_passes(self, passes: int) -> int:
+        """How many passes without data this rank must make, beside the `passes` of its share."""
+        return 0
 
     def before_last_pass(self) -> None:  # noqa: B027
         """Each gradient is final once the next backward pass has reached it."""
@@ -106,8 +111,26 @@ class Sync(ABC):
     def last_agreed(self) -> Agreed | None:
         """After a failure, with no collective. None if this rank alone does not have a whole state."""
 
+    def align(self) -> None:  # noqa: B027
+        """After `settle`, and before a checkpoint. All ranks call it."""
+
+    def close(self) -> None:  # noqa: B027
+        """Let go of the model."""
+
+    def gradient_norm(self) -> Tensor:
+        """Of the gradients that this rank holds."""
+        return total_norm(self._grads)
+
+
+class Replicated(Sync):
+    """A way of syncing in which every rank has all the weights."""
+
+    def __init__(self, comm: Communicator, flat: FlatParameters, requests: StopRequests) -> None:
+        super().__init__(comm, flat, requests)
+        self.flat = flat
+
     def align(self) -> None:
-        """After `settle`. Unlike devices round an update differently, so their weights would slowly drift apart."""
+        """Unlike devices round an update differently, so their weights would slowly drift apart."""
         checksum = int(self.flat.weights.view(torch.int32).sum(dtype=torch.int32)) if self.comm.size > 1 else 0
         if len(set(self.comm.gather_json(checksum, "checksum"))) > 1:
             self._take_weights_of_rank_0()
@@ -119,9 +142,3 @@ class Sync(ABC):
         self.comm.confirm()
         self.flat.weights.copy_(arriving)
         arriving.zero_()
-
-    def close(self) -> None:  # noqa: B027
-        """Let go of the model."""
-
-    def gradient_norm(self) -> Tensor:
-        return total_norm(self._grads)

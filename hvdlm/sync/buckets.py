@@ -5,7 +5,8 @@ from functools import partial
 
 from torch import Tensor
 
-from hvdlm.optim.flat import FlatParameters, Piece
+from hvdlm.optim.flat import FlatParameters
+from hvdlm.optim.parameters import Piece
 
 _SMALLEST, _LARGEST = 1 << 20, 1 << 23  # elements
 

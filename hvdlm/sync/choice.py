@@ -7,10 +7,11 @@ import torch
 
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.config import Config, OptimConfig, SyncConfig
-from hvdlm.optim.flat import FlatParameters, Piece
+from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.muon import takes_muon, update_flops
+from hvdlm.optim.parameters import Piece
 from hvdlm.optim.shards import Bucket, plan_shards
-from hvdlm.sync.base import StopRequests, Sync
+from hvdlm.sync.base import Replicated, StopRequests
 from hvdlm.sync.buckets import bucket_size, cut_buckets
 from hvdlm.sync.few_bits import FewBitSum
 from hvdlm.sync.grad import GradientSum
@@ -23,7 +24,7 @@ _ELEMENTS_THAT_PAY = 100e6
 _MOST_PADDING = 0.25
 
 
-def make_sync(config: Config, comm: Communicator, flat: FlatParameters, requests: StopRequests) -> Sync:
+def make_sync(config: Config, comm: Communicator, flat: FlatParameters, requests: StopRequests) -> Replicated:
     """All ranks call it, and get the same kind."""
     settings = config.sync
     if comm.size == 1:

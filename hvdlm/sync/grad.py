@@ -6,16 +6,18 @@ import torch
 from torch import Tensor
 
 from hvdlm.cluster.communicator import Communicator, Pending
-from hvdlm.optim.flat import FlatParameters, Piece
+from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.optimizer import Gradient, Scope
-from hvdlm.sync.base import Agreed, Share, StopRequests, Sync
+from hvdlm.optim.parameters import Piece
+from hvdlm.sync.base import Agreed, Replicated, Share, StopRequests
 from hvdlm.sync.buckets import BucketSender, stretch
+from hvdlm.sync.counter import StepCounter
 from hvdlm.sync.device_stats import DeviceStats
 from hvdlm.sync.rows import RowSum
 from hvdlm.sync.stats import StepStats
 
 
-class GradientSum(Sync):
+class GradientSum(Replicated):
     """By allreduce. scattered.py has the forms with a sharded optimizer and with 16 bits, and few_bits.py the rest."""
 
     def __init__(
@@ -28,12 +30,10 @@ class GradientSum(Sync):
         self.row_sum = RowSum(comm)
         self._under_way: list[Pending] = []
         self._summed = DeviceStats.of(self.device)
-        #: The packed stats of the latest step. A CUDA graph holds its address.
-        self.counted = self._summed.pack()
+        self.counter = StepCounter(self.device)
         #: The last step that the weights hold, and the next one while the optimizer is at work on it.
         self._done: Share | None = None
         self._updating: Share | None = None
-        self._unread: _OnItsWayToTheHost | None = None
 
     def divisor(self, share: Share) -> int:
         """The step's tokens on all ranks: a mean of the ranks' means would overweight the emptier ones."""
@@ -58,10 +58,10 @@ class GradientSum(Sync):
 
     def after_step(self, applied: Tensor | None) -> StepStats:
         assert applied is not None
-        self.count(self._summed, applied)
+        self.counter.count(self._summed, applied)
         return self.end_update()
 
-    # A step that is a CUDA graph calls the next five methods instead of the two above.
+    # A step that is a CUDA graph calls the next four methods instead of the two above.
 
     def stats_of(self, share: Share, device: torch.device) -> DeviceStats:
         return DeviceStats.of(device, share.tokens, share.sentences, self.requests())
@@ -78,15 +78,9 @@ class GradientSum(Sync):
         if share.empties_table:
             self.flat.weights[self.flat.dense_size :] = 0
 
-    def count(self, summed: DeviceStats, applied: Tensor) -> None:
-        self.counted.copy_(DeviceStats.unpack(self.counted).emptied().then(summed, applied).pack())
-
     def end_update(self) -> StepStats:
-        """The stats of the step before, so that the host never waits for the step that it has just queued."""
         self._done, self._updating = self._updating, None
-        stats = self.settle()
-        self._unread = _OnItsWayToTheHost(self.counted)
-        return stats
+        return self.counter.end_step()
 
     def _send_the_rest(self) -> None:
         self._sender.finish()
@@ -112,28 +106,13 @@ class GradientSum(Sync):
         return rows
 
     def settle(self) -> StepStats:
-        stats = self._unread.wait().stats() if self._unread else StepStats()
-        self._unread = None
-        return stats
+        return self.counter.unreported()
 
     def last_agreed(self) -> Agreed | None:
         """The optimizer has not begun the step that failed, unless that was queued on a GPU behind the sum."""
         if self._updating or self.comm.queues_on_gpu:
             return None
-        return Agreed(self.flat.weights, self._done, self.settle())
+        return Agreed(self.flat.views(self.flat.weights), self._done, self.settle())
 
     def close(self) -> None:
         self._sender.close()
-
-
-class _OnItsWayToTheHost:
-    def __init__(self, packed: Tensor) -> None:
-        self._copy = packed.to("cpu", non_blocking=True, copy=True)
-        self._copied = None
-        if packed.is_cuda:
-            self._copied = torch.cuda.current_stream().record_event(torch.cuda.Event(blocking=True))
-
-    def wait(self) -> DeviceStats:
-        if self._copied:
-            self._copied.synchronize()
-        return DeviceStats.unpack(self._copy)

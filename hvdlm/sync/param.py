@@ -12,7 +12,7 @@ from hvdlm.config import SyncConfig
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.optimizer import Gradient, Scope
 from hvdlm.optim.outer import OuterOptimizer
-from hvdlm.sync.base import Agreed, Buffers, Share, StopRequests, Sync
+from hvdlm.sync.base import Agreed, Buffers, Replicated, Share, StopRequests
 from hvdlm.sync.compression import Quantizer
 from hvdlm.sync.device_stats import DeviceStats
 from hvdlm.sync.rows import RowAverage, RowSum, on_device
@@ -52,7 +52,7 @@ class _PendingAverage:
     relayed: bool = False
 
 
-class ParameterAverage(Sync):
+class ParameterAverage(Replicated):
     def __init__(self, comm: Communicator, flat: FlatParameters, requests: StopRequests, config: SyncConfig) -> None:
         super().__init__(comm, flat, requests)
         self.scope = Scope([flat.pieces], Placement.OWN)
@@ -122,7 +122,9 @@ class ParameterAverage(Sync):
         return stats
 
     def last_agreed(self) -> Agreed | None:
-        return None if self.comm.queues_on_gpu else Agreed(self._agreed, self._anchored, self._report())
+        if self.comm.queues_on_gpu:
+            return None
+        return Agreed(self.flat.views(self._agreed), self._anchored, self._report())
 
     def _take_weights_of_rank_0(self) -> None:
         super()._take_weights_of_rank_0()

@@ -7,6 +7,7 @@ import torch
 
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.config import Config, ModelConfig
+from hvdlm.dtypes import DTYPES
 from hvdlm.errors import UserError
 from hvdlm.model.kernels import linear
 from hvdlm.runs.state import CpuChoice
@@ -14,7 +15,6 @@ from hvdlm.sizing.rules import CorpusSize
 
 log = logging.getLogger(__name__)
 
-_BY_NAME = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 #: From this width on, a step is nearly all matrix products, and even a short run repays compiling.
 _WIDE = 384
 #: bf16 has not been timed below this width.
@@ -29,9 +29,11 @@ _WORTH_COMPILING = 5e9
 class Arithmetic:
     dtype: torch.dtype
     compile: bool
-    #: These two are the same on all ranks, whose devices may differ.
+    #: The rest is the same on all ranks, whose devices may differ.
     scale_loss: bool = False
     muon_dtype: torch.dtype = torch.float32
+    #: The type in which sharded weights travel.
+    gathered_dtype: torch.dtype = torch.float32
 
     def __str__(self) -> str:
         return str(self.dtype).removeprefix("torch.")
@@ -41,6 +43,7 @@ class Arithmetic:
 class _Vote:
     scale_loss: bool
     muon_in_bf16: bool
+    dtype: str
 
 
 def cpu_has_bf16() -> bool:
@@ -62,9 +65,12 @@ def choose_for_cpu(model: ModelConfig, has_bf16: bool, tokens: int, ranks: int =
 
 def agree_on_cpu(config: Config, corpus: CorpusSize, comm: Communicator, ranks: int) -> CpuChoice:
     has_bf16 = all(comm.gather_json(cpu_has_bf16(), "bf16"))
+    choice = choose_for_cpu(
+        config.model, has_bf16, round(config.train.epochs * corpus.tokens), ranks, corpus.vocab_size
+    )
     if has_bf16 and config.train.budget_minutes:  # whatever its shape, such a run trains on more tokens so
-        return CpuChoice(bf16=True, compile=True)
-    return choose_for_cpu(config.model, has_bf16, round(config.train.epochs * corpus.tokens), ranks, corpus.vocab_size)
+        choice = CpuChoice(bf16=True, compile=True)
+    return replace(choice, compile=False) if config.lora.rank else choice  # with adapters, it gains nothing
 
 
 def choose_arithmetic(config: Config, device: torch.device, cpu: CpuChoice) -> Arithmetic:
@@ -78,7 +84,7 @@ def choose_arithmetic(config: Config, device: torch.device, cpu: CpuChoice) -> A
         log.warning("this run began on a CPU with bf16 instructions, which this one lacks, so `auto` means float32")
         cpu = CpuChoice()
     usual = torch.bfloat16 if cpu.bf16 else torch.float32
-    dtype = _BY_NAME.get(setting, usual)
+    dtype = DTYPES.get(setting, usual)
     fast_bf16 = cpu.bf16 and dtype == torch.bfloat16
     if compiles is None:
         compiles = cpu.compile and dtype == usual
@@ -89,9 +95,11 @@ def agree_on_arithmetic(config: Config, device: torch.device, cpu: CpuChoice, co
     """Gradients that are summed must share one scale, and weights that are replicated one way of updating."""
     with comm.together():
         mine = choose_arithmetic(config, device, cpu)
-    votes = comm.gather_records(_Vote(mine.scale_loss, mine.muon_dtype == torch.bfloat16), "arithmetic")
+    votes = comm.gather_records(_Vote(mine.scale_loss, mine.muon_dtype == torch.bfloat16, str(mine)), "arithmetic")
     muon_dtype = torch.bfloat16 if all(vote.muon_in_bf16 for vote in votes) else torch.float32
-    return replace(mine, scale_loss=any(vote.scale_loss for vote in votes), muon_dtype=muon_dtype)
+    gathered_dtype = mine.dtype if all(vote.dtype == str(mine) for vote in votes) else torch.float32
+    scale_loss = any(vote.scale_loss for vote in votes)
+    return replace(mine, scale_loss=scale_loss, muon_dtype=muon_dtype, gathered_dtype=gathered_dtype)
 
 
 def _on_gpu(setting: str, device: torch.device) -> torch.dtype:
@@ -99,7 +107,7 @@ def _on_gpu(setting: str, device: torch.device) -> torch.dtype:
     if setting == "bf16" and capability < (8, 0):
         raise UserError(f"{torch.cuda.get_device_name(device)} has no bf16; set train.precision=auto")
     if setting != "auto":
-        return _BY_NAME[setting]
+        return DTYPES[setting]
     if capability >= (8, 0):
         return torch.bfloat16
     return torch.float16 if capability >= (7, 0) else torch.float32

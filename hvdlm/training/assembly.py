@@ -1,24 +1,14 @@
 """Putting the parts of a trainer together."""
 
-import logging
-
-import torch
-
-from hvdlm.checkpoint.format import WEIGHTS
-from hvdlm.checkpoint.models import load_weights
-from hvdlm.cluster.communicator import Communicator
 from hvdlm.cluster.connect import Cluster
 from hvdlm.config import Config
-from hvdlm.data.permutation import derive
-from hvdlm.model.transformer import Transformer, blank_model, new_model
 from hvdlm.optim.average import MovingAverage
-from hvdlm.optim.flat import FlatParameters
 from hvdlm.optim.optimizer import Optimizer
 from hvdlm.reporting.meter import Meter, peak_rate
 from hvdlm.runs.catalog import Origin
 from hvdlm.runs.directory import RunDirectory
 from hvdlm.sync.base import StopRequests
-from hvdlm.sync.choice import make_sync
+from hvdlm.sync.stats import Request
 from hvdlm.training.arithmetic import agree_on_arithmetic
 from hvdlm.training.backprop import Backprop
 from hvdlm.training.checkpointer import Checkpointer
@@ -26,11 +16,10 @@ from hvdlm.training.corpora import Corpora
 from hvdlm.training.cuda_graph import record_step
 from hvdlm.training.feed import Feed
 from hvdlm.training.job import OwnCode
-from hvdlm.training.memory import fit_passes, forget_trials, holding_state, require_room
+from hvdlm.training.memory import fit_passes, forget_trials, holding_state, require_room, shards_weights
 from hvdlm.training.teachers import load_teachers
 from hvdlm.training.trainer import Trainer
-
-log = logging.getLogger(__name__)
+from hvdlm.training.weights import model_to_train, replicate, shard
 
 
 def build_trainer(
@@ -44,24 +33,28 @@ def build_trainer(
 ) -> Trainer:
     comm, device, state = cluster.comm, cluster.device, origin.state
     arithmetic = agree_on_arithmetic(config, device, state.cpu, comm)
+    sharded = shards_weights(config, corpora.vocab_size, arithmetic, cluster)
     with comm.together():
         feed = Feed(config, corpora, state, cluster)
-        require_room(config, corpora.vocab_size, device, comm.size)
-        with holding_state(config, device, comm.size):
-            model = _build_model(config, corpora.vocab_size, origin, code, cluster)
-            flat = FlatParameters(model)
-    _distribute(model, flat, comm, origin.root)
+        require_room(config, corpora.vocab_size, device, comm.size, sharded)
+        model = model_to_train(config, corpora.vocab_size, code.block)
 
-    with holding_state(config, device, comm.size):
+    def all_requests() -> set[Request]:
+        return requests() | feed.requests()
+
+    if sharded:
+        sync = shard(config, model, origin, cluster, all_requests, arithmetic)
+    else:
+        sync = replicate(config, model, origin, cluster, all_requests)
+    with holding_state(config, device, comm.size, sharded):
         teachers = load_teachers(config, state, corpora.tokenizer, code.block, cluster)
-        sync = make_sync(config, comm, flat, lambda: requests() | feed.requests())
-    with comm.together(), holding_state(config, device, comm.size):
-        average = MovingAverage(flat, config.optim.average)
-        optimizer = Optimizer(flat, config.optim, sync.scope, arithmetic.scale_loss, arithmetic.muon_dtype)
-    checkpointer = Checkpointer(cluster, run_dir, config, corpora.tokenizer, state, model, optimizer, sync, average)
+    with comm.together(), holding_state(config, device, comm.size, sharded):
+        average = MovingAverage(sync.parameters, config.optim.average)
+        optimizer = Optimizer(sync.parameters, config.optim, sync.scope, arithmetic.scale_loss, arithmetic.muon_dtype)
+    checkpointer = Checkpointer(cluster, run_dir, config, corpora.tokenizer, state, optimizer, sync, average)
     checkpointer.restore(origin)
 
-    backprop = Backprop(model, config.train, arithmetic, code.loss, teachers)
+    backprop = Backprop(model, config.train, arithmetic, code.loss, teachers, sync.parameters)
     with comm.together():
         fit_passes(config, backprop, optimizer, sync, feed, cluster.ranks_on_device)
     forget_trials(device)
@@ -72,25 +65,3 @@ def build_trainer(
 
     meter = Meter(comm, device, peak_rate(cluster.device_names, model.flops_per_token))
     return Trainer(config, state, comm, feed, backprop, optimizer, sync, average, checkpointer, meter, recorded)
-
-
-def _build_model(config: Config, vocab_size: int, origin: Origin, code: OwnCode, cluster: Cluster) -> Transformer:
-    """Only the root's has the right weights."""
-    seed = derive("weights", config.seed)
-    if cluster.comm.rank == origin.root and not origin.source:
-        model = new_model(config.model, vocab_size, seed, code.block).to(cluster.device)
-    else:
-        model = blank_model(config.model, vocab_size, seed, code.block, cluster.device)
-    if source := origin.source:
-        log.info("%s %s, step %d", "Resuming from" if origin.config else "Fine-tuning", source.path, source.step)
-        is_new_block = source.config.model.block != config.model.block
-        load_weights(model, source.tensors(WEIGHTS), str(source.path), may_add=is_new_block)
-    if model.ngrams:
-        model.ngrams.requires_grad_(config.learns_table)
-    return model
-
-
-def _distribute(model: Transformer, flat: FlatParameters, comm: Communicator, root: int) -> None:
-    """Give every rank the root's weights."""
-    others = [tensor for name, tensor in model.state_dict().items() if name not in flat.named]
-    comm.broadcast([flat.weights, *(tensor.view(-1).view(torch.uint8) for tensor in others)], "weights", root)

@@ -4,7 +4,8 @@ import functools
 import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
+from dataclasses import replace
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -20,10 +21,11 @@ from hvdlm.model.kernels.choice import cut_to, flex_serves
 from hvdlm.model.kernels.flex import Flex
 from hvdlm.model.kernels.grouped import group_slack
 from hvdlm.model.kernels.linear import padding_rows
-from hvdlm.model.kernels.loss import Loss, SoftmaxGradient, gradient_of, softmax_gradient
+from hvdlm.model.kernels.loss import IGNORE, Loss, SoftmaxGradient, gradient_of, softmax_gradient
 from hvdlm.model.kernels.trials import falling_back, is_faster, milliseconds, require_close
 from hvdlm.model.layers import CastWeights
 from hvdlm.model.transformer import Transformer, eagerly
+from hvdlm.optim.parameters import Parameters
 from hvdlm.training.arithmetic import Arithmetic
 from hvdlm.training.packed import Packed
 from hvdlm.training.teachers import Teachers, blend
@@ -59,6 +61,7 @@ class Backprop:
         arithmetic: Arithmetic,
         loss: Loss | None = None,
         teachers: Teachers | None = None,
+        parameters: Parameters | None = None,
     ) -> None:
         self.model = model
         self.arithmetic = arithmetic
@@ -69,6 +72,8 @@ class Backprop:
         self._teachers = teachers or Teachers()
         self._eager = _Code(eagerly, gradient_of(loss, model.vocab_size) if loss else softmax_gradient, blend)
         self._fast = self._eager
+        self._alone = parameters.alone if parameters else nullcontext
+        self._is_sharded = bool(parameters and parameters.shards > 1)
         self._cast = CastWeights(model)
         self._static: int | None = None
 
@@ -109,6 +114,11 @@ class Backprop:
         loss.backward()
         return loss.detach()
 
+    def idle(self, scale: Tensor) -> None:
+        """A pass that adds nothing to the gradients."""
+        batch = made_up(1, 1, self.model.vocab_size)
+        self(self.pack(replace(batch, targets=np.full(1, IGNORE))), scale)
+
     def pack(self, batch: Batch) -> Packed:
         """The host's part of the work, which the prefetching thread does."""
         tokens = len(batch.inputs)
@@ -130,8 +140,9 @@ class Backprop:
         """Make a pass over made-up sentences, and leave no gradients. Returns copies of those that are asked for."""
         try:
             scale = (256 if self.arithmetic.scale_loss else 1) / tokens  # in fp16, they would vanish otherwise
-            self(self.made_up(tokens, longest), torch.full((), scale, device=self._device))
-            return [weight.grad.clone() for weight in gradients_of if weight.grad is not None]
+            with self._alone():
+                self(self.made_up(tokens, longest), torch.full((), scale, device=self._device))
+            return [_local(weight.grad).clone() for weight in gradients_of if weight.grad is not None]
         finally:
             self.model.zero_grad(set_to_none=False)
 
@@ -139,7 +150,7 @@ class Backprop:
     def cast_bytes(self) -> int:
         """What `speed_up` keeps for the weights in 16 bits. Unless it recomputes, a pass holds such copies anyway."""
         is_kept = self._device.type == "cuda" and self.arithmetic.compile and not self._config.activation_checkpointing
-        return 2 * self._cast.size if is_kept and self.arithmetic.dtype != torch.float32 else 0
+        return 2 * self._cast.size if is_kept and self.arithmetic.dtype != torch.float32 and not self._is_sharded else 0
 
     def speed_up(self, fraction: float = 1, lengths: Lengths | None = None) -> None:
         """`fraction` is this rank's part of a step's tokens, and `lengths` are those of a real step's sequences."""
@@ -162,7 +173,9 @@ class Backprop:
     def _try(self, what: str, size: int, flex: bool, margin: float) -> None:
         """The first block's gradients are compared, since they have passed through all other blocks."""
         on_gpu, is_taken = self._device.type == "cuda", False
-        matrices = [weight for weight in self.model.blocks[0].parameters() if weight.dim() == 2]
+        matrices = [
+            weight for weight in self.model.blocks[0].parameters() if weight.dim() == 2 and weight.requires_grad
+        ]
         with falling_back(what, _COMPILER_NEEDS[self._device.type]), _without_zeros(matrices):
             expected = self.trial(size, gradients_of=matrices)
             without = milliseconds(lambda: self.trial(size)) if on_gpu else 0
@@ -197,14 +210,19 @@ class Backprop:
                 require_close(ours, eager, 0.3, "its gradients differ from those without it")
 
 
+def _local(tensor: Any) -> Tensor:
+    """This rank's rows, if it is sharded."""
+    return tensor.detach().to_local() if hasattr(tensor, "to_local") else tensor.detach()
+
+
 @contextmanager
 def _without_zeros(matrices: Sequence[Tensor]) -> Iterator[None]:
-    """Each branch of a new block ends in a matrix of zeros, which lets no gradient through to be checked."""
-    zeros = [matrix.detach() for matrix in matrices if not matrix.any()]
+    """A new branch or adapter ends in a matrix of zeros, which lets no gradient through to be checked."""
+    zeros = [matrix for matrix in map(_local, matrices) if not matrix.any()]
     random = torch.Generator().manual_seed(0)
     try:
         for matrix in zeros:
-            matrix.copy_(torch.randn(matrix.shape, generator=random) * matrix.shape[1] ** -0.5)
+            matrix.copy_(torch.randn(matrix.shape, generator=random) * max(matrix.shape) ** -0.5)
         yield
     finally:
         for matrix in zeros:

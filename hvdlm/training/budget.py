@@ -119,7 +119,8 @@ class Budget:
             and shape.weights(model) + 2 * corpus.vocab_size * shape.dim <= fitting
         ]
         flops = self._rehearsal.most_flops(self._config)
-        return {s: Speed(0, 6 * s.multiplied(model, corpus.vocab_size) / flops, 0) for s in [smallest, *sensible]}
+        per_weight = (4 if self._config.lora.rank else 6) / flops
+        return {s: Speed(0, per_weight * s.multiplied(model, corpus.vocab_size), 0) for s in [smallest, *sensible]}
 
     def _next_to_time(self, best: Plan | None, speeds: dict[Shape, Speed], timed: dict[Shape, Speed]) -> Plan | None:
         if not best:  # the estimate may be too slow
@@ -144,6 +145,8 @@ class Budget:
         return Speed(per_step, per_token, per_sub_epoch)
 
     def _saving_seconds(self, shape: Shape) -> float:
+        if self._config.lora.rank:
+            return 0
         return _SAVING_SECONDS_PER_WEIGHT * shape.multiplied(self._config.model, self._corpus.vocab_size)
 
     def _refusal(self, speeds: dict[Shape, Speed]) -> UserError:

@@ -1,19 +1,20 @@
 """Between the state of all ranks and a checkpoint: restoring it, saving it, and rescuing the last whole step."""
 
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 
+import torch
 from torch import Tensor
 
-from hvdlm.checkpoint.format import TRAINING, Contents
-from hvdlm.checkpoint.state import State
+from hvdlm.checkpoint.format import BASE, TRAINING, WEIGHTS, Contents, InMemory
+from hvdlm.checkpoint.state import Placement, State, StateEntry
 from hvdlm.cluster.communicator import RankLost
 from hvdlm.cluster.connect import Cluster
 from hvdlm.config import Config
 from hvdlm.data.corpus import Overwritten
 from hvdlm.errors import Diverged, Error
-from hvdlm.model.transformer import Transformer
 from hvdlm.optim.average import MovingAverage
 from hvdlm.optim.optimizer import Optimizer
 from hvdlm.runs import disks, transfer
@@ -33,7 +34,6 @@ class Checkpointer:
     tokenizer: Tokenizer
     #: The trainer advances it.
     state: RunState
-    model: Transformer
     optimizer: Optimizer
     sync: Sync
     average: MovingAverage
@@ -41,7 +41,7 @@ class Checkpointer:
     def __post_init__(self) -> None:
         self._start = self.state.step, self.state.position
         #: After a failure, the last whole step in host memory, if this rank has it.
-        self.rescued: Contents | None = None
+        self.rescued: InMemory | None = None
 
     @property
     def tensors(self) -> State:
@@ -54,20 +54,62 @@ class Checkpointer:
             stored = origin.source.tensors(TRAINING) if origin.source else {}
             transfer.restore(self.cluster.comm, self.tensors, stored, f"the checkpoint of step {step}", origin.root)
 
+    def keep_base(self) -> None:
+        """With adapters, write the frozen weights to each run directory that lacks them. All ranks call it."""
+        if not self.config.lora.rank:
+            return
+        comm, run_dir = self.cluster.comm, self.run_dir
+        with comm.together():
+            lacks_it = bool(run_dir and not run_dir.holds_base(self.state.base))
+        if any(comm.gather_json(lacks_it, "lacks")):
+            staged = transfer.stage(comm, self.sync.parameters.untrained(), self.config.run_path / BASE, lacks_it)
+            with comm.together():
+                if run_dir and lacks_it:
+                    self.state.base = run_dir.take_base(staged)
+            self.state.base = comm.broadcast_json(self.state.base, "base")
+
     def save(self, wait: bool) -> None:
         """All ranks call it, once they have the same weights. It goes on in the background, unless told to `wait`."""
+        comm = self.cluster.comm
         self.sync.align()
-        contents = self.collect(keep=self.run_dir is not None)
-        with self.cluster.comm.together():
+        with comm.together():
+            if not _are_finite(entry.tensor for entry in self.sync.parameters.trained()):
+                raise Diverged(self.state.step, "the weights are not finite")
+        contents = self._staged() if self._is_sharded else self._collected()
+        with comm.together():
             if self.run_dir:
-                if not self.sync.flat.weights.sum().isfinite():
-                    raise Diverged(self.state.step, "the weights are not finite")
                 self.run_dir.save(contents, wait)
 
-    def collect(self, keep: bool = True) -> Contents:
-        """All ranks call it, and those that `keep` it get the whole state."""
-        training = transfer.collect(self.cluster.comm, self.tensors, keep)
-        return self._contents(self.sync.flat.weights, self.state, training)
+    def in_memory(self) -> InMemory | None:
+        """The whole state, on all ranks, which all call it. Sharded weights do not fit there."""
+        if self._is_sharded:
+            return None
+        return self._on_host(self.state, {}, transfer.collect(self.cluster.comm, self.tensors, keep=True))
+
+    @property
+    def _is_sharded(self) -> bool:
+        return self.sync.parameters.placement is Placement.SHARDED
+
+    def _weights(self, trained: Mapping[str, Tensor] | None = None) -> list[StateEntry]:
+        """The model that a checkpoint holds, perhaps with other `trained` weights than it has now."""
+        parameters = self.sync.parameters
+        untrained = [] if self.config.lora.rank else parameters.untrained()
+        return parameters.trained({**(trained or {}), **self.average.weights}) + untrained
+
+    def _collected(self) -> Contents:
+        state = self.state
+        training = transfer.collect(self.cluster.comm, self.tensors, keep=self.run_dir is not None)
+        weights = _by_name(self._weights())
+        return Contents(self.config, self.tokenizer, weights, state.step, state.dev_ppl, state.to_json(), training)
+
+    def _staged(self) -> Contents:
+        comm, state, folder, keep = self.cluster.comm, self.state, self.config.run_path, self.run_dir is not None
+        start = time.monotonic()
+        weights = transfer.stage(comm, self._weights(), folder / WEIGHTS, keep)
+        training = transfer.stage(comm, self.tensors.entries, folder / TRAINING, keep)
+        if self.run_dir:
+            self.run_dir.staging_seconds = time.monotonic() - start
+        return Contents(self.config, self.tokenizer, weights, state.step, state.dev_ppl, state.to_json(), training)
 
     @contextmanager
     def rescuing(self) -> Iterator[None]:
@@ -79,13 +121,13 @@ class Checkpointer:
                 with suppress(RuntimeError, MemoryError):  # a GPU that has failed may give nothing back
                     self.rescued = self._last_whole_step()
             if self.rescued:
-                disks.save_last(self.config.run_path, self.cluster.job, self.rescued, self.run_dir is not None)
+                disks.save_last(self.config.run_path, self.cluster.job, self.rescued.contents, bool(self.run_dir))
             raise
 
-    def _last_whole_step(self) -> Contents | None:
+    def _last_whole_step(self) -> InMemory | None:
         """The way of syncing gives the weights and their place in the data as one value, so the two always agree."""
         agreed = self.sync.last_agreed()
-        if not agreed or not agreed.weights.sum().isfinite():
+        if not agreed or not _are_finite(agreed.weights.values()):
             return None
         step, position = (agreed.last.step, agreed.last.after) if agreed.last else self._start
         if not step:
@@ -94,9 +136,18 @@ class Checkpointer:
         state.totals.add(agreed.unreported.totals)
         if (state.stable_step or 0) > step:
             state.stable_step = None
-        training = {entry.name: entry.tensor for entry in self.tensors.entries}
-        return self._contents(agreed.weights, state, training).on_cpu()
+        return self._on_host(state, agreed.weights, _by_name(self.tensors.entries))
 
-    def _contents(self, flat_weights: Tensor, state: RunState, training: dict[str, Tensor]) -> Contents:
-        weights = {**self.model.state_dict(), **self.sync.flat.views(self.average.model_for(flat_weights))}
-        return Contents(self.config, self.tokenizer, weights, state.step, state.dev_ppl, state.to_json(), training)
+    def _on_host(self, state: RunState, trained: Mapping[str, Tensor], training: Mapping[str, Tensor]) -> InMemory:
+        base = self.sync.parameters.untrained() if self.config.lora.rank else []
+        files = {WEIGHTS: _by_name(self._weights(trained)), TRAINING: training, BASE: _by_name(base)}
+        on_host = {file: {name: tensor.cpu() for name, tensor in held.items()} for file, held in files.items()}
+        return InMemory(self.config, state.step, state.dev_ppl, state.to_json(), self.tokenizer, on_host)
+
+
+def _by_name(entries: Iterable[StateEntry]) -> dict[str, Tensor]:
+    return {entry.name: entry.tensor for entry in entries}
+
+
+def _are_finite(tensors: Iterable[Tensor]) -> bool:
+    return bool(torch.stack([tensor.sum() for tensor in tensors]).sum().isfinite())

@@ -71,6 +71,9 @@ class Corpora:
         if state.dev and not (dev and dev.fingerprint == state.dev):
             raise AnotherRun(run_dir, "cannot resume with another first set in data.dev, which picks the best model")
         state.corpora = train
+        state.corpus_counts = [
+            {"sentences": len(corpus), "words": corpus.words, "tokens": len(corpus.tokens)} for corpus in self.train
+        ]
         state.dev = dev.fingerprint if dev else None
         state.dev_text = f"{len(dev)}:{dev.words}:{dev.bytes}" if dev else None
 

@@ -88,7 +88,7 @@ class RecordedStep:
         summed = DeviceStats.unpack(self._stats)
         gradient = Gradient(summed.loss, self._sync.gradient_norm(), self._table_rows)
         applied = self._optimizer.step(self._lr.float(), gradient, table_lr=self._table_lr.float())
-        self._sync.count(summed, applied)
+        self._sync.counter.count(summed, applied)
 
     def _whole(self) -> None:
         self._gradients()
@@ -128,7 +128,7 @@ class RecordedStep:
     @contextmanager
     def _state_restored(self) -> Iterator[Action]:
         flat = self._sync.flat
-        tensors = [flat.weights, self._sync.counted, *(entry.tensor for entry in self._optimizer.state.entries)]
+        tensors = [flat.weights, self._sync.counter.packed, *(entry.tensor for entry in self._optimizer.state.entries)]
         copies = [tensor.to(_HOST, copy=True) for tensor in tensors]
 
         def restore() -> None:
@@ -206,7 +206,7 @@ def _obstacle(config: Config, backprop: Backprop, sync: Sync, fraction: float) -
     if not backprop.uses_flex:
         return "it needs a GPU with compiled blocks and FlexAttention"
     if type(sync) is not GradientSum:
-        return "it needs gradients that are summed in 32 bits, and an optimizer that is not sharded"
+        return "it needs gradients that are summed in 32 bits, and no sharding"
     if config.train.batch_tokens * fraction > (backprop.capacity or 0):
         return "a step has several passes"
     if config.sync.rank_weights == "auto":

@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 import torch
 
-from hvdlm.checkpoint.format import Contents
+from hvdlm.checkpoint.format import InMemory
 from hvdlm.cluster.communicator import Communicator, RankLost
 from hvdlm.cluster.launch import Launch
 from hvdlm.settings import Machine
@@ -27,7 +27,7 @@ class Elasticity:
         self._launch = launch
         self._signals = signals
         #: The last whole state of the group before this one.
-        self.memory: Contents | None = None
+        self.memory: InMemory | None = None
 
     def repeat(self, join_and_train: Callable[[], Ending]) -> Ending:
         while True:
@@ -60,7 +60,7 @@ class Elasticity:
                 if ending is Ending.SIGNAL and self._launch.elastic:
                     ending = self._meaning_of_signal(trainer.comm)
                 if self._launch.regroups and ending in (Ending.REGROUP, Ending.HAND_OVER):
-                    self.memory = checkpointer.collect().on_cpu()
+                    self.memory = checkpointer.in_memory()
                 return ending
         finally:
             self.memory = checkpointer.rescued or self.memory

@@ -1,27 +1,39 @@
 """The end of a sub-epoch: the dev sets' perplexities, and its record."""
 
+from collections.abc import Iterator
+
+import numpy as np
 import torch
 
 from hvdlm.cluster.communicator import Communicator
+from hvdlm.data.corpus import Corpus
 from hvdlm.reporting.metrics import Record
 from hvdlm.reporting.progress import rates
 from hvdlm.runs.state import RunState
 from hvdlm.scoring.packed import token_log_probs
 from hvdlm.scoring.perplexity import add_up
+from hvdlm.scoring.scorer import Scores
+from hvdlm.sync.base import Sync
+from hvdlm.text.tokenizer import Encoded
 from hvdlm.training.backprop import Backprop
 from hvdlm.training.corpora import Corpora
 
 
-def evaluate(backprop: Backprop, corpora: Corpora, comm: Communicator) -> list[Record]:
+def evaluate(backprop: Backprop, corpora: Corpora, sync: Sync) -> list[Record]:
     """Each rank scores its part of each dev set, in the precision and the passes of training. All get the totals."""
     model, dtype, tokenizer = backprop.model, backprop.arithmetic.dtype, corpora.tokenizer
+    comm, bos = sync.comm, tokenizer.ids.bos
+
+    def scored(corpus: Corpus) -> Iterator[tuple[Encoded, Scores]]:
+        with sync.parameters.in_step(lambda: token_log_probs(model, np.array([bos], np.int32), np.array([1]), bos)):
+            for block in corpus.blocks_for(tokenizer, comm.rank, comm.size):
+                yield block, token_log_probs(model, block.tokens, block.lengths, bos, backprop.cap)
+
     results = []
     model.eval()
     with torch.autocast(model.device.type, dtype, enabled=dtype != torch.float32):
         for corpus in corpora.dev:
-            blocks = corpus.blocks_for(tokenizer, comm.rank, comm.size)
-            scored = ((b, token_log_probs(model, b.tokens, b.lengths, tokenizer.ids.bos, backprop.cap)) for b in blocks)
-            total = add_up(scored, comm)
+            total = add_up(scored(corpus), comm)
             figures = {"ppl": total.ppl, "word_ppl": total.word_ppl, "unknown": total.unknown}
             results.append({"file": corpus.path, **figures})
     model.train()

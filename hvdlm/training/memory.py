@@ -4,19 +4,24 @@ import logging
 import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from importlib import import_module
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from hvdlm.cluster.connect import Cluster
 from hvdlm.cluster.cores import memory_limit
+from hvdlm.cluster.hosts import return_freed_memory
 from hvdlm.config import Config
 from hvdlm.errors import UserError
 from hvdlm.model.transformer import outline
 from hvdlm.optim.optimizer import Optimizer
 from hvdlm.sync.base import Sync
 from hvdlm.sync.choice import sync_bytes_per_weight
+from hvdlm.training.arithmetic import Arithmetic
 from hvdlm.training.backprop import Backprop
 from hvdlm.training.feed import Feed
+from hvdlm.training.footprint import footprint
 
 log = logging.getLogger(__name__)
 
@@ -26,9 +31,10 @@ _WEIGHT_AND_GRADIENT, _MOST_STATE = 8, 8
 _WHILE_SAVING = 12
 _SAMPLE = 256  # tokens
 #: In smaller passes, a GPU spends its time on reading the weights.
-_FEWEST_ON_GPU, _FEWEST_ON_CPU = 256, 16
+FEWEST_ON_GPU, _FEWEST_ON_CPU = 256, 16
+_USEFUL_PASS = 512
 #: The share of a GPU's memory that a chosen pass leaves for fragments, other lengths and evaluation.
-_SPARE = 0.05
+SPARE = 0.05
 #: By default. A larger pass only takes more memory there.
 LARGEST_ON_CPU = 4096
 
@@ -37,15 +43,57 @@ def capacity(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else memory_limit()
 
 
-def require_room(config: Config, vocab_size: int, device: torch.device, ranks: int) -> None:
-    """Counts only what is certain: weights, gradients, and the least that the optimizer keeps."""
-    parameters = outline(config.model, vocab_size).parameter_count
-    state = {"sgd": 0, "muon": 4, "adamw": 8}[config.optim.name] / (ranks if _may_shard(config) else 1)
-    needed = parameters * (_WEIGHT_AND_GRADIENT + state)
+def shards_weights(config: Config, vocab_size: int, arithmetic: Arithmetic, cluster: Cluster) -> bool:
+    """All ranks call it, and get the same answer."""
+    comm, device = cluster.comm, cluster.device
+    room = capacity(device) / cluster.ranks_on_device
+    wanted = wants_sharding(config, vocab_size, comm.size, arithmetic.dtype, device, room)
+    if not any(comm.gather_json(wanted, "sharding")):
+        return False
+    with comm.together():
+        if not import_module("hvdlm.sync.fsdp").IS_SUPPORTED:
+            raise UserError(
+                f"sharded weights need torch 2.13 or later, and this is {torch.__version__}; upgrade it, or set "
+                "sync.shard_weights=false"
+            )
+    return True
+
+
+def wants_sharding(
+    config: Config, vocab_size: int, ranks: int, dtype: torch.dtype, device: torch.device, room: float
+) -> bool:
+    """`auto` shards the weights if whole ones would leave no `room` for a useful pass."""
+    setting = config.sync.shard_weights
+    if ranks == 1 or setting != "auto":
+        return ranks > 1 and setting is True
+    if config.obstacle_to_sharding or config.sync.shard_optimizer is False:
+        return False
+    tokens = min(_USEFUL_PASS, math.ceil(config.train.batch_tokens / ranks), config.train.pass_cap or _USEFUL_PASS)
+    whole, sharded = (footprint(config, vocab_size, ranks, way, dtype, device) for way in (False, True))
+    saving = footprint(config, vocab_size, 1, False, dtype, device).state if device.type == "cpu" else 0
+    needed = whole.with_pass(tokens) + (0 if config.lora.rank else saving)
+    return needed > (1 - SPARE) * room and sharded.with_pass(tokens) < needed
+
+
+def avoid_fragments(config: Config, vocab_size: int, ranks: int, device: torch.device) -> None:
+    """For sharded weights on a CPU. Activations would settle in the holes that gathered blocks leave in the heap.
+
+    The heap would then grow by the whole model. Avoiding that costs page faults, so it is not done for a small one.
+    """
+    whole = footprint(config, vocab_size, 1, False, torch.float32, device)
+    tokens = min(config.train.batch_tokens / ranks, config.train.pass_cap or LARGEST_ON_CPU)
+    if device.type == "cpu" and whole.state > tokens * whole.per_token / 2:
+        return_freed_memory()
+
+
+def require_room(config: Config, vocab_size: int, device: torch.device, ranks: int, sharded: bool = False) -> None:
+    """Counts only what is certain: the weights, the gradients and the optimizer's state."""
+    needed = footprint(config, vocab_size, ranks, sharded, torch.float32, device).state
     if needed > capacity(device):
+        parameters = outline(config.model, vocab_size).parameter_count
         raise UserError(
             f"training a model of {parameters:,} parameters needs over {needed / 1e9:,.1f} GB on each rank, and "
-            f"{device} has {capacity(device) / 1e9:,.1f}; {_remedies(config, ranks)}"
+            f"{device} has {capacity(device) / 1e9:,.1f}; {_remedies(config, ranks, sharded)}"
         )
 
 
@@ -56,14 +104,14 @@ def most_parameters(config: Config, device: torch.device, sharers: int, ranks: i
 
 
 @contextmanager
-def holding_state(config: Config, device: torch.device, ranks: int) -> Iterator[None]:
+def holding_state(config: Config, device: torch.device, ranks: int, sharded: bool = False) -> Iterator[None]:
     """For work whose memory does not depend on the size of a pass."""
     try:
         yield
     except torch.OutOfMemoryError as error:
         what = "the weights, the gradients, and the state of the optimizer and of syncing"
         what = f"the teachers, {what}" if config.train.teacher else what
-        raise UserError(f"{what} do not fit {_named(device)}; {_remedies(config, ranks)}") from error
+        raise UserError(f"{what} do not fit {_named(device)}; {_remedies(config, ranks, sharded)}") from error
 
 
 def fit_passes(config: Config, backprop: Backprop, optimizer: Optimizer, sync: Sync, feed: Feed, sharers: int) -> None:
@@ -74,6 +122,8 @@ def fit_passes(config: Config, backprop: Backprop, optimizer: Optimizer, sync: S
     train = config.train
     share = math.ceil(train.batch_tokens * feed.balance.fraction(0))
     wanted = min(share, train.pass_cap or share)
+    if sync.parameters.shards > 1 and sync.device.type == "cpu":
+        backprop.trial(1)  # torch makes its buffers in the first pass, and an evaluation's would not serve training
     if sync.device.type == "cuda":
         longest = min(config.model.max_len, max(corpus.longest for corpus in feed.corpora.train))
         _require_room_on_gpu(config, backprop, optimizer, sync, longest)
@@ -81,7 +131,9 @@ def fit_passes(config: Config, backprop: Backprop, optimizer: Optimizer, sync: S
     elif train.micro_batch_tokens == "auto":  # a host that runs out kills instead of refusing, so it is not tried
         per_weight = _WEIGHT_AND_GRADIENT + _MOST_STATE + _WHILE_SAVING
         per_weight += math.ceil(sync_bytes_per_weight(config.sync, sync.comm.size))
-        room = 0.7 * capacity(sync.device) / sharers - per_weight * backprop.model.parameter_count
+        frozen = sum(entry.tensor.nbytes for entry in sync.parameters.untrained())
+        state = per_weight * backprop.model.trained_count / sync.parameters.shards + frozen
+        room = 0.7 * capacity(sync.device) / sharers - state
         size = max(_FEWEST_ON_CPU, min(wanted, int(room / _bytes_per_token(backprop))))
     else:
         if not train.pass_cap and share > LARGEST_ON_CPU:
@@ -94,25 +146,27 @@ def fit_passes(config: Config, backprop: Backprop, optimizer: Optimizer, sync: S
 
 def _require_room_on_gpu(config: Config, backprop: Backprop, optimizer: Optimizer, sync: Sync, longest: int) -> None:
     """These small trials come first, so that CUDA's libraries get their own memory before torch has taken it all."""
-    device, ranks = sync.device, sync.comm.size
-    with holding_state(config, device, ranks), _reserved(sync.buffers.between_passes + backprop.cast_bytes, device):
+    device, ranks, sharded = sync.device, sync.comm.size, sync.parameters.shards > 1
+    between_passes = sync.buffers.between_passes + backprop.cast_bytes
+    with holding_state(config, device, ranks, sharded), _reserved(between_passes, device):
         optimizer.trial()
     if not _fits(backprop, sync, longest, spare=0, longest=longest):  # a sentence is never divided among passes
-        remedies = _remedies(config, ranks, for_a_pass=True)
-        if longest > _FEWEST_ON_GPU:
+        remedies = _remedies(config, ranks, sharded, for_a_pass=True)
+        if longest > FEWEST_ON_GPU:
             remedies = f"lower model.max_len; or {remedies}"
         cause = f"beside the model's state, not even the longest sentence of {longest} tokens fits {_named(device)}"
         raise UserError(f"{cause}; {remedies}")
 
 
 def _largest_on_gpu(config: Config, backprop: Backprop, sync: Sync, wanted: int) -> int:
-    device, given, fewest = sync.device, config.train.pass_cap, min(wanted, _FEWEST_ON_GPU)
+    device, given, fewest = sync.device, config.train.pass_cap, min(wanted, FEWEST_ON_GPU)
     size = wanted
     if not (given and _fits(backprop, sync, wanted, spare=0)):
-        while not _fits(backprop, sync, size, _SPARE):
+        while not _fits(backprop, sync, size, SPARE):
             if size == fewest:
                 cause = f"beside the model's state, not even a pass of {fewest} tokens fits {_named(device)}"
-                raise UserError(f"{cause}; {_remedies(config, sync.comm.size, for_a_pass=True)}")
+                remedies = _remedies(config, sync.comm.size, sync.parameters.shards > 1, for_a_pass=True)
+                raise UserError(f"{cause}; {remedies}")
             size = max(fewest, size * 3 // 4)
     if given and size < wanted:
         raise UserError(
@@ -147,30 +201,29 @@ def _reserved(size: int, device: torch.device) -> Iterator[None]:
         del ballast
 
 
-def _may_shard(config: Config) -> bool:
-    sync = config.sync
-    return not sync.averages and sync.grad_bits >= 16 and sync.shard_optimizer is not False
-
-
 def _named(device: torch.device) -> str:
     return f"the {capacity(device) / 1e9:,.0f} GB of {device}"
 
 
-def _remedies(config: Config, ranks: int, for_a_pass: bool = False) -> str:
+def _remedies(config: Config, ranks: int, sharded: bool, for_a_pass: bool = False) -> str:
     sync, remedies = config.sync, []
     if for_a_pass and not config.train.activation_checkpointing:
         remedies.append("set train.activation_checkpointing=true")
+    if config.init_from and not config.lora.rank:
+        remedies.append("start a new run with lora.rank=16, which trains only adapters")
+    if ranks > 1 and not sharded and not config.obstacle_to_sharding:
+        remedies.append("set sync.shard_weights=true")
     if ranks > 1 and sync.averages:
         remedies.append("set sync.reduce_type=grad, which keeps fewer copies of the weights")
     elif ranks > 1 and sync.grad_bits < 16:
         remedies.append("set sync.grad_bits=16, which allows a sharded optimizer")
-    elif ranks > 1 and sync.shard_optimizer is False:
+    elif ranks > 1 and sync.shard_optimizer is False and not sharded:
         remedies.append("set sync.shard_optimizer=true")
-    elif config.optim.name != "sgd":
-        remedies.append("use more ranks, which divide the optimizer's state among them")
+    else:
+        remedies.append("use more ranks, which divide the model's state among them")
     if config.optim.average:
         remedies.append("set optim.average=null")
-    if config.optim.name == "adamw":
+    if config.optim.name == "adamw" and not config.lora.rank:
         remedies.append("start a new run with optim.name=muon, which has half the state")
     remedies.append("take a smaller model" if config.init_from else "lower model.dim, model.ffn_dim or model.layers")
     return "; or ".join(remedies)
@@ -178,12 +231,11 @@ def _remedies(config: Config, ranks: int, for_a_pass: bool = False) -> str:
 
 def _bytes_per_token(backprop: Backprop) -> float:
     """Twice what the backward pass keeps, for the gradients and temporaries beside it."""
-    weights = {weight.untyped_storage().data_ptr() for weight in backprop.model.parameters()}
     kept = {}
 
     def note(tensor: Tensor) -> Tensor:
-        if (storage := tensor.untyped_storage()).data_ptr() not in weights:
-            kept[storage.data_ptr()] = storage.nbytes()
+        if not isinstance(tensor if tensor._base is None else tensor._base, nn.Parameter):
+            kept[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):

@@ -89,6 +89,7 @@ def _start(job: Job, cluster: Cluster, elasticity: Elasticity, stack: ExitStack)
     with comm.together():
         if run_dir:
             _begin(trainer, run_dir, job.code, stack)
+    trainer.checkpointer.keep_base()
     catalog.share_out(config, state, keeps_run=run_dir is not None, with_newest=False)
 
     ending = elasticity.run(trainer, catalog.has_memory)
@@ -113,6 +114,10 @@ def _starting_point(inputs: Inputs, code: OwnCode, comm: Communicator, catalog: 
     with comm.together():
         resolved = inputs.resolve()
         code.require_for(resolved.config)
+        if resolved.config.lora.rank and not resolved.config.init_from:
+            raise UserError(
+                "lora.rank adapts a model that is trained already; name it in init_from, or set lora.rank=0"
+            )
     config = resolved.config
     if newest.source:
         summary.describe_changes(config, stored)
@@ -178,9 +183,9 @@ def _settings_noted(comm: Communicator, run_dir: RunDirectory | None, config: Co
 def _begin(trainer: Trainer, run_dir: RunDirectory, code: OwnCode, stack: ExitStack) -> None:
     """On the ranks that keep the run: make the directory ready, say what will be trained, and open the reports."""
     config, state, backprop, order = trainer.config, trainer.state, trainer.backprop, trainer.feed.order
-    run_dir.begin(config, state, backprop.model.parameter_count)
+    run_dir.begin(config, state, backprop.model.trained_count)
     summary.describe_model(config, backprop.model, str(backprop.arithmetic), backprop.compiled)
-    summary.describe_sync(config.sync, state.asked, trainer.comm.size, trainer.sync.scope)
+    summary.describe_sync(config.sync, state.asked, trainer.sync)
     summary.describe_data(config, order, trainer.feed.corpora.weights)
     reports = make_reports(config, run_dir.path, trainer.meter, state.step, order.done(state.position), code.callbacks)
     trainer.reports += [stack.enter_context(closing(report)) for report in reports]

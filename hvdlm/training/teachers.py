@@ -69,7 +69,7 @@ def load_teachers(
     """All ranks call it, and each reads the teachers from its own disk. `state` notes which they are."""
     with cluster.comm.together():
         checkpoints = [_find(name, config, tokenizer, state.teachers.get(name)) for name in config.train.teacher]
-        models = [load_model(each, block if each.config.model.block else Block) for each in checkpoints]
+        models = [load_model(each, block if each.config.model.block else Block, cluster.device) for each in checkpoints]
     digests = [each.weights_digest for each in checkpoints]
     if any(theirs != digests for theirs in cluster.comm.gather_json(digests, "teachers")):
         raise shared(UserError("the ranks found different models in train.teacher; give every host the same ones"))
@@ -77,7 +77,7 @@ def load_teachers(
     if models and cluster.comm.rank == 0:
         names = ", ".join(str(each.path) for each in checkpoints)
         log.info("Teaching: %g%% of the loss is on the distribution of %s", 100 * config.train.teacher_weight, names)
-    return Teachers([model.requires_grad_(False).to(cluster.device) for model in models], config.train.teacher_weight)
+    return Teachers([model.requires_grad_(False) for model in models], config.train.teacher_weight)
 
 
 def _find(name: str, config: Config, tokenizer: Tokenizer, digest_so_far: str | None) -> Checkpoint:

@@ -93,6 +93,8 @@ class Trainer:
         self.backprop.begin_step()
         scale = optimizer.loss_scale / sync.divisor(share)
         loss = scale.new_zeros((), dtype=torch.float64)
+        for _ in range(sync.idle_passes(len(work.passes))):  # sharded weights: each pass needs all ranks
+            self.backprop.idle(scale)
         for packed in work.passes:
             if packed is work.passes[-1]:
                 sync.before_last_pass()  # grad: buckets leave during this backward pass
@@ -138,7 +140,7 @@ class Trainer:
 
     def _evaluate(self) -> list[Record]:
         with self.average.in_the_model():
-            return evaluate(self.backprop, self.feed.corpora, self.comm)
+            return evaluate(self.backprop, self.feed.corpora, self.sync)
 
     def _evaluate_start(self) -> None:
         record = start_record(self._evaluate())

@@ -77,4 +77,4 @@ def test_a_partial_sum_that_horovod_calls_a_success_is_never_applied(settings):
     with pytest.raises(RankLost):
         toy.step(1, 2, 3.0)
     agreed = toy.sync.last_agreed()
-    assert agreed.last.step == 1 and agreed.weights[0] == -3
+    assert agreed.last.step == 1 and agreed.weights["0.0"][0] == -3

@@ -31,6 +31,7 @@ class Model:
 
 
 H100 = Model("NVIDIA H100 80GB HBM3", (9, 0), 84e9, 227 << 10)
+A100 = Model("NVIDIA A100-SXM4-40GB", (8, 0), 41.5e9, 163 << 10)
 RTX4090 = Model("NVIDIA GeForce RTX 4090", (8, 9), 24.7e9, 99 << 10)
 RTX3090 = Model("NVIDIA GeForce RTX 3090", (8, 6), 24.7e9, 99 << 10)
 T4 = Model("Tesla T4", (7, 5), 15.3e9, 64 << 10)
@@ -56,7 +57,7 @@ class Card(TorchDispatchMode):
         self.waits, self.graphs, self.ops, self.launches = [], [], [], []
         #: The bytes of live tensors now and at their peak, and of all copies between the host and the card.
         self.allocated = self.peak = self.copied = 0
-        self._storages = weakref.WeakSet()
+        self._storages = weakref.WeakKeyDictionary()
         #: The dtypes of matrix products, and whether each could use TF32.
         self.products = set()
         #: Milliseconds that events read. A launch takes 1, unless `costs` has its name.
@@ -133,17 +134,29 @@ class Card(TorchDispatchMode):
     def _allocate(self, result):
         for tensor in tree_leaves(result):
             if isinstance(tensor, FakeTensor) and tensor.is_cuda and tensor.untyped_storage() not in self._storages:
-                storage = tensor.untyped_storage()
-                if self.allocated + storage.nbytes() > self.model.memory:
-                    raise torch.OutOfMemoryError("CUDA out of memory")
-                self._storages.add(storage)
-                self.allocated += storage.nbytes()
-                self.peak = max(self.peak, self.allocated)
-                weakref.finalize(storage, self._free, storage.nbytes())
+                storage, size = tensor.untyped_storage(), [0]
+                self._set_size(size, storage.nbytes())
+                self._storages[storage] = size
+                weakref.finalize(storage, self._set_size, size, 0)
         return result
 
-    def _free(self, size):
-        self.allocated -= size
+    @property
+    def resize(self):
+        """In place of a storage's `resize_`, by which `fully_shard` frees weights and gets them back."""
+
+        def resize_(storage, size):
+            if storage in self._storages:
+                self._set_size(self._storages[storage], size)
+            return torch._C.StorageBase.resize_(storage, size)
+
+        return resize_
+
+    def _set_size(self, counted, size):
+        if size > counted[0] and self.allocated + size - counted[0] > self.model.memory:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        self.allocated += size - counted[0]
+        self.peak = max(self.peak, self.allocated)
+        counted[0] = size
 
     def _note_copy(self, op, args, kwargs, result):
         if op is aten.copy_.default:

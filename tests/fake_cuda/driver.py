@@ -51,8 +51,12 @@ class Stream:
     def wait_stream(self, other):
         pass
 
-    def record_event(self, event):
-        event.record()
+    def wait_event(self, event):
+        pass
+
+    def record_event(self, event=None):
+        if event:
+            event.record()
         return event
 
 
@@ -138,6 +142,7 @@ def fake_cuda(model, guard):
         "get_rng_state": torch.get_rng_state(),
         "set_rng_state": None,
         "is_current_stream_capturing": False,
+        "is_initialized": True,
     }
     replacements = [
         *((torch.cuda, name, lambda *_, _answer=answer, **__: _answer) for name, answer in answers.items()),
@@ -150,6 +155,7 @@ def fake_cuda(model, guard):
         (torch.cuda, "stream", partial(on_stream, card)),
         (torch.cuda, "graph", partial(capture, card)),
         (torch.cuda.CUDAGraph, "__new__", lambda _: SimpleNamespace(replay=lambda: card.launch("replay"))),
+        (torch.UntypedStorage, "resize_", card.resize),
         (torch.Tensor, "pin_memory", lambda tensor: tensor),
         (F, "scaled_dot_product_attention", scaled_dot_product_attention),
         (fake_tensor.FakeTensor, "tolist", lambda tensor: tensor.cpu().tolist()),

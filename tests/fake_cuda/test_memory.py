@@ -20,8 +20,9 @@ from hvdlm.settings import resolve
 from hvdlm.sync.choice import sync_bytes_per_weight
 from hvdlm.training.assembly import build_trainer
 from hvdlm.training.corpora import open_corpora
+from hvdlm.training.footprint import footprint
 from hvdlm.training.job import OwnCode
-from tests.fake_cuda.card import H100, RTX4090
+from tests.fake_cuda.card import A100, H100, RTX4090
 from tests.fake_cuda.driver import Nccl
 
 pytestmark = pytest.mark.slow
@@ -34,6 +35,7 @@ def shape(layers, dim, heads, head_dim, ffn_dim):
 
 QWEN3_4B = shape(36, 2560, 32, 128, 9728), 151_936
 LLAMA_1B = [*shape(16, 2048, 32, 64, 8192), "model.qk_norm=false"], 128_256
+LLAMA_8B = [*shape(32, 4096, 32, 128, 14336), "model.qk_norm=false", "model.tie_embeddings=false"], 128_256
 
 
 def trainer_for(card, words, vocab_size, ranks):
@@ -55,17 +57,29 @@ def train(trainer, steps):
         trainer.step(work, 0.001)
 
 
-def fit(card, words, vocab_size, ranks):
+def fit(card, words, vocab_size, ranks, sharded):
     trainer = trainer_for(card, [*words, "train.batch_tokens=8192"], vocab_size, ranks)
     size = trainer.backprop.cap or 8192 // ranks
     train(trainer, 1)
-    print(f"passes of {size} tokens, and a peak of {card.peak / 1e9:.1f} GB")
-    assert size >= 1024 and card.peak > 8 * trainer.backprop.model.parameter_count
+    planned = footprint(trainer.config, vocab_size, ranks, sharded, torch.bfloat16, trainer.sync.device).with_pass(size)
+    print(f"passes of {size} tokens, and a peak of {card.peak / 1e9:.1f} GB against {planned / 1e9:.1f} as planned")
+    assert (trainer.sync.parameters.shards > 1) == sharded
+    assert size >= 1024 and card.peak == pytest.approx(planned, rel=0.1), (size, card.peak, planned)
 
 
-@pytest.mark.parametrize(("card", "model", "ranks"), [(H100, QWEN3_4B, 8), (RTX4090, LLAMA_1B, 2)], ids=["4B", "1B"])
-def test_a_model_that_fits_gets_useful_passes_and_trains(on, data, card, model, ranks):
-    print(on(card, fit, [*data.words, *model[0]], model[1], ranks).out)
+@pytest.mark.parametrize(
+    ("card", "model", "words", "ranks", "sharded"),
+    [
+        (H100, QWEN3_4B, [], 8, False),
+        (RTX4090, LLAMA_1B, [], 2, False),
+        (RTX4090, LLAMA_8B, ["lora.rank=16", "train.micro_batch_tokens=1024"], 2, False),
+        (A100, LLAMA_8B, [], 8, True),
+        (A100, LLAMA_8B, ["optim.name=muon"], 8, True),
+    ],
+    ids=["4B", "1B", "8B with adapters", "8B", "8B with Muon"],
+)
+def test_a_model_that_fits_gets_useful_passes_and_trains_as_planned(on, data, card, model, words, ranks, sharded):
+    print(on(card, fit, [*data.words, *model[0], *words], model[1], ranks, sharded).out)
 
 
 def refuse(card, words, vocab_size, ranks):
@@ -77,7 +91,7 @@ def refuse(card, words, vocab_size, ranks):
 @pytest.mark.parametrize(
     ("model", "words", "cause", "remedy"),
     [
-        (QWEN3_4B, [], "needs over 48", "use more ranks"),
+        (QWEN3_4B, [], "needs over 32", "use more ranks"),
         (LLAMA_1B, ["sync.reduce_type=param", "sync.sync_step=5"], "state of the optimizer", "sync.reduce_type=grad"),
         (LLAMA_1B, ["sync.shard_optimizer=false"], "not even", "sync.shard_optimizer=true"),
     ],

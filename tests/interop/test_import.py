@@ -2,52 +2,18 @@ import json
 from pathlib import Path
 
 import pytest
-import tokenizers
-import torch
 import transformers
 
 import hvdlm
 from hvdlm.checkpoint import store
+from tests.interop.published import FAMILIES, LINES, publish, score_of
 from tests.model.reference import by_steps
 from tests.support import records, shell
-
-LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "rope_theta": 500.0}
-FAMILIES = {
-    "smol": ("Llama", {"tie_word_embeddings": True, "rms_norm_eps": 1e-3}),
-    "llama3": ("Llama", {"rope_parameters": {**LLAMA3, "original_max_position_embeddings": 64}}),
-    "biases": ("Llama", {"attention_bias": True, "mlp_bias": True}),
-    "qwen2": ("Qwen2", {}),
-    "qwen3": ("Qwen3", {"head_dim": 16, "tie_word_embeddings": True}),
-}
-LINES = ["The value of a name", "Größe und Maß", "大小", ""]
 
 
 @pytest.fixture
 def published(data):
-    def make(name):
-        family, settings = FAMILIES[name]
-        shape = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "vocab_size": 320}
-        heads = {"num_attention_heads": 4, "num_key_value_heads": 2, "max_position_embeddings": 131_072}
-        config = getattr(transformers, f"{family}Config")(**shape, **heads, **settings, bos_token_id=0, eos_token_id=1)
-        torch.manual_seed(0)
-        model = transformers.AutoModelForCausalLM.from_config(config)
-        for weight in model.parameters():
-            weight.data.normal_(1 if weight.dim() == 1 else 0, 0.2)
-        model.bfloat16().save_pretrained("hf", max_shard_size="30KB")
-        tokenizer = tokenizers.ByteLevelBPETokenizer()
-        tokenizer.train(
-            [str(data.train_text)], 300, show_progress=False, special_tokens=["<|endoftext|>", "<|im_end|>"]
-        )
-        tokenizer.save("hf/tokenizer.json")
-        return transformers.AutoModelForCausalLM.from_pretrained("hf", dtype=torch.float32), tokenizer
-
-    return make
-
-
-def score_of(model, ids, last=None):
-    ids = torch.tensor(ids)
-    scores = model(ids[None, :-1]).logits[0].log_softmax(-1).gather(1, ids[1:, None])
-    return scores[-(last or len(scores)) :].sum().item()
+    return lambda name: publish(name, data.train_text)
 
 
 @pytest.mark.parametrize("name", FAMILIES)
@@ -59,8 +25,8 @@ def test_each_family_scores_as_in_transformers_and_goes_back(cli, published, nam
     assert lm.score(LINES) == pytest.approx(expected, abs=1e-3)
     assert by_steps(lm, LINES[1]) == pytest.approx(expected[1], abs=1e-3)
     cli("export", "ours", "back").ok()
-    back = transformers.AutoModelForCausalLM.from_pretrained("back")
-    assert type(back) is type(model)
+    back = transformers.AutoModelForCausalLM.from_pretrained("back", dtype=torch.float32)
+    assert type(back) is (transformers.LlamaForCausalLM if name in ("mistral", "ministral") else type(model))
     assert score_of(back, [0, *tokenizer.encode(LINES[0]).ids, 0]) == pytest.approx(expected[0], abs=1e-4)
 
 
@@ -92,7 +58,6 @@ def test_what_would_be_computed_otherwise_is_refused_by_name(cli, published):
         ({"model_type": "gpt2"}, "gpt2"),
         ({"auto_map": {"AutoModel": "x.Y"}}, "remote code"),
         ({"rope_scaling": {"rope_type": "yarn"}}, "yarn"),
-        ({"use_sliding_window": True, "sliding_window": 8, "max_window_layers": 1, "layer_types": None}, "window of 8"),
         ({"hidden_act": "gelu"}, "gelu"),
         ({"intermediate_size": 41}, "gate_proj"),
         ({"hidden_size": "wide"}, "hidden_size"),

@@ -61,10 +61,10 @@ def test_a_config_that_is_wrong_about_the_start_is_not_believed_about_the_end(cl
 
 
 @pytest.mark.parametrize("window", [256, 255])
-def test_a_sliding_window_imports_if_it_holds_the_context(cli, window):
+def test_a_sliding_window_is_the_context(cli, window):
     copy("import-refused/mistral", config={"sliding_window": window})
-    result = cli("import_model", "source", "m")
-    result.ok() if window == 256 else result.refused("sliding_window", "max_position_embeddings to 255")
+    result = cli("import_model", "source", "m").ok()
+    assert hvdlm.load("m").module.config.max_len == window and ("sliding_window" in result.err) == (window < 256)
 
 
 def test_a_head_that_differs_is_kept_though_the_config_says_tied(cli):
@@ -117,7 +117,7 @@ def test_a_chat_template_survives_fine_tuning(cli, in_own_file):
     cli("import_model", "source", "m").ok()
     cli("dump", SHARED / "cases/export-tokenizer/train.txt", "t.h5", "--tokenizer", "m", "--workers", 1).ok()
     cli("train", "init_from=m", "data.train=t.h5", "run_dir=run", "log.tensorboard=false").ok()
-    cli("export", "run", "hf").ok()
+    cli("export", "run", "hf", "--dtype", "fp32").ok()
     cli("export", "run", "hf", "--force").ok()
     exported, generation = AutoTokenizer.from_pretrained("hf"), GenerationConfig.from_pretrained("hf")
     assert exported.apply_chat_template(TURN, tokenize=False) == source.apply_chat_template(TURN, tokenize=False)

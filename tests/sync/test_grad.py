@@ -122,7 +122,7 @@ def drifting_apart(comm, settings):
     toy.flat.weights[5] += comm.rank * 1e-6
     toy.sync.align()
     assert not toy.flat.grads.any()
-    return toy.flat.weights.tolist(), toy.sync.last_agreed().weights.tolist()
+    return toy.flat.weights[:70].tolist(), toy.sync.last_agreed().weights["0.0"].tolist()
 
 
 @pytest.mark.parametrize("settings", [{}, {"sync.reduce_type": "param", "sync.sync_step": 1}], ids=["grad", "param"])

@@ -92,11 +92,11 @@ def late(comm):
     for _ in range(4):
         assert toy.step(1, 2, slope) == StepStats()
     assert toy.weight == -4 * slope and toy.sync.last_agreed().last is None
-    assert toy.sync.last_agreed().weights[0] == 0
+    assert toy.sync.last_agreed().weights["0.0"][0] == 0
 
     assert toy.step(1, 2, slope).totals.tokens == 6
     assert toy.weight == -6 - 2 * slope  # the average of three steps, and two steps of its own
-    assert toy.sync.last_agreed().last.step == 3 and toy.sync.last_agreed().weights[0] == -6
+    assert toy.sync.last_agreed().last.step == 3 and toy.sync.last_agreed().weights["0.0"][0] == -6
 
     for _ in range(2):
         toy.step(1, 2, slope)
@@ -134,7 +134,7 @@ def abandoned(comm):
         toy.step(1, 2, 1.0)
     agreed = toy.sync.last_agreed()
     toy.flat.weights.fill_(7)  # as a sum that was given up may still do
-    return agreed.weights[0].item()
+    return agreed.weights["0.0"][0].item()
 
 
 def test_the_last_agreed_weights_are_out_of_a_collectives_reach():

@@ -33,6 +33,24 @@ def scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
+#: Runs a command of hvdlm's, and then prints the peak of its resident memory.
+_MEASURED = """
+import importlib, pathlib, re, sys
+status = importlib.import_module("hvdlm.cli." + sys.argv[1]).main(sys.argv[2:])
+print(re.search(r"VmHWM.*", pathlib.Path("/proc/self/status").read_text())[0])
+sys.exit(status)
+"""
+
+
+def measured(command: str) -> list[str]:
+    return [sys.executable, "-c", _MEASURED, command]
+
+
+def peak_bytes(output: str) -> list[int]:
+    """Of each process that was `measured`."""
+    return [1024 * int(size) for size in re.findall(r"VmHWM:\s*(\d+)", output)]
+
+
 def script(name: str) -> str:
     return str(Path(sys.executable).with_name(name))
 

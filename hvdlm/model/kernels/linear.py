@@ -11,9 +11,25 @@ from hvdlm.model.kernels.eager import eager_on_cpu
 #: oneDNN compiles and keeps a kernel for each shape, so it gets few shapes, and only large ones.
 _ROW_MULTIPLE = 16
 _FEWEST_ROWS = 512
+#: The most elements of a weight that are converted at once. Only an output layer has more.
+_MOST_CONVERTED = 1 << 27
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A frozen weight may have any type. It is converted for each product, and no converted copy is kept."""
+    dtype = product_dtype(x)
+    if weight.dtype != dtype and not weight.requires_grad:
+        result = _ConvertingLinear.apply(x.to(dtype), weight)
+        return result if bias is None else result + bias.to(dtype)
+    return _product(x, weight, bias)
+
+
+def product_dtype(x: Tensor) -> torch.dtype:
+    device = x.device.type
+    return torch.get_autocast_dtype(device) if not x.is_meta and torch.is_autocast_enabled(device) else x.dtype
+
+
+def _product(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     if _for_onednn(x):
         return _OneDnnLinear.apply(x, weight, bias)
     return F.linear(x, weight, bias)
@@ -25,6 +41,19 @@ def cast_linear(x: Tensor, weight: Tensor, cast: Tensor, bias: Tensor | None) ->
         return F.linear(x, weight, bias)
     result = _CastLinear.apply(x.to(cast.dtype), weight, cast)
     return result if bias is None else result + bias.to(cast.dtype)
+
+
+class _ConvertingLinear(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(weight)
+        results = [_product(x, rows.to(x.dtype)) for rows in weight.split(_MOST_CONVERTED // weight.shape[1])]
+        return results[0] if len(results) == 1 else torch.cat(results, -1)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+        (weight,) = ctx.saved_tensors
+        return _product(grad, weight.to(grad.dtype).T), None
 
 
 class _CastLinear(torch.autograd.Function):
@@ -71,9 +100,10 @@ class _OneDnnLinear(torch.autograd.Function):
         return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor, Tensor | None]:
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, Tensor | None, Tensor | None]:
         x, weight = ctx.saved_tensors
-        grad_x = linear(grad, weight.T)
-        grad_weight = grad.T @ x  # oneDNN would copy a transposed left factor, so this stays with MKL
+        grad_x = _product(grad, weight.T)
+        # oneDNN would copy a transposed left factor, so this stays with MKL.
+        grad_weight = grad.T @ x if ctx.needs_input_grad[1] else None
         grad_bias = grad.sum(0) if ctx.has_bias else None
         return grad_x, grad_weight, grad_bias

@@ -23,9 +23,12 @@ SoftmaxGradient = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 Correction = Callable[[slice, Tensor, Tensor], Tensor]
 
 
-def chunk_rows(vocab_size: int, device: torch.device) -> int:
-    """Enough for efficient products; beyond that a CPU wants to stay in its cache."""
-    fewest, logits = (256, 1 << 19) if device.type == "cpu" else (512, 1 << 27)
+def chunk_rows(vocab_size: int, device: torch.device, trained: bool = True) -> int:
+    """Enough for efficient products; beyond that a CPU wants to stay in its cache.
+
+    Each chunk adds to the whole gradient of a `trained` layer, so a GPU then wants fewer and larger chunks.
+    """
+    fewest, logits = (256, 1 << 19) if device.type == "cpu" else (512, 1 << (27 if trained else 26))
     return max(fewest, logits // vocab_size // 64 * 64)
 
 
@@ -70,11 +73,11 @@ class _ChunkedLoss(torch.autograd.Function):
     ) -> Tensor:
         matrix, offset = output_layer(weight, bias, dtype)
         grad_hidden = torch.empty_like(hidden)
-        grad_weight = torch.zeros_like(weight)
-        grad_bias = None if bias is None else torch.zeros_like(bias)
+        grad_weight = torch.zeros_like(weight) if weight.requires_grad else None
+        grad_bias = torch.zeros_like(bias) if bias is not None and bias.requires_grad else None
         total = hidden.new_zeros(())
         vocab_size = len(weight)
-        size = chunk_rows(vocab_size, hidden.device)
+        size = chunk_rows(vocab_size, hidden.device, weight.requires_grad)
         for start in range(0, len(hidden), size):
             rows = slice(start, start + size)
             chunk = hidden[rows].to(dtype)
@@ -84,12 +87,13 @@ class _ChunkedLoss(torch.autograd.Function):
                 grad = correction(rows, logits, grad)
             total += loss
             grad_hidden[rows] = linear(grad, matrix.T)
-            if dtype == torch.float32:
+            if grad_weight is not None and dtype == torch.float32:
                 grad_weight.addmm_(grad.T, chunk)
-            else:
+            elif grad_weight is not None:
                 grad_weight += (grad.T @ chunk)[:vocab_size]
             if grad_bias is not None:
                 grad_bias += grad.sum(0, dtype=torch.float32)[:vocab_size]
+            del logits, grad  # before the next chunk's are made
         ctx.grads = grad_hidden, grad_weight, grad_bias
         return total
 

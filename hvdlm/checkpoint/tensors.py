@@ -1,0 +1,95 @@
+"""Files of tensors, read and written one tensor at a time, so that a large model need never be in memory twice."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from hvdlm.errors import no_address_space
+
+_METADATA = {"format": "pt"}
+_STORED_AS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
+
+
+class LazyTensors(Mapping[str, Tensor]):
+    """Each tensor is made when it is asked for, and is not kept."""
+
+    def __init__(self, outlines: Mapping[str, Tensor], make: Callable[[str], Tensor]) -> None:
+        #: Tensors of the same shapes and types, on the meta device.
+        self.outlines = {name: torch.empty(t.shape, dtype=t.dtype, device="meta") for name, t in outlines.items()}
+        self._make = make
+
+    @classmethod
+    def of(cls, *parts: Mapping[str, Tensor]) -> "LazyTensors":
+        owners = {name: part for part in parts for name in part}
+        outlines = {name: (p.outlines if isinstance(p, LazyTensors) else p)[name] for name, p in owners.items()}
+        return cls(outlines, lambda name: owners[name][name])
+
+    def __getitem__(self, name: str) -> Tensor:
+        dtype = self.outlines[name].dtype
+        return self._make(name).to(dtype)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.outlines
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.outlines)
+
+    def __len__(self) -> int:
+        return len(self.outlines)
+
+    def to(self, dtype: torch.dtype) -> "LazyTensors":
+        return LazyTensors({name: outline.to(dtype) for name, outline in self.outlines.items()}, self.__getitem__)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type in 16 bits that all have, and else float32."""
+        first, *others = {outline.dtype for outline in self.outlines.values()}
+        return first if first in _STORED_AS and not others else torch.float32
+
+
+def read_tensors(path: Path, shown_as: Path | None = None) -> LazyTensors:
+    """Each tensor has a mapping of its own, so the pages that it touches leave the process with it."""
+
+    def mapped(*names: str) -> dict[str, Tensor]:
+        try:
+            with safe_open(path, "pt") as file:
+                return {name: file.get_tensor(name) for name in names or file.keys()}
+        except (MemoryError, OSError, RuntimeError) as error:
+            raise no_address_space(shown_as or path) from error
+
+    return LazyTensors(mapped(), lambda name: mapped(name)[name])
+
+
+def write_tensors(path: Path, tensors: Mapping[str, Tensor] | Path) -> None:
+    """A path is a file that holds the tensors already, and is moved."""
+    if isinstance(tensors, Path):
+        tensors.rename(path)
+    elif isinstance(tensors, LazyTensors):
+        _write_one_by_one(path, tensors)
+    else:
+        try:
+            save_file(dict(tensors), path, _METADATA)
+        except SafetensorError as error:
+            raise OSError(None, str(error).rpartition("error: ")[2], str(path)) from error
+        path.chmod(path.parent.stat().st_mode & 0o666)  # safetensors ignores the umask
+
+
+def _write_one_by_one(path: Path, tensors: LazyTensors) -> None:
+    """safetensors writes only tensors that are all in memory. They must have one type, to stay aligned."""
+    header: dict[str, object] = {"__metadata__": _METADATA}
+    start = 0
+    for name, outline in tensors.outlines.items():
+        offsets = [start, start + outline.nbytes]
+        header[name] = {"dtype": _STORED_AS[outline.dtype], "shape": list(outline.shape), "data_offsets": offsets}
+        start += outline.nbytes
+    text = json.dumps(header).encode()
+    text += b" " * (-len(text) % 8)
+    with open(path, "wb") as file:
+        file.write(len(text).to_bytes(8, "little") + text)
+        for name in tensors:
+            file.write(tensors[name].detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)

@@ -1,0 +1,54 @@
+"""Low-rank adapters on every linear layer but the output layer, over a frozen base.
+
+A layer that stacks several matrices, such as q, k and v, has one adapter, whose first matrix they all share.
+"""
+
+from collections.abc import Iterator
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+
+from hvdlm.config import LoraConfig
+from hvdlm.dtypes import DTYPES
+from hvdlm.model.layers import Linear
+from hvdlm.model.transformer import Transformer
+
+
+class Adapter(nn.Module):
+    """It acts as if `scale * b @ a` were added to the layer's weight."""
+
+    def __init__(self, layer: Linear, config: LoraConfig) -> None:
+        super().__init__()
+        self.scale = config.scale
+        self.a = nn.Parameter(torch.empty(config.rank, layer.in_features, device=layer.weight.device))
+        self.b = nn.Parameter(torch.empty(layer.out_features, config.rank, device=layer.weight.device))
+
+    def forward(self, x: Tensor, result: Tensor) -> Tensor:
+        """Overwrites the layer's `result` for `x`."""
+        narrow = F.linear(x, self.a.to(x.dtype))
+        return result.addmm_(narrow, self.b.to(x.dtype).T, alpha=self.scale)
+
+
+def add_adapters(model: Transformer, config: LoraConfig) -> Transformer:
+    """Freeze a blank model, and add blank adapters. A rank of 0 changes nothing."""
+    if config.rank:
+        model.requires_grad_(False).to(DTYPES[config.base_dtype])
+        for layer in [module for module in model.modules() if isinstance(module, Linear)]:
+            layer.adapter = Adapter(layer, config)
+    return model
+
+
+def initial_adapters(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:
+    """As in PEFT, so that its rates carry over. They start by changing nothing."""
+    random = torch.Generator().manual_seed(seed)
+    for name, module in model.named_modules():
+        if isinstance(module, Adapter):
+            bound = module.a.shape[1] ** -0.5
+            yield f"{name}.a", torch.empty(module.a.shape).uniform_(-bound, bound, generator=random)
+            yield f"{name}.b", torch.zeros(module.b.shape)
+
+
+def adapter_names(weight_name: str) -> tuple[str, str]:
+    """The names that the two matrices have if this weight has an adapter."""
+    return f"{weight_name.removesuffix('weight')}adapter.a", f"{weight_name.removesuffix('weight')}adapter.b"

@@ -1,0 +1,223 @@
+"""Weights that are divided among the ranks by torch's `fully_shard`. Each rank has some rows of every weight.
+
+Its collectives go through our communicator. So they work on every engine, are counted, and report a lost rank.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from importlib import import_module
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+
+from hvdlm.checkpoint.state import Placement, StateEntry
+from hvdlm.cluster.communicator import Communicator
+from hvdlm.errors import UserError
+from hvdlm.optim.parameters import Parameters, Piece
+from hvdlm.roles import Role, parts_of, role_of
+
+#: The elements of one rank that travel at once, which bounds the buffers beside torch's own.
+_AT_ONCE = {"cpu": 1 << 19, "cuda": 1 << 23}
+#: Older releases cannot go on after a trial pass has run out of memory.
+IS_SUPPORTED = hasattr(FSDPModule, "reset_iter_state")
+
+
+class _Link:
+    """The collectives. While it is `cut`, they send nothing, and every rank seems to have what this one has."""
+
+    def __init__(self, comm: Communicator, gradient_dtype: torch.dtype) -> None:
+        self.comm = comm
+        self.cut = False
+        self._gradient_dtype = gradient_dtype
+
+    def gather(self, whole: Tensor, mine: Tensor) -> None:
+        size = _AT_ONCE[mine.device.type]
+        for target, part in zip(whole.view(self.comm.size, -1).split(size, 1), mine.split(size), strict=True):
+            with torch.inference_mode(False):  # Horovod's own thread must be allowed to write the result
+                gathered = part.clone() if self.cut else self.comm.start_gather(part, "weights")()
+            target.copy_(gathered)
+
+    def scatter_sum(self, mine: Tensor, whole: Tensor) -> None:
+        size = _AT_ONCE[mine.device.type]
+        for target, parts in zip(mine.split(size), whole.view(self.comm.size, -1).split(size, 1), strict=True):
+            parts = parts.to(self._gradient_dtype).contiguous()
+            target.copy_(parts[self.comm.rank] if self.cut else self.comm.start_scatter_sum(parts, "grad")())
+        if whole.is_cpu:  # torch would keep it until the next block's, as a GPU's stream needs
+            whole.untyped_storage().resize_(0)
+
+    def exchange(self, parts: Tensor) -> Tensor:
+        """Entry r goes to rank r, and entry r of the result comes from it."""
+        if self.cut:
+            return parts.clone()
+        return self.comm.start_exchange(parts.reshape(len(parts), -1), "matrices")().view(parts.shape)
+
+
+class _Collective:
+    """What `fully_shard` takes in place of one of its own."""
+
+    def __init__(self, send: Callable[[Tensor, Tensor], None]) -> None:
+        self._send = send
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> Tensor:
+        return torch.empty(size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: Tensor, input_tensor: Tensor, **_: Any) -> None:
+        self._send(output_tensor, input_tensor)
+
+
+class ShardedParameters(Parameters):
+    placement = Placement.SHARDED
+
+    def __init__(
+        self,
+        model: nn.Module,
+        blocks: Iterable[nn.Module],
+        comm: Communicator,
+        device: torch.device,
+        block_dtype: torch.dtype,
+        gradient_dtype: torch.dtype,
+    ) -> None:
+        """Shard a model that is on the meta device. Each of its `blocks` is gathered for its turn, in `block_dtype`.
+
+        The other weights are gathered for a whole pass, in their own type.
+        """
+        self.device = device
+        self.shards = comm.size
+        self._comm = comm
+        self._link = _Link(comm, gradient_dtype)
+        self._owns_group = not dist.is_initialized()
+        if self._owns_group:  # torch needs a group to know the ranks, though nothing is sent through it
+            import_module("torch.testing._internal.distributed.fake_pg")
+            dist.init_process_group("fake", store=dist.HashStore(), rank=comm.rank, world_size=comm.size)
+        assert dist.group.WORLD
+        mesh = DeviceMesh.from_group(dist.group.WORLD, device.type)
+        for block in blocks:
+            self._shard(block, mesh, None if block_dtype == torch.float32 else block_dtype)
+        self._model: Any = self._shard(model, mesh, None)
+        model.to_empty(device=device)
+
+        self._weights: dict[str, Tensor] = {}
+        self._grads: dict[str, Tensor] = {}
+        self._all = [self._adopt(name, weight) for name, weight in model.named_parameters()]
+        self.pieces = [piece for piece in self._all if piece.role is not Role.FROZEN]
+
+    def _shard(self, module: nn.Module, mesh: DeviceMesh, dtype: torch.dtype | None) -> FSDPModule:
+        policy = MixedPrecisionPolicy(dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
+        sharded: Any = fully_shard(module, mesh=mesh, mp_policy=policy)
+        sharded.set_custom_all_gather(_Collective(self._link.gather))
+        sharded.set_custom_reduce_scatter(_Collective(self._link.scatter_sum))
+        sharded.set_gradient_divide_factor(1.0)  # a sum, and not a mean
+        sharded.set_force_sum_reduction_for_comms(True)
+        if (
+            self.device.type == "cpu"
+        ):  # nothing overlaps there, so gathering the next block early would only take memory
+            sharded.set_modules_to_backward_prefetch([sharded])
+        return sharded
+
+    def _adopt(self, name: str, weight: Any) -> Piece:
+        """torch adds to a gradient that is there, so both tensors keep their addresses."""
+        mine = self._weights[name] = weight.detach().to_local()
+        if weight.requires_grad:
+            weight.grad = torch.zeros_like(weight)
+            self._grads[name] = weight.grad.to_local()
+        first_row = min(len(weight), self._comm.rank * self._most_rows(len(weight)))
+        start = first_row * math.prod(weight.shape[1:])
+        role, parts = role_of(self._model, name), parts_of(self._model, name)
+        return Piece(name, role, tuple(weight.shape), parts, offset=0, start=start, stop=start + mine.numel())
+
+    def _most_rows(self, rows: int) -> int:
+        """The first ranks have so many each, and the last ones the rest."""
+        return -(-rows // self.shards)
+
+    def fill(self, weights: Iterable[tuple[str, Tensor]], root: int) -> None:
+        """Take all weights from the rank `root`, which has them one at a time. All ranks call it."""
+        comm, waiting = self._comm, iter(weights)
+        indices = {piece.name: index for index, piece in enumerate(self._all)}
+        for index in torch.arange(len(self._all)).split(1):
+            whole = torch.empty(0)
+            with comm.together():
+                if comm.rank == root:
+                    name, whole = next(waiting)
+                    index[0] = indices[name]
+            comm.broadcast([index], "index", root)
+            piece = self._all[int(index)]
+            mine = self._weights[piece.name]
+            arriving = mine.new_empty(math.prod(piece.shape))
+            if comm.rank == root:
+                arriving.copy_(whole.flatten())
+            comm.broadcast([arriving.view(torch.uint8)], "weights", root)
+            mine.copy_(arriving[piece.start : piece.stop].view(mine.shape))
+
+    def weight_of(self, piece: Piece) -> Tensor:
+        return self._weights[piece.name]
+
+    def grad_of(self, piece: Piece) -> Tensor:
+        return self._grads[piece.name]
+
+    def zero_grad(self) -> None:
+        torch._foreach_zero_(list(self._grads.values()))
+
+    def untrained(self) -> list[StateEntry]:
+        frozen = [piece for piece in self._all if piece.role is Role.FROZEN]
+        return [StateEntry(p.name, self.weight_of(p), self.placement, p.shape, p.start) for p in frozen]
+
+    def on_whole(self, stack: Tensor, rows: int, change: Callable[[Tensor], Tensor]) -> Tensor:
+        """Each rank gets an equal share of the matrices whole, and sends the changed rows back."""
+        count, my_rows, columns = stack.shape
+        ranks, each, most_rows = self.shards, -(-count // self.shards), self._most_rows(rows)
+        padded = stack.new_zeros(ranks * each, most_rows, columns)
+        padded[:count, :my_rows] = stack
+        received = self._link.exchange(padded.view(ranks, each, most_rows, columns))
+        whole = received.transpose(0, 1).reshape(each, ranks * most_rows, columns)
+        whole[:, :rows] = change(whole[:, :rows].contiguous())
+        returned = self._link.exchange(whole.view(each, ranks, most_rows, columns).transpose(0, 1).contiguous())
+        return returned.flatten(0, 1)[:count, :my_rows]
+
+    @contextmanager
+    def alone(self) -> Iterator[None]:
+        self._link.cut = True
+        try:
+            yield
+        finally:
+            self._link.cut = False
+            self._end_passes()
+
+    @contextmanager
+    def in_step(self, idle_pass: Callable[[], object]) -> Iterator[None]:
+        """A pass gathers weights from all ranks, so one that has finished makes idle passes until all have."""
+
+        def announce(*_: object) -> None:
+            self._is_any_busy(True)
+
+        def keep_company() -> None:
+            hook.remove()
+            while self._is_any_busy(False):
+                idle_pass()
+            self._end_passes()
+
+        hook = self._model.register_forward_pre_hook(announce, prepend=True)
+        try:
+            yield
+        except UserError:  # the others hear of it afterwards
+            keep_company()
+            raise
+        keep_company()
+
+    @torch.inference_mode(False)
+    def _is_any_busy(self, mine: bool) -> bool:
+        return bool(self._comm.start_sum(torch.tensor([float(mine)]), "busy")())
+
+    def _end_passes(self) -> None:
+        """Free the weights that a pass without a whole backward pass has left gathered."""
+        if self._model._get_fsdp_state()._is_root:  # torch sets its state up in the first pass
+            self._model.reset_iter_state()
+
+    def close(self) -> None:
+        if self._owns_group and dist.is_initialized():
+            dist.destroy_process_group()
+        self._owns_group = False

@@ -1,0 +1,76 @@
+"""Making the model of a start, and giving every rank its weights: all of them, or a shard."""
+
+import logging
+from collections.abc import Iterable
+from itertools import chain
+
+import torch
+from torch import Tensor
+
+from hvdlm.checkpoint.models import fill, merged_weights, require_fit, stored_weights
+from hvdlm.cluster.connect import Cluster
+from hvdlm.config import Config
+from hvdlm.data.permutation import derive
+from hvdlm.model.lora import add_adapters, initial_adapters
+from hvdlm.model.transformer import Block, Transformer, blank_model, initial_weights, place
+from hvdlm.optim.flat import FlatParameters
+from hvdlm.runs.catalog import Origin
+from hvdlm.sync.base import StopRequests, Sync
+from hvdlm.sync.choice import make_sync
+from hvdlm.sync.sharded import ShardedWeights
+from hvdlm.training.arithmetic import Arithmetic
+from hvdlm.training.memory import avoid_fragments, holding_state
+
+log = logging.getLogger(__name__)
+
+
+def model_to_train(config: Config, vocab_size: int, block: type[Block] = Block) -> Transformer:
+    """It has no weights yet."""
+    model = blank_model(config.model, vocab_size, derive("weights", config.seed), block)
+    if model.ngrams:
+        model.ngrams.requires_grad_(config.learns_table)
+    return add_adapters(model, config.lora)
+
+
+def replicate(config: Config, model: Transformer, origin: Origin, cluster: Cluster, requests: StopRequests) -> Sync:
+    """Give every rank all of the root's weights. Returns the way of syncing that keeps them alike."""
+    comm, device = cluster.comm, cluster.device
+    with comm.together(), holding_state(config, device, comm.size):
+        weights = _starting_weights(config, model, origin) if comm.rank == origin.root else ()
+        fill(place(model, device), weights)
+        flat = FlatParameters(model)
+    untrained = [entry.tensor.view(-1).view(torch.uint8) for entry in flat.untrained()]
+    comm.broadcast([flat.weights, *untrained], "weights", origin.root)
+    with holding_state(config, device, comm.size):
+        return make_sync(config, comm, flat, requests)
+
+
+def shard(
+    config: Config, model: Transformer, origin: Origin, cluster: Cluster, requests: StopRequests, arithmetic: Arithmetic
+) -> Sync:
+    """Give every rank its part of the root's weights. No rank ever holds them all."""
+    from hvdlm.sync.fsdp import ShardedParameters  # importing `fully_shard` takes a second
+
+    comm, device = cluster.comm, cluster.device
+    avoid_fragments(config, model.vocab_size, comm.size, device)
+    wire = torch.bfloat16 if config.sync.grad_bits == 16 else torch.float32
+    with comm.together(), holding_state(config, device, comm.size, sharded=True):
+        weights = _starting_weights(config, model, origin) if comm.rank == origin.root else ()
+        parameters = ShardedParameters(model, model.blocks, comm, device, arithmetic.gathered_dtype, wire)
+    parameters.fill(weights, origin.root)
+    return ShardedWeights(comm, parameters, requests)
+
+
+def _starting_weights(config: Config, model: Transformer, origin: Origin) -> Iterable[tuple[str, Tensor]]:
+    """They are read or drawn one at a time."""
+    source, seed = origin.source, derive("weights", config.seed)
+    has_adapters = bool(source and source.config.lora.rank)
+    adapters = () if has_adapters else initial_adapters(model, derive("adapters", config.seed))
+    if not source:
+        is_built = model.device.type != "meta"
+        return () if is_built else chain(initial_weights(config.model, model.vocab_size, seed), adapters)
+    log.info("%s %s, step %d", "Resuming from" if origin.config else "Fine-tuning", source.path, source.step)
+    stored = stored_weights(source) if config.lora.rank else merged_weights(source)
+    adds_weights = source.config.model.block != config.model.block or bool(config.lora.rank and not has_adapters)
+    require_fit(model, stored.outlines, str(source.path), may_add=adds_weights)
+    return chain(stored.items(), adapters)

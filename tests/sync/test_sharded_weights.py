@@ -1,0 +1,81 @@
+import shutil
+from pathlib import Path
+
+import pytest
+
+from hvdlm.checkpoint import store
+from tests.support import SGD, horovodrun, records, run_ranks, same_weights, tensors, train
+
+#: No number of rows is a multiple of 3, and a norm of a head has none for the last of three ranks.
+SHAPE = ["model.layers=2", "model.dim=16", "model.heads=4", "model.ffn_dim=25", "train.batch_tokens=700"]
+SHARDED = "sync.shard_weights=true"
+
+
+def ppl(run_dir):
+    return records(run_dir)[-1]["dev_ppl"]
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        ["optim.name=muon"],
+        pytest.param(["optim.name=adamw", "model.tie_embeddings=true", "model.bias=true"], marks=pytest.mark.slow),
+        pytest.param([*SGD, "optim.average=0.5", "train.activation_checkpointing=true"], marks=pytest.mark.slow),
+    ],
+    ids=["muon", "adamw", "sgd"],
+)
+def test_sharded_ranks_train_what_one_does(data, more):
+    """The ranks have different numbers of passes, and the last has no data."""
+    words = [*data.words, *SHAPE, *more, SHARDED]
+    train(1, *words, "run_dir=one")
+    passes = {0: ["train.micro_batch_tokens=150"]}
+    result = train(3, *words, "run_dir=three", "sync.rank_weights=[1, 1, 1e-9]", each=passes)
+    assert "the weights and the optimizer are sharded" in result.err
+    assert ppl("three") == pytest.approx(ppl("one"), 2e-5)
+    same_weights("one", "three", 2e-3)
+    assert not list(Path("three").glob(".*partial"))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("adapters", [False, True])
+def test_a_checkpoint_opens_on_any_ranks_sharded_or_not(data, run, adapters):
+    start = [f"init_from={run}", "model.layers=2", "model.dim=32", "lora.rank=2", "lora.base_dtype=bf16"]
+    words = [*data.words, *(start if adapters else SHAPE), "train.batch_tokens=700"]
+    train(1, *words, "run_dir=whole")
+    for step, (ranks, sharded) in enumerate([(3, "true"), (2, "false"), (2, "true")], 1):
+        train(ranks, *words, "run_dir=run", f"sync.shard_weights={sharded}", f"train.stop_after_steps={2 * step}")
+    train(1, "run_dir=run")
+    assert ppl("run") == pytest.approx(ppl("whole"), 2e-5)
+    assert store.find("run").run["base"] == store.find("whole").run["base"]
+    assert tensors("run", "training.safetensors").keys() == tensors("whole", "training.safetensors").keys()
+
+
+@pytest.mark.slow
+def test_under_horovodrun(data):
+    train(1, *data.words, *SHAPE, "run_dir=one")
+    horovodrun(2, *data.words, *SHAPE, SHARDED, "run_dir=two")
+    assert records("two")[-1]["backend"] == "horovod" and ppl("two") == pytest.approx(ppl("one"), 2e-5)
+
+
+@pytest.mark.slow
+def test_compiled_in_bf16(data):
+    words = [*data.words, *SHAPE, "train.precision=bf16"]
+    train(1, *words, "run_dir=one")
+    assert "bfloat16, compiled" in train(2, *words, SHARDED, "train.compile=true", "run_dir=two").err
+    assert ppl("two") == pytest.approx(ppl("one"), 0.01)
+
+
+@pytest.mark.parametrize("word", ["sync.reduce_type=param", "sync.grad_bits=4", "model.family=plus"])
+def test_what_cannot_be_sharded_is_refused_by_name(cli, data, word):
+    cli("train", *data.words, SHARDED, word).refused(SHARDED, word)
+
+
+@pytest.mark.slow
+def test_a_full_disk_stops_all_ranks_and_loses_nothing(data):
+    words = [*data.words, *SHAPE, SHARDED, "run_dir=run"]
+    train(2, *words, "train.stop_after_steps=2")
+    shutil.copytree("run", "before")
+    results = run_ranks(2, *words, prepare={0: ("file_size_limit", 50_000)})
+    results[0].refused("Earlier checkpoints are intact", status=1)
+    assert results[1].status == 1 and not list(Path("run").glob(".*partial"))
+    same_weights("before", "run", 0)
