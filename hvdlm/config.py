@@ -107,6 +107,9 @@ class DataConfig(Section):
     epoch_split: int = fixed(
         1, "Sub-epochs per epoch. Each ends with an evaluation and a checkpoint.", chosen=True, ge=1
     )
+    context: int = fixed(
+        0, "Train on consecutive sentences of a document, up to this many tokens at a time. 256 is usual.", ge=0
+    )
 
 
 class RopeScaling(Section):
@@ -131,7 +134,9 @@ class ModelConfig(Section):
     head_dim: int | None = fixed(None, "The width of one head. null means dim / heads.", ge=1)
     ffn_dim: int = fixed(344, "The hidden width of the feed-forward layer.", chosen=True, ge=1)
     dropout: float = fixed(0.0, "Dropout on the embedding and on each residual branch.", ge=0, lt=1)
-    max_len: int = fixed(512, "The context length. Longer sentences are read in windows.", ge=2)
+    max_len: int = fixed(
+        512, "The longest sequence, raised to data.context. Longer sentences are read in windows.", ge=2
+    )
     norm: Literal["rms", "layer"] = fixed("rms", "RMSNorm or LayerNorm, before each branch.")
     norm_eps: float = fixed(1e-6, "This is added to the variance in every norm.", gt=0)
     position: Literal["rotary", "sinusoidal"] = fixed("rotary", "The position encoding.")
@@ -147,6 +152,7 @@ class ModelConfig(Section):
     embed_dim: int | None = fixed(None, "The width of a narrower embedding, which is projected up to dim.", ge=2)
     tie_embeddings: bool = fixed(False, "Use the embedding as the output layer.")
     pretrained: bool = fixed(False, "hvdlm-import sets this for a model that has learnt from running text.")
+    context: int = fixed(0, "hvdlm sets this to the data.context of the latest run that had one.", ge=0)
     source: HubName | None = fixed(None, "hvdlm-import sets this to the model's name on the hub, if it has one.")
     source_dtype: DtypeName = fixed("fp32", "hvdlm-import sets this to the type of the weights. Exports have it too.")
     block: str | None = fixed(None, "hvdlm.fit sets this to the name of your own block. It is never imported.")
@@ -159,6 +165,11 @@ class ModelConfig(Section):
     def head_width(self) -> int:
         return self.head_dim or self.dim // self.heads
 
+    @property
+    def known_context(self) -> int:
+        """The most tokens of running text that it has learnt to read."""
+        return min(self.context or self.max_len * self.pretrained, self.max_len)
+
     def shape_difference(self, other: "ModelConfig") -> str | None:
         """The first setting that keeps the two from sharing weights."""
         ours, theirs = self._shape(), other._shape()
@@ -168,7 +179,7 @@ class ModelConfig(Section):
         return None
 
     def _shape(self) -> dict[str, Any]:
-        stated = self.model_dump(exclude={"dropout", "max_len", "pretrained", "source", "source_dtype"})
+        stated = self.model_dump(exclude={"dropout", "max_len", "pretrained", "context", "source", "source_dtype"})
         return {**stated, "kv_heads": self.key_heads, "head_dim": self.head_width}
 
 
@@ -381,6 +392,10 @@ class Config(Section):
             raise UserError("model.rope_scaling needs a high_freq_factor above its low_freq_factor; raise it")
         if model.tie_embeddings and model.embed_dim not in (None, model.dim):
             raise UserError("model.tie_embeddings needs a full-width embedding; set model.embed_dim=null")
+        if self.data.context > model.max_len:
+            raise UserError(
+                f"data.context={self.data.context} exceeds model.max_len={model.max_len}; change one of them"
+            )
         if self.sync.compress_bits not in (None, 1, 2, 4, 8):
             raise UserError(f"sync.compress_bits={self.sync.compress_bits} is not one of 1, 2, 4, 8 and null")
         if not self.sync.averages and self.sync.grad_bits < 16 and self.sync.shard_optimizer is True:

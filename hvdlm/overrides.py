@@ -25,6 +25,7 @@ _SECTIONS = {key.partition(".")[0] for key in FIELDS if "." in key}
 _MOST_VALUES = 100_000
 #: Our keys, and what RETURNN, transformers and other trainers call them.
 _OTHER_NAMES = {
+    "data.context": "block_size seq_len context_length",
     "data.dev": "valid validation val eval valid_data eval_dataset",
     "data.epoch_split": "partition_epoch",
     "lora.alpha": "lora_alpha",

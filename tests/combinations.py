@@ -78,6 +78,7 @@ def draw(choose, inputs):
         f"checkpoint.keep_last={choose.choice([1, 9])}",
         f"model.family={family}",
         *choose.choice(starts),
+        *choose.choice([[], [], ["data.context=96"]]),
         *choose.choice([[], [], [], [f"train.teacher=[{inputs}/llama, {inputs}/plus]"]]),
     ]
     if "sync.reduce_type=param" not in sync:  # there, a checkpoint at another time brings another average
@@ -95,7 +96,7 @@ def make_inputs(folder):
         "dev": lines[160:170],
         "base": lines[170:200],
     }.items():
-        (folder / name).write_text("".join(part))
+        (folder / name).write_text("".join("\n" * (index % 17 == 0) + line for index, line in enumerate(part)))
         _, tokenizer = dump([str(folder / name)], Output(folder / f"{name}.h5"), tokenizer, TextFormat())
     for family in ("llama", "plus"):
         words = f"model.family={family}", f"data.train={folder}/base.h5", f"run_dir={folder}/{family}"

@@ -18,7 +18,7 @@ from hvdlm.cluster.launch import Launch, detect
 from hvdlm.console import COLUMNS, notes, say, table, wrapped
 from hvdlm.errors import Error, UserError, from_os_error
 from hvdlm.files import json_line
-from hvdlm.scoring import PRECISIONS
+from hvdlm.scoring import ALL_CONTEXT, PRECISIONS
 from hvdlm.text.formats import TextFormat
 from hvdlm.text.normalizing import STEPS, Normalizer
 from hvdlm.text.reading import known_encoding
@@ -59,15 +59,26 @@ class Parser(argparse.ArgumentParser):
             help="tf32 and bf16 trade accuracy for speed (default: fp32)",
         )
 
-    def add_scored_model(self) -> None:
+    def add_scored_model(self, default_context: int | None = 0) -> None:
+        """With no `default_context`, a model gets the one that it was trained with."""
         self.add_model(f"{MODEL_HELP}, or an ARPA file")
         add = self.add_argument
         add("--tokenizer", type=Path, metavar="FILE", help="the tokenizer of an ARPA model over subword units")
-        add("--context", type=number(int, 0), default=0, metavar="N", help="use N previous sentences as context")
+        usual = "all, if the model was trained with data.context" if default_context is None else default_context
         add(
+            "--context",
+            type=_context,
+            default=default_context,
+            metavar="N",
+            help=f"use N previous sentences as context, or `all` that the model can read (default: {usual})",
+        )
+        self.add_document("with a context")
+
+    def add_document(self, when: str) -> None:
+        self.add_argument(
             "--document",
             metavar="REGEX",
-            help="with --context: a regular expression that extracts the document's name from an utterance id, as its "
+            help=f"{when}: a regular expression that extracts the document's name from an utterance id, as its "
             "first group or else its whole match. By default, the last part of the id is dropped (84-121-0003 is in "
             "document 84-121), or the start and end times of a Kaldi segment",
         )
@@ -103,6 +114,12 @@ def number(kind: type, low: float = -math.inf, high: float = math.inf) -> Callab
 
     parse.__name__ = kind.__name__
     return parse
+
+
+def _context(text: str) -> int:
+    if text != "all" and not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text} is neither a number of sentences nor `all`")
+    return ALL_CONTEXT if text == "all" else int(text)
 
 
 def print_rows(rows: Sequence[Mapping[str, Any]], as_json: bool) -> None:

@@ -2,6 +2,8 @@
 
 TEXT may be compressed (gzip, bzip2, xz, zstd), `-` for standard input, or a RETURNN HDF file. A new tokenizer
 is trained unless you pass --tokenizer. For dev and test text, pass `--tokenizer TRAIN.h5` to reuse the training one.
+
+A new document begins after a blank line, with each file, with each record of --text-field, and where the ids say so.
 """
 
 import argparse
@@ -17,6 +19,7 @@ from hvdlm.data.corpus import is_hdf5
 from hvdlm.data.dump import Recipe, dump
 from hvdlm.errors import UserError
 from hvdlm.outputs import Kind, Output
+from hvdlm.text.documents import DocumentRule
 from hvdlm.text.normalizing import Normalizer
 from hvdlm.text.tokenizer import Specials, Tokenizer
 
@@ -37,6 +40,7 @@ def parser() -> Parser:
         help=f"tokenizer type (default: {Recipe.model_type})",
     )
     result.add_text_format()
+    result.add_document("with --kaldi or --trn")
     result.add_normalize()
     add("--dedup", action="store_true", help="drop repeated sentences, keeping the first")
     add("--exclude", action="append", default=[], metavar="FILE", help="drop sentences found in this text or .h5")
@@ -52,16 +56,19 @@ def main(argv: Sequence[str] | None) -> None:
     inputs = [*args.text, *args.exclude, args.tokenizer, args.bpe_codes]
     output = Output(args.output, args.force, inputs, Kind("an HDF5 file", is_hdf5))
     workers = args.workers or usable_cores()
+    form, rule = text_format(args), DocumentRule(args.document)
+    if args.document and not form.has_ids:
+        raise UserError("--document finds documents in utterance ids; add --kaldi or --trn, or drop it")
     before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # remove temporary files
     try:
-        form, owner = text_format(args), str(args.tokenizer)
-        totals, tokenizer = dump(args.text, output, _tokenizer(args), form, workers, owner, args.dedup, args.exclude)
+        totals, tokenizer = dump(
+            args.text, output, _tokenizer(args), form, workers, str(args.tokenizer), args.dedup, args.exclude, rule
+        )
     finally:
         signal.signal(signal.SIGTERM, before)
     sifted = ["duplicates", "excluded"] if args.json or args.dedup or args.exclude else []
-    row = {
-        name: getattr(totals, name) for name in ("sentences", "words", "tokens", "skipped_empty", *sifted, "unknown")
-    }
+    counts = "documents", "sentences", "words", "tokens", "skipped_empty", *sifted, "unknown"
+    row = {name: getattr(totals, name) for name in counts}
     row.update(unknown_rate=totals.unknown / totals.tokens, vocab_size=tokenizer.ids.size)
     row.update(length_median=totals.percentile(0.5), length_p99=totals.percentile(0.99), length_max=totals.longest)
     print_rows([{"file": str(output.path), **row}], args.json)

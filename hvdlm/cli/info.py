@@ -148,7 +148,8 @@ def _overlap(row: Row, path: Path) -> int:
 
 def _corpus(corpus: Corpus) -> Row:
     corpus.verify()
-    row: Row = {"kind": "corpus", "sentences": len(corpus), "words": corpus.words, "tokens": len(corpus.tokens)}
+    row: Row = {"kind": "corpus", "documents": corpus.document_count, "sentences": len(corpus)}
+    row.update(words=corpus.words, tokens=len(corpus.tokens))
     row.update(unknown=corpus.unknown, length_max=corpus.longest, vocab_size=corpus.tokenizer.ids.size)
     return {**row, "tokenizer": str(corpus.tokenizer), "fingerprint": corpus.fingerprint}
 

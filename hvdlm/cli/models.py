@@ -11,9 +11,10 @@ from hvdlm.cli.common import import_torch
 from hvdlm.data.corpus import Corpus, is_hdf5
 from hvdlm.errors import UserError
 from hvdlm.scoring.arpa import is_arpa, load_arpa
-from hvdlm.scoring.context import Documents
+from hvdlm.scoring.documents import Documents
 from hvdlm.scoring.scorer import Scorer
 from hvdlm.text import loading
+from hvdlm.text.documents import DocumentRule
 from hvdlm.text.tokenizer import Specials, Tokenizer
 from hvdlm.text.unknowns import Coverage
 
@@ -60,18 +61,18 @@ def load_scorers(args: argparse.Namespace, names: Sequence[str], device: "torch.
 
 
 def _require_context(scorers: Sequence[Scorer]) -> None:
-    without = ", ".join(scorer.name for scorer in scorers if not scorer.knows_context)
-    if not any(scorer.knows_context for scorer in scorers):
+    without = ", ".join(scorer.name for scorer in scorers if not scorer.known_context)
+    if not any(scorer.known_context for scorer in scorers):
         raise UserError(
             f"--context needs a model that was trained on running text, but {without} saw single sentences only; "
-            "drop the flag, or use a pretrained model from hvdlm-import"
+            "drop the flag, train with data.context, or use a pretrained model from hvdlm-import"
         )
     if without:
         log.info("Scoring without --context for %s, which was trained on single sentences only", without)
 
 
 def documents(args: argparse.Namespace) -> Documents:
-    return Documents(args.context, args.document)
+    return Documents(args.context, DocumentRule(args.document))
 
 
 def holds_tokenizer(path: Path) -> bool:

@@ -10,7 +10,7 @@ from hvdlm.errors import UserError
 
 def parser() -> Parser:
     result = Parser("hvdlm-ppl", __doc__, "hvdlm-ppl runs/small dev.h5 test.txt.gz")
-    result.add_scored_model()
+    result.add_scored_model(default_context=None)
     result.add_argument("files", nargs="+", metavar="FILE", help="a text file, an .h5 corpus, or - for standard input")
     result.add_text_format()
     result.add_json()

@@ -9,7 +9,8 @@ import numpy as np
 
 from hvdlm.cli.common import Parser, command, text_format
 from hvdlm.cli.models import documents, load_scorers, report_coverage
-from hvdlm.scoring.context import size_with_context
+from hvdlm.scoring.documents import Line
+from hvdlm.scoring.reading import Reading
 from hvdlm.text.formats import read_with_ids
 from hvdlm.text.markup import HEAD, refuse_markup
 from hvdlm.text.reading import chunks, display_name
@@ -30,17 +31,19 @@ def parser() -> Parser:
 def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
     form = text_format(args)
-    records = documents(args).with_contexts(read_with_ids(args.text, form))
+    lines = documents(args).lines(read_with_ids(args.text, form), form.keep_empty)
     (scorer,) = load_scorers(args, [args.model])
+    reading = Reading(scorer, scorer.empty_context(args.context))
     piped = not os.path.isfile(0 if args.text == "-" else args.text)  # the writer may be waiting for each answer
-    batches = arriving(records, size_with_context) if piped else chunks(records, length=size_with_context)
+    size = 1 << (15 if reading.has_context else 18)  # characters; a context may be far longer than its sentence
+    batches = arriving(lines, Line.size, size) if piped else chunks(lines, size, Line.size)
     for index, chunk in enumerate(batches):
-        names, texts, contexts = zip(*chunk, strict=True)
+        names, texts, _ = zip(*chunk, strict=True)
         if not index:
             if not form.is_named:
                 refuse_markup(list(texts[:HEAD]), display_name(args.text))
             report_coverage(scorer.tokenizer, display_name(args.text), texts)
-        block, all_scores = scorer.scored(texts, contexts)
+        block, all_scores = reading.of_lines(chunk)()
         by_sentence = np.split(all_scores, block.lengths.cumsum()[:-1])
         for name, ids, scores in zip(names, block.sentences(), map(np.ndarray.tolist, by_sentence), strict=True):
             if args.json:

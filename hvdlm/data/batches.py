@@ -27,6 +27,12 @@ class Batch:
     #: How many sentences end in this batch.
     sentences: int
 
+    def by_sentence(self, bos: int, eos: int) -> "Batch":
+        """The same targets, with each sentence of a passage as a sequence of its own."""
+        ends = np.union1d(self.lengths.cumsum(), np.flatnonzero(self.targets == eos) + 1)
+        inputs = np.where(self.inputs == eos, bos, self.inputs)
+        return Batch(inputs, self.targets, np.diff(ends, prepend=0), self.sentences)
+
 
 def batches_of(
     step: Step, corpora: Sequence[Corpus], rank: int, weights: Sequence[float], capacity: int | None
@@ -104,8 +110,8 @@ def gather(windows: Windows, corpora: Sequence[Corpus], bos: int) -> Batch:
         mine = which == index
         targets[mine] = corpora[index].tokens[places[mine]]
         inputs[mine] = corpora[index].tokens[places[mine] - 1]
-    inputs[firsts[windows["index"] == 0]] = bos
-    return Batch(inputs, targets, lengths, int(np.count_nonzero(windows["index"] + 1 == windows["count"])))
+    inputs[firsts[windows["opens"] == 1]] = bos
+    return Batch(inputs, targets, lengths, int(windows["sentences"].sum()))
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,9 @@ import os
 import weakref
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import cached_property, lru_cache
+from itertools import chain
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,11 +20,12 @@ from numpy.typing import NDArray
 
 from hvdlm.errors import UserError, no_address_space, remedy
 from hvdlm.text import loading
+from hvdlm.text.documents import START
 from hvdlm.text.form import Form
 from hvdlm.text.tokenizer import Encoded, Tokenizer
 
 FORMAT = "hvdlm-corpus"
-VERSION = 2
+VERSION = 3
 TOTALS = ("words", "bytes", "unknown", "longest")
 _SIGNATURE = b"\x89HDF\r\n\x1a\n"
 _BLOCK = 1 << 22
@@ -102,14 +105,21 @@ class Corpus:
             self._descriptor = os.dup(raw.fileno())
             weakref.finalize(self, os.close, self._descriptor)
             self._written = os.fstat(self._descriptor).st_mtime_ns
-            self._starts = {name: file[name].id.get_offset() for name in ("offsets", "tokens")}
+            has_documents = file.attrs["format_version"] > 2
+            arrays = ["offsets", "tokens", *["documents"] * int(has_documents)]
+            self._starts = {name: file[name].id.get_offset() for name in arrays}
             if None in self._starts.values():
                 raise UserError(f"{path} was repacked or compressed and cannot be mapped; use the dump's own file")
             self.offsets: NDArray[np.int64] = self._view(file["offsets"])
             self.tokens: NDArray[Any] = self._view(file["tokens"])
+            #: The first sentence of each document, and then the number of sentences. Older files do not store it.
+            self.documents: NDArray[np.int64] | None = self._view(file["documents"]) if has_documents else None
+            self.documents_checksum = str(file.attrs["documents_checksum"]) if has_documents else None
             if len(self.offsets) == 1:
                 raise _empty(path)
             if len(self.offsets) < 2 or self.offsets[-1] != len(self.tokens):
+                raise damaged(path)
+            if self.documents is not None and (len(self.documents) < 2 or self.documents[-1] != len(self)):
                 raise damaged(path)
 
     def _view(self, dataset: h5py.Dataset) -> NDArray[Any]:
@@ -121,6 +131,18 @@ class Corpus:
     @property
     def file_size(self) -> int:
         return len(self._map)
+
+    @property
+    def document_count(self) -> int | None:
+        return None if self.documents is None else len(self.documents) - 1
+
+    def require_documents(self, wanted_by: str) -> NDArray[np.int64]:
+        if self.documents is None:
+            raise UserError(
+                f"{self.path} is from an older hvdlm, and does not store the documents that {wanted_by} needs; "
+                f"dump its text again, with --tokenizer {self.path}"
+            )
+        return self.documents
 
     @cached_property
     def tokenizer(self) -> Tokenizer:
@@ -162,6 +184,7 @@ class Corpus:
     def keep_in_memory(self) -> None:
         self.offsets = self.offsets.copy()
         self.tokens = self.tokens.copy()
+        self.documents = None if self.documents is None else self.documents.copy()
 
     def verify(self) -> None:
         """Read the whole file and check it against its fingerprint. This also fills the page cache."""
@@ -179,13 +202,17 @@ class Corpus:
         self._written = now.st_mtime_ns
 
     def _is_whole(self) -> bool:
-        digests = []
-        for name, size in [("offsets", self.offsets.nbytes), ("tokens", self.tokens.nbytes)]:
-            digest = hashlib.sha256()
-            for done in range(0, size, _BLOCK):
-                digest.update(os.pread(self._descriptor, min(size - done, _BLOCK), self._starts[name] + done))
-            digests.append(digest.hexdigest())
+        digests = self._digest("offsets", self.offsets), self._digest("tokens", self.tokens)
+        if self.documents is not None and self._digest("documents", self.documents) != self.documents_checksum:
+            return False
         return fingerprint(self.tokenizer.fingerprint, *digests) == self.fingerprint
+
+    def _digest(self, name: str, array: NDArray[Any]) -> str:
+        """Of what the file holds now in the place of this array."""
+        digest = hashlib.sha256()
+        for done in range(0, array.nbytes, _BLOCK):
+            digest.update(os.pread(self._descriptor, min(array.nbytes - done, _BLOCK), self._starts[name] + done))
+        return digest.hexdigest()
 
     def blocks(self, part: int = 0, parts: int = 1, tokens: int = 1 << 16) -> Iterator[Encoded]:
         """Split the corpus into `parts` shares with equal token counts, and yield share number `part` in blocks.
@@ -200,15 +227,30 @@ class Corpus:
             end = min(last, int(np.searchsorted(self.offsets, self.offsets[first] + tokens)))
             offsets = self.offsets[first : end + 1]
             totals = (0, 0, 0) if first else (self.words, self.bytes, self.unknown)
-            yield Encoded(self.tokens[offsets[0] : offsets[-1]].astype(np.int32), np.diff(offsets), *totals)
+            ids = self.tokens[offsets[0] : offsets[-1]].astype(np.int32)
+            yield Encoded(ids, np.diff(offsets), *totals, starts=self._starts_among(first, end))
             first = end
 
-    def blocks_for(self, tokenizer: Tokenizer, part: int = 0, parts: int = 1) -> Iterator[Encoded]:
+    def _starts_among(self, first: int, end: int) -> list[int] | None:
+        if self.documents is None:
+            return None
+        return (self.documents[slice(*np.searchsorted(self.documents, [first, end]))] - first).tolist()
+
+    def blocks_for(
+        self, tokenizer: Tokenizer, part: int = 0, parts: int = 1, tokens: int = 1 << 16
+    ) -> Iterator[Encoded]:
         """Like `blocks`, but decoded and encoded again if `tokenizer` uses another case or punctuation."""
         as_stored = self.tokenizer.in_form(Form())
         if all(tokenizer.words(text) == as_stored.words(text) for text in self._sample):
-            return self.blocks(part, parts)
-        return (tokenizer.encode_all(map(tokenizer.decode, block.sentences())) for block in self.blocks(part, parts))
+            return self.blocks(part, parts, tokens)
+        return (_encoded_again(block, tokenizer) for block in self.blocks(part, parts, tokens))
+
+
+def _encoded_again(block: Encoded, tokenizer: Tokenizer) -> Encoded:
+    starts = set(block.starts or ())
+    texts = ([START] * (i in starts) + [tokenizer.decode(ids)] for i, ids in enumerate(block.sentences()))
+    again = tokenizer.encode_all(chain.from_iterable(texts), documents=True)
+    return replace(again, starts=None) if block.starts is None else again
 
 
 def is_returnn(file: h5py.File) -> bool:

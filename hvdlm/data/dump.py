@@ -1,19 +1,19 @@
 """Turning text files into a corpus: training the tokenizer, and encoding on several cores."""
 
+import json
 import logging
 import os
 import tempfile
 import time
-from collections.abc import Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import chain, groupby
 from pathlib import Path
 
 from tqdm import tqdm
 
-from hvdlm import files
 from hvdlm.data.corpus import is_hdf5
 from hvdlm.data.hdf5 import read_hdf5
 from hvdlm.data.sieve import Sieve
@@ -23,8 +23,9 @@ from hvdlm.errors import UserError, describe, remedy
 from hvdlm.outputs import Output
 from hvdlm.sizing import rules
 from hvdlm.text import sentencepieces
+from hvdlm.text.documents import DocumentRule
 from hvdlm.text.form import Form
-from hvdlm.text.formats import TextFormat, read_records
+from hvdlm.text.formats import TextFormat, read_documents
 from hvdlm.text.normalizing import Normalizer
 from hvdlm.text.reading import chunks, display_name
 from hvdlm.text.sampling import uniform_sample
@@ -34,8 +35,14 @@ from hvdlm.text.vocabularies import frequency_list
 
 log = logging.getLogger(__name__)
 
-Input = tuple[str, TextFormat]
 _WORDS = 8000
+
+
+@dataclass(frozen=True)
+class _Input:
+    path: str
+    #: Takes the name of the action, for the progress bar.
+    read: Callable[[str], Iterator[Chunk]]
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,7 @@ def dump(
     owner: str = "the tokenizer",
     dedup: bool = False,
     exclude: Sequence[str] = (),
+    rule: DocumentRule | None = None,
 ) -> tuple[Statistics, Tokenizer]:
     """Write the corpus. Its bytes do not depend on `workers`. `owner` is where a given tokenizer came from."""
     _check_inputs(paths, exclude, trains=isinstance(tokenizer, Recipe), sifts=dedup or bool(exclude))
@@ -65,9 +73,9 @@ def dump(
         tokenizer.normalizer.words if isinstance(tokenizer, Recipe) else tokenizer.words, dedup, exclude, form
     )
     with ExitStack() as stack:
-        inputs = [(path, form) for path in paths]
+        inputs = [_Input(path, partial(_read, path, form, rule or DocumentRule())) for path in paths]
         if isinstance(tokenizer, Recipe):
-            inputs = [(p, form) if os.path.isfile(p) else _spool(p, form, output.path, stack) for p in paths]
+            inputs = [each if os.path.isfile(each.path) else _spool(each, output.path, stack) for each in inputs]
             with closing(Workers(workers, [sieve.judge])) as pool:
                 tokenizer = _train(sieve.sift(_read_all(inputs, "sampling"), pool), tokenizer, source)
             tokenizer = tokenizer.in_form(Form())  # this text sets the form, so it stays as it is
@@ -103,25 +111,31 @@ def _check_inputs(paths: Sequence[str], exclude: Sequence[str], trains: bool, si
 
 
 def _encode(
-    inputs: Sequence[Input], coverage: Coverage, sieve: Sieve, keep_empty: bool, workers: int, owner: str
+    inputs: Sequence[_Input], coverage: Coverage, sieve: Sieve, keep_empty: bool, workers: int, owner: str
 ) -> Generator[Encoded, None, None]:
     tokenizer = coverage.tokenizer
-    encode = partial(tokenizer.encode_all, keep_empty=keep_empty)
+    encode = partial(tokenizer.encode_all, keep_empty=keep_empty, documents=True)
     with closing(Workers(workers, [sieve.judge, encode])) as pool:
-        for are_ids, group in groupby(inputs, lambda entry: is_hdf5(entry[0])):
+        for are_ids, group in groupby(inputs, lambda entry: is_hdf5(entry.path)):
             if are_ids:
-                yield from chain.from_iterable(read_hdf5(path, tokenizer, owner) for path, _ in group)
+                yield from chain.from_iterable(_read_ids(entry.path, tokenizer, owner) for entry in group)
                 continue
             for chunk, block in pool.map(encode, sieve.sift(_read_all(group, "encoding"), pool)):
                 coverage.add_sample(chunk)
                 yield block
 
 
-def _read_all(inputs: Iterable[Input], action: str) -> Iterator[Chunk]:
-    return chain.from_iterable(_read(path, form, action) for path, form in inputs)
+def _read_ids(path: str, tokenizer: Tokenizer, owner: str) -> Iterator[Encoded]:
+    """A file that stores no documents is one."""
+    for index, block in enumerate(read_hdf5(path, tokenizer, owner)):
+        yield block if index or block.starts else replace(block, starts=[0])
 
 
-def _read(path: str, form: TextFormat, action: str) -> Iterator[list[str]]:
+def _read_all(inputs: Iterable[_Input], action: str) -> Iterator[Chunk]:
+    return chain.from_iterable(each.read(action) for each in inputs)
+
+
+def _read(path: str, form: TextFormat, rule: DocumentRule, action: str) -> Iterator[Chunk]:
     size = os.path.getsize(path) if os.path.isfile(path) else None
     name, last_note = f"{action} {Path(display_name(path)).name}", time.monotonic()
     with tqdm(desc=name, total=size, unit="B", unit_scale=True, disable=None, leave=False) as bar:
@@ -133,21 +147,22 @@ def _read(path: str, form: TextFormat, action: str) -> Iterator[list[str]]:
                 log.info("%s: %d%%", name, 100 * done // size)
                 last_note = time.monotonic()
 
-        for chunk in chunks(read_records(path, form, progress)):
+        for chunk in chunks(read_documents(path, form, rule, progress)):
             if not size:
                 bar.update(sum(map(len, chunk)))
             yield chunk
 
 
-def _spool(path: str, form: TextFormat, output: Path, stack: ExitStack) -> tuple[str, TextFormat]:
+def _spool(source: _Input, output: Path, stack: ExitStack) -> _Input:
     """Copy a pipe to a temporary file, since training a tokenizer needs a second pass over the text."""
-    spool = stack.enter_context(
-        tempfile.NamedTemporaryFile("w", encoding="utf-8", dir=output.parent, prefix=".", suffix=files.PARTIAL)  # noqa: SIM115
-    )
-    for chunk in _read(path, form, "reading"):
-        spool.writelines(f" {' '.join(record.split())}\n" for record in chunk)
-    spool.flush()
-    return spool.name, TextFormat(plain=True)
+    spool = stack.enter_context(tempfile.TemporaryFile("w+", encoding="utf-8", dir=output.parent))  # noqa: SIM115
+    spool.writelines(json.dumps(chunk, ensure_ascii=False) + "\n" for chunk in source.read("reading"))
+
+    def read(action: str) -> Iterator[Chunk]:
+        spool.seek(0)
+        return map(json.loads, spool)
+
+    return _Input(source.path, read)
 
 
 def _train(text: Iterable[Chunk], recipe: Recipe, source: str) -> Tokenizer:

@@ -1,8 +1,8 @@
 """Which sentences each step trains on. Nothing here depends on the number of ranks.
 
-An epoch is a permutation of all slots, a pure function of seed and epoch. Sub-epochs cut it into parts, and
-steps cut those by tokens. The order is part of the stored format: a change needs a new VERSION, and the old one
-kept for the runs that use it.
+An epoch is a permutation of all slots, a pure function of seed and epoch. A slot is a sentence, or with `data.context`
+a group of them. Sub-epochs cut the epoch into parts, and steps cut those by tokens. The order is part of the stored
+format: a change needs a new VERSION, and the old one kept for the runs that use it.
 """
 
 import math
@@ -16,14 +16,20 @@ from numpy.typing import NDArray
 from hvdlm.config import Config
 from hvdlm.counts import Position
 from hvdlm.data.corpus import Corpus
+from hvdlm.data.passages import Array, Passages
 from hvdlm.data.permutation import derive, permute
 from hvdlm.errors import UserError
 
-VERSION = 1
+#: Version 2 added passages. Without `data.context`, it is the same as version 1.
+VERSION = 2
 _PLAN_AHEAD = 16_384  # slots; the permutation is four times faster in large calls
 
-#: One row for each sentence, or for each `max_len` tokens of a longer one. `start` indexes its corpus's tokens.
-WINDOW = np.dtype([(name, np.int64) for name in ("slot", "index", "count", "corpus", "start", "length")])
+#: One row for each sentence or passage, or for each `max_len` tokens of a longer sentence. It is number `index` of
+#: its slot's `count`, and `start` indexes its corpus's tokens. It `opens` unless it continues a sentence, and so many
+#: `sentences` end in it.
+WINDOW = np.dtype(
+    [(name, np.int64) for name in ("slot", "index", "count", "corpus", "start", "length", "opens", "sentences")]
+)
 Windows = NDArray[np.void]
 
 
@@ -42,26 +48,48 @@ class Step:
 
 class Order:
     def __init__(
-        self, corpora: Sequence[Corpus], weights: Sequence[float], seed: int, epochs: float, split: int, max_len: int
+        self,
+        corpora: Sequence[Corpus],
+        weights: Sequence[float],
+        seed: int,
+        epochs: float,
+        split: int,
+        max_len: int,
+        context: int = 0,
     ) -> None:
         self.corpora, self.seed, self.split, self.max_len = corpora, seed, split, max_len
         self.sub_epochs = math.ceil(Fraction(str(epochs)) * split)
+        keys = [derive("cuts", seed, index) for index in range(len(corpora))]
+        self._passages = [Passages(c, context, key) for c, key in zip(corpora, keys, strict=True)] if context else []
+        #: How many sentences each corpus has, or with a context how many groups of them.
+        self._units = [passages.groups for passages in self._passages] or [len(corpus) for corpus in corpora]
         # Use Fraction, since ceil(0.07 * 100) is 8 with floats.
-        self.slots = [math.ceil(Fraction(str(w)) * len(corpus)) for corpus, w in zip(corpora, weights, strict=True)]
+        self.slots = [math.ceil(Fraction(str(w)) * units) for units, w in zip(self._units, weights, strict=True)]
         self._bounds = np.cumsum([0, *self.slots])
         self.size = sum(self.slots)
         self._budget = math.ceil(Fraction(str(epochs)) * self.size)
         if split > self.size:
-            raise UserError(f"data.epoch_split={split} exceeds the epoch's {self.size} sentences; lower it")
+            what = "groups of sentences" if context else "sentences"
+            raise UserError(f"data.epoch_split={split} exceeds the epoch's {self.size} {what}; lower it")
 
     @classmethod
     def of(cls, config: Config, corpora: Sequence[Corpus], weights: Sequence[float]) -> "Order":
-        return cls(corpora, weights, config.seed, config.train.epochs, config.data.epoch_split, config.model.max_len)
+        data = config.data
+        return cls(
+            corpora, weights, config.seed, config.train.epochs, data.epoch_split, config.model.max_len, data.context
+        )
 
     @property
     def tokens_by_corpus(self) -> list[int]:
-        """The tokens per epoch from each corpus. For a fractional weight, this is an average."""
-        return [len(corpus.tokens) * m // len(corpus) for corpus, m in zip(self.corpora, self.slots, strict=True)]
+        return self._per_epoch([len(corpus.tokens) for corpus in self.corpora])
+
+    @property
+    def sentences_by_corpus(self) -> list[int]:
+        return self._per_epoch([len(corpus) for corpus in self.corpora])
+
+    def _per_epoch(self, counts: list[int]) -> list[int]:
+        """For a fractional weight, this is an average."""
+        return [count * m // units for count, m, units in zip(counts, self.slots, self._units, strict=True)]
 
     def _first_slot(self, sub_epoch: int) -> int:
         """The sub-epoch's first slot, counted from the start of the run."""
@@ -70,16 +98,17 @@ class Order:
     def done(self, position: Position) -> float:
         return (self._first_slot(position.sub_epoch) + position.slot) / self._first_slot(self.sub_epochs)
 
-    def sentences(self, epoch: int, start: int, stop: int) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The corpus and sentence at these places of an epoch."""
+    def units(self, epoch: int, start: int, stop: int) -> tuple[Array, Array, Array]:
+        """For these places of an epoch: the corpus, its sentence or group, and the laps of that corpus so far."""
         slots = permute(np.arange(start, stop), self.size, derive("epoch", self.seed, epoch))
         which = np.searchsorted(self._bounds, slots, side="right") - 1
-        for index, (corpus, m) in enumerate(zip(self.corpora, self.slots, strict=True)):
+        laps = np.empty_like(slots)
+        for index, (units, m) in enumerate(zip(self._units, self.slots, strict=True)):
             # Each epoch goes on where the last one ended, so a weight of 0.25 covers a corpus in four epochs.
             mine = which == index
-            turn = (epoch * m + slots[mine] - self._bounds[index]) % len(corpus)
-            slots[mine] = permute(turn, len(corpus), derive("corpus", self.seed, index))
-        return which, slots
+            laps[mine], turn = np.divmod(epoch * m + slots[mine] - self._bounds[index], units)
+            slots[mine] = permute(turn, units, derive("corpus", self.seed, index))
+        return which, slots, laps
 
     def steps(self, position: Position, batch_tokens: int) -> Iterator[Step]:
         """The run's steps from `position` on. They are the same whichever step one starts from."""
@@ -120,20 +149,41 @@ class Order:
 
     def _windows(self, base: int, start: int, stop: int) -> Windows:
         epoch, offset = divmod(base, self.size)
-        which, sentences = self.sentences(epoch, offset + start, offset + stop)
-        starts, lengths = np.empty_like(sentences), np.empty_like(sentences)
-        for index, corpus in enumerate(self.corpora):
-            mine = which == index
-            starts[mine] = corpus.offsets[sentences[mine]]
-            lengths[mine] = corpus.offsets[sentences[mine] + 1] - starts[mine]
-        counts = -(-lengths // self.max_len)
-        owner = np.repeat(np.arange(len(counts)), counts)
-        windows = np.empty(len(owner), WINDOW)
-        windows["slot"], windows["count"], windows["corpus"] = start + owner, counts[owner], which[owner]
-        windows["index"] = np.arange(len(owner)) - (counts.cumsum() - counts)[owner]
-        windows["start"] = starts[owner] + windows["index"] * self.max_len
-        windows["length"] = np.minimum(lengths[owner] - windows["index"] * self.max_len, self.max_len)
+        which, units, laps = self.units(epoch, offset + start, offset + stop)
+        parts = []
+        for index in range(len(self.corpora)):
+            mine = np.flatnonzero(which == index)
+            if len(mine):
+                parts.append(self._sequences(index, start + mine, units[mine], laps[mine]))
+        sequences = np.concatenate(parts)
+        sequences = sequences[np.argsort(sequences["slot"], kind="stable")]
+
+        counts = -(-sequences["length"] // self.max_len)
+        windows, before = np.repeat(sequences, counts), _count_within(counts) * self.max_len
+        rest = windows["length"] - before
+        windows["start"] += before
+        windows["length"] = np.minimum(rest, self.max_len)
+        windows["opens"] = before == 0
+        windows["sentences"] *= rest <= self.max_len
+        by_slot = np.bincount(windows["slot"] - start)
+        windows["index"], windows["count"] = _count_within(by_slot), np.repeat(by_slot, by_slot)
         return windows
+
+    def _sequences(self, corpus: int, slots: Array, units: Array, laps: Array) -> Windows:
+        """The sentences or passages of these slots, however long they are."""
+        owners, firsts, stops = np.arange(len(units)), units, units + 1
+        if self._passages:
+            owners, firsts, stops = self._passages[corpus].cut(units, laps)
+        offsets, sequences = self.corpora[corpus].offsets, np.zeros(len(owners), WINDOW)
+        sequences["slot"], sequences["corpus"], sequences["sentences"] = slots[owners], corpus, stops - firsts
+        sequences["start"] = offsets[firsts]
+        sequences["length"] = offsets[stops] - sequences["start"]
+        return sequences
+
+
+def _count_within(counts: Array) -> Array:
+    """0, 1, 2, ... up to each of the counts."""
+    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
 
 
 def _windows_in_step(ends: NDArray[np.int64], batch_tokens: int) -> int:

@@ -3,7 +3,8 @@
 import hashlib
 import json
 import tempfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import IO, Any
 
@@ -23,6 +24,7 @@ _LONG = 1 << 16
 @dataclass
 class Statistics:
     sentences: int = 0
+    documents: int = 0
     words: int = 0
     tokens: int = 0
     bytes: int = 0
@@ -78,19 +80,42 @@ class _Spool:
             self.file.truncate(end := begin)
 
 
+class _Documents:
+    """The first sentence of each document, and at the end the number of sentences. An empty document is dropped."""
+
+    def __init__(self, spool: _Spool) -> None:
+        self.spool = spool
+        self.count = self._last = 0
+        spool.append(np.zeros(1))
+
+    def end_at(self, sentences: Sequence[int], offset: int) -> None:
+        ends = np.unique(np.array(sentences, np.int64)) + offset
+        ends = ends[ends > self._last]
+        self.spool.append(ends)
+        self.count += len(ends)
+        self._last = int(ends.max(initial=self._last))
+
+
 def write_corpus(target: Output, blocks: Iterable[Encoded], tokenizer: Tokenizer, source: str) -> Statistics:
     """Write `blocks` to `target`, which appears whole or not at all. `source` names them in errors."""
     totals = Statistics()
     folder = target.path.parent
-    with tempfile.TemporaryFile(dir=folder) as first, tempfile.TemporaryFile(dir=folder) as second:
-        offsets, tokens = _Spool(first, "<i8"), _Spool(second, "<u2" if tokenizer.ids.size <= 1 << 16 else "<u4")
+    dtypes = {"offsets": "<i8", "tokens": "<u2" if tokenizer.ids.size <= 1 << 16 else "<u4", "documents": "<i8"}
+    with ExitStack() as stack:
+        spools = {
+            name: _Spool(stack.enter_context(tempfile.TemporaryFile(dir=folder)), dtypes[name]) for name in dtypes
+        }
+        offsets, tokens, documents = spools["offsets"], spools["tokens"], _Documents(spools["documents"])
         offsets.append(np.zeros(1))
         for block in blocks:
             offsets.append(totals.tokens + block.lengths.cumsum())
             tokens.append(block.tokens)
+            documents.end_at(block.starts or [], totals.sentences)
             totals.add(block)
         if not totals.sentences:
             raise no_sentences(source)
+        documents.end_at([0], totals.sentences)
+        totals.documents = documents.count
         fingerprint = corpus.fingerprint(tokenizer.fingerprint, offsets.digest.hexdigest(), tokens.digest.hexdigest())
         counts = {name: getattr(totals, name) for name in corpus.TOTALS}
         # Never in place: a job that maps the old file would crash, or read other tokens.
@@ -102,13 +127,14 @@ def write_corpus(target: Output, blocks: Iterable[Encoded], tokenizer: Tokenizer
                     format_version=corpus.VERSION,
                     fingerprint=fingerprint,
                     totals_checksum=corpus.totals_checksum(fingerprint, list(counts.values())),
+                    documents_checksum=documents.spool.digest.hexdigest(),
                     **counts,
                 )
                 stored = output.create_dataset("tokenizer", data=np.frombuffer(tokenizer.data, np.uint8))
                 stored.attrs["header"] = json.dumps(loading.header(tokenizer))
-                starts = offsets.describe(output, "offsets"), tokens.describe(output, "tokens")
-            offsets.copy(raw, starts[0])
-            tokens.copy(raw, starts[1])
+                starts = {name: spool.describe(output, name) for name, spool in spools.items()}
+            for name, spool in spools.items():
+                spool.copy(raw, starts[name])
     return totals
 
 

@@ -12,7 +12,15 @@ from hvdlm.config import flatten
 from hvdlm.dtypes import DTYPE_NAMES
 
 FILE = "README.md"
-_OF_TRAINING = ("seed", "train.epochs", "train.batch_tokens", "train.precision", "optim.", "sync.reduce_type")
+_OF_TRAINING = (
+    "seed",
+    "data.context",
+    "train.epochs",
+    "train.batch_tokens",
+    "train.precision",
+    "optim.",
+    "sync.reduce_type",
+)
 
 
 def write(folder: Path, checkpoint: Checkpoint, library: str, dtype: torch.dtype) -> None:

@@ -15,6 +15,8 @@ FAMILIES = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3", "mistral": "Mi
 _MISTRALS = ("mistral", "ministral")
 #: Only our own exports have this key. It is true of models that have only seen single sentences.
 SENTENCES_ONLY = "trained_on_single_sentences"
+#: They also have this one, if the model was trained with `data.context`.
+CONTEXT = "trained_context"
 
 _NEEDED = {"norm": "rms", "position": "rotary", "activation": "swiglu", "bias": False}
 _SAME = {
@@ -57,7 +59,8 @@ def to_theirs(config: ModelConfig, family: str, dtype: torch.dtype) -> dict[str,
         "mlp_bias": config.ffn_bias,
         "tie_word_embeddings": config.tie_embeddings,
         "torch_dtype": str(dtype).removeprefix("torch."),
-        SENTENCES_ONLY: not config.pretrained,
+        SENTENCES_ONLY: not config.known_context,
+        **({CONTEXT: config.context} if config.context else {}),
     }
 
 
@@ -110,6 +113,7 @@ def from_theirs(theirs: dict[str, Any], name: str) -> Settings:
         attention_bias=_attention_bias(theirs),
         ffn_bias=family == "llama" and bool(theirs.get("mlp_bias")),
         pretrained=not theirs.get(SENTENCES_ONLY),
+        context=theirs.get(CONTEXT, 0),
     )
     return {f"model.{key}": value for key, value in shape.items()}
 

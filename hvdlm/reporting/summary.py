@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from hvdlm.checkpoint.state import Placement
 from hvdlm.config import Config, SyncConfig, flatten
+from hvdlm.data.corpus import Corpus
 from hvdlm.data.order import Order
 from hvdlm.model.transformer import Transformer
 from hvdlm.overrides import Settings
@@ -87,10 +88,10 @@ def describe_model(config: Config, model: Transformer, precision: str, compiled:
 
 
 def describe_data(config: Config, order: Order, weights: Sequence[float]) -> None:
-    tokens = sum(order.tokens_by_corpus)
+    sentences, tokens = sum(order.sentences_by_corpus), sum(order.tokens_by_corpus)
     epochs, batch_tokens = config.train.epochs, config.train.batch_tokens
     log.info(
-        f"Data: {order.size:,} sentences and {tokens:,} tokens per epoch, {tokens // order.split:,} per sub-epoch\n"
+        f"Data: {sentences:,} sentences and {tokens:,} tokens per epoch, {tokens // order.split:,} per sub-epoch\n"
         f"Plan: {epochs} epoch(s) of {order.split} sub-epoch(s), {batch_tokens:,} tokens per "
         f"step over all ranks, about {max(1, int(epochs * tokens // batch_tokens)):,} steps"
     )
@@ -99,6 +100,16 @@ def describe_data(config: Config, order: Order, weights: Sequence[float]) -> Non
             log.info("  %s: weight %g, %.1f%% of the tokens", corpus.path, weight, 100 * count / tokens)
         if long := corpus.count_longer(config.model.max_len):
             log.info("  %s: %d sentence(s) beyond model.max_len are trained in windows", corpus.path, long)
+
+
+def describe_context(context: int, train: Sequence[Corpus], dev: Sequence[Corpus]) -> None:
+    if not context:
+        return
+    documents = sum(corpus.document_count or 0 for corpus in train)
+    log.info("Context: passages of up to %d tokens, from %s document(s)", context, f"{documents:,}")
+    for corpus in dev:
+        how = "with that context" if corpus.document_count else "a sentence at a time, since it stores no documents"
+        log.info("  %s is evaluated %s", corpus.path, how)
 
 
 def describe_sync(config: SyncConfig, asked: Settings, sync: Sync) -> None:

@@ -65,7 +65,7 @@ def load_arpa(path: str, tokenizer: Tokenizer | None, named: bool) -> Scorer:
     special = {tokenizer.ids.bos, tokenizer.ids.eos, tokenizer.ids.unk}
     absent = tuple(i for i, piece in enumerate(tokenizer.pieces) if piece not in unigrams and i not in special)
     digest = tokenizer.fingerprint
-    return Scorer(path, tokenizer, log_probs, digest, reads_context=False, closed_vocabulary=closed, absent=absent)
+    return Scorer(path, tokenizer, log_probs, digest, reads_ids=False, closed_vocabulary=closed, absent=absent)
 
 
 @contextmanager

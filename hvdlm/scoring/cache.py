@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ from hvdlm.cluster import threads
 from hvdlm.model.kernels.attention import attend
 from hvdlm.model.ngrams import NO_TOKEN, REACH
 from hvdlm.model.transformer import Transformer
-from hvdlm.scoring.packed import window_start
+from hvdlm.scoring.packed import target_log_probs, window_start
 from hvdlm.scoring.precision import computing_in, widen_if_small
+from hvdlm.scoring.scorer import Scores
 
 #: The number of states in one attention call.
 _GROUP = {"cpu": 64, "cuda": 1024}
@@ -43,10 +45,12 @@ class State:
     #: Each token's row in the cache.
     rows: NDArray[np.int64] = field(default_factory=lambda: np.zeros(0, np.int64))
     claim: _Claim | None = None
+    #: After a context, its last end symbol. That is read in place of the start symbol.
+    opening: int | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A pickled or copied state owns no cache rows, so its tokens are read again on its next step."""
-        return State, (self.tokens, self.start)
+        return partial(State, opening=self.opening), (self.tokens, self.start)
 
 
 class KeyValueCache:
@@ -69,11 +73,13 @@ class KeyValueCache:
         """At `max_len`, drop the older half and read the rest again, as scoring a whole sentence does."""
         start = window_start(state.start + len(state.tokens), self.model.config.max_len)
         is_ours = state.claim is not None and state.claim.free is self._free
-        return state if is_ours and start == state.start else self.read(state.tokens[start - state.start :], start)
+        if is_ours and start == state.start:
+            return state
+        return self.read(state.tokens[start - state.start :], State(start=start))
 
-    def read(self, tokens: Sequence[int], start: int = 0) -> State:
-        """The state after one window of tokens."""
-        state, group = State(start=start), _GROUP[self.model.device.type]
+    def read(self, tokens: Sequence[int], state: State) -> State:
+        """The state after further tokens of the same window."""
+        group = _GROUP[self.model.device.type]
         for first in range(0, len(tokens), group):
             self._fill([state := self.extended(state, token) for token in tokens[first : first + group]])
         return state
@@ -96,6 +102,16 @@ class KeyValueCache:
         hidden = self._fill(states)
         with computing_in(self._precision, self.model.device):
             return self.model.head(hidden).log_softmax(-1, dtype=torch.float32)
+
+    @torch.inference_mode()
+    def target_log_probs(
+        self, states: Sequence[State], places: NDArray[np.int64], targets: NDArray[np.int32]
+    ) -> Scores:
+        """Fill the last row of each state, in their order. Returns those of `targets[i]` after `states[places[i]]`."""
+        size = 32 * _GROUP[self.model.device.type]
+        hidden = torch.cat([self._fill(states[first : first + size]) for first in range(0, len(states), size)])
+        with computing_in(self._precision, self.model.device):
+            return target_log_probs(self.model, hidden, places, targets)
 
     @torch.inference_mode()
     def _fill(self, states: Sequence[State]) -> Tensor:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,19 +11,21 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hvdlm.checkpoint import store
+from hvdlm.checkpoint.format import Checkpoint
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.cluster.gpus import gpu_count, require_kernels
 from hvdlm.errors import UserError
 from hvdlm.model.transformer import Block, Transformer
-from hvdlm.scoring import perplexity, sampling
+from hvdlm.scoring import ALL_CONTEXT, perplexity, sampling
 from hvdlm.scoring.cache import KeyValueCache, State
-from hvdlm.scoring.packed import token_log_probs
+from hvdlm.scoring.continuations import Continuations
+from hvdlm.scoring.documents import Documents
+from hvdlm.scoring.packed import Array, token_log_probs
 from hvdlm.scoring.perplexity import Perplexity
 from hvdlm.scoring.precision import computing_in, load_in
 from hvdlm.scoring.scorer import Scorer, Scores
 from hvdlm.text.formats import TextFormat
 from hvdlm.text.reading import chunks
-from hvdlm.text.tokenizer import Tokenizer
 
 
 def load(
@@ -40,7 +43,7 @@ def load(
     place = choose_device(device)
     checkpoint = store.find(Path(model))
     transformer = load_in(precision, checkpoint, block, place)
-    return LanguageModel(transformer, checkpoint.tokenizer(), os.fspath(model), precision, checkpoint.weights_digest)
+    return LanguageModel(transformer, checkpoint, os.fspath(model), precision)
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -58,17 +61,21 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 class LanguageModel:
     """Made by `hvdlm.load`. All log probabilities are natural logs."""
 
-    def __init__(self, module: Transformer, tokenizer: Tokenizer, name: str, precision: str, digest: str) -> None:
-        def log_probs(tokens: NDArray[np.int32], lengths: NDArray[np.int64]) -> Scores:
+    def __init__(self, module: Transformer, checkpoint: Checkpoint, name: str, precision: str) -> None:
+        tokenizer = checkpoint.tokenizer()
+
+        def log_probs(tokens: NDArray[np.int32], lengths: Array, unscored: Array | None = None) -> Scores:
             with computing_in(precision, module.device):
-                return token_log_probs(module, tokens, lengths, tokenizer.ids.bos)
+                return token_log_probs(module, tokens, lengths, tokenizer.ids.bos, unscored=unscored)
 
         #: The `torch.nn.Module`.
         self.module = module
         # These three are for hvdlm's own commands and adapters.
         self.tokenizer = tokenizer
-        self.scorer = Scorer(name, tokenizer, log_probs, digest, knows_context=module.config.pretrained)
         self.cache = KeyValueCache(module, precision)
+        self._continuations = Continuations(self.cache, tokenizer.ids.bos, log_probs)
+        scorer = Scorer.of_model(name, tokenizer, log_probs, checkpoint.config)
+        self.scorer = replace(scorer, digest=checkpoint.weights_digest, continuations=self._continuations)
         self.bos_id: int = tokenizer.ids.bos
         self.eos_id: int = tokenizer.ids.eos
         self.unk_id: int | None = tokenizer.ids.unk
@@ -113,17 +120,36 @@ class LanguageModel:
         encoding: str = "utf-8",
         trn: bool = False,
         keep_empty: bool = False,
+        context: int | None = None,
     ) -> Perplexity:
         """Measure perplexity on a text or `.h5` file.
 
-        The result has the figures of `hvdlm-ppl` as attributes, such as `ppl` and `word_ppl`.
+        The result has the figures of `hvdlm-ppl` as attributes, such as `ppl` and `word_ppl`. `context` is as its
+        `--context`, and has the same default.
         """
+        if context:
+            self._require_context()
         form = TextFormat(encoding, kaldi, text_field, plain, trn, keep_empty)
-        return perplexity.of_file(self.scorer, os.fspath(file), form, Communicator())
+        return perplexity.of_file(self.scorer, os.fspath(file), form, Communicator(), Documents(context))
 
-    def start(self) -> State:
-        """The state before any token. Step it with `bos_id` first."""
-        return State()
+    def start(self, context: Iterable[str] = ()) -> State:
+        """The state before a sentence's first token. Step it with `bos_id` first.
+
+        `context` holds the sentences before it in its document, of which the model reads the latest.
+        """
+        texts, before = list(_texts(context)), self.scorer.empty_context(ALL_CONTEXT)
+        if not texts:
+            return State()
+        self._require_context()
+        for sentence in self.scorer.sentences(self.tokenizer.encode_all(texts, keep_empty=True), texts):
+            before = before.then(sentence)
+        return self._continuations.start(before.ids)
+
+    def _require_context(self) -> None:
+        if not self.scorer.known_context:
+            raise UserError(
+                f"{self.scorer.name} saw single sentences only; give no context, or train with data.context"
+            )
 
     def step(self, states: Sequence[State], tokens: Iterable[int]) -> tuple[Tensor, list[State]]:
         """Read one token in each state. Returns [batch, vocabulary] for the next token, and new states.
@@ -134,7 +160,10 @@ class LanguageModel:
             raise UserError(f"step got {len(states)} states and {len(ids)} tokens; give one token for each state")
         if not ids:
             return torch.empty(0, self.vocab_size, device=self.device), []
-        return self.cache.step(states, ids)
+        pairs = zip(states, ids, strict=True)
+        return self.cache.step(
+            states, [s.opening if s.opening is not None and i == self.bos_id else i for s, i in pairs]
+        )
 
     def generate(
         self,

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 
 from hvdlm.cluster import threads
 from hvdlm.model.kernels.attention import positions_of
@@ -34,17 +35,24 @@ def _windows(lengths: Array, max_len: int) -> Iterator[tuple[int, int, int]]:
 
 @torch.inference_mode()
 def token_log_probs(
-    model: Transformer, tokens: NDArray[np.int32], lengths: Array, bos: int, batch_tokens: int | None = None
+    model: Transformer,
+    tokens: NDArray[np.int32],
+    lengths: Array,
+    bos: int,
+    batch_tokens: int | None = None,
+    unscored: Array | None = None,
 ) -> NDArray[np.float32]:
     """`tokens` holds sentences end to end, each with its end symbol. The model must be in evaluation mode.
 
-    A prefix that several sentences share is computed once, which is most of an n-best list.
+    A prefix that several sentences share is computed once, which is most of an n-best list. So many tokens at the
+    start of each sequence as `unscored` says are only read, and are left out of the result.
     """
     device = model.device
     batch_tokens = batch_tokens or (2048 if device.type == "cpu" else 16384)
     inputs = np.roll(tokens, 1)
     inputs[lengths.cumsum() - lengths] = bos
     result = np.empty(len(tokens), np.float32)
+    wanted = np.full(len(tokens), True) if unscored is None else positions_of(lengths) >= np.repeat(unscored, lengths)
     # In sorted order, the longest prefix that a window shares with any earlier one is that with its neighbour.
     windows = sorted(_windows(lengths, model.config.max_len), key=lambda w: inputs[w[0] : w[2]].tobytes())
     batch: list[tuple[int, int, int]] = []
@@ -54,15 +62,15 @@ def token_log_probs(
         start, _, end = window
         common = _common_prefix(inputs[batch[-1][0] : batch[-1][2]], inputs[start:end]) if batch else 0
         if batch and (count + end - start - common > batch_tokens or total > 8 * batch_tokens):
-            _score(model, inputs, tokens, np.array(batch), np.concatenate(rows), result)
+            _score(model, inputs, tokens, wanted, np.array(batch), np.concatenate(rows), result)
             batch, rows, count, total, common = [], [], 0, 0, 0
         fresh = np.arange(count, count := count + end - start - common)
         rows.append(np.concatenate([rows[-1][:common], fresh]) if common else fresh)
         batch.append(window)
         total += end - start
     if batch:
-        _score(model, inputs, tokens, np.array(batch), np.concatenate(rows), result)
-    return result
+        _score(model, inputs, tokens, wanted, np.array(batch), np.concatenate(rows), result)
+    return result[wanted]
 
 
 def _common_prefix(a: NDArray[np.int32], b: NDArray[np.int32]) -> int:
@@ -75,6 +83,7 @@ def _score(
     model: Transformer,
     inputs: NDArray[np.int32],
     targets: NDArray[np.int32],
+    wanted: NDArray[np.bool_],
     windows: Array,
     rows: Array,
     result: NDArray[np.float32],
@@ -99,6 +108,18 @@ def _score(
     row_tokens, row_positions, *earlier = torch.from_numpy(by_row).to(device)
     attention = attention.moved(lambda tensor: tensor.to(device))
     hidden = model(row_tokens, row_positions, attention, earlier=torch.stack(earlier, 1))
-    new = places >= np.repeat(firsts, lengths)
-    wanted = torch.from_numpy(np.stack([rows[new], targets[places[new]]])).to(device)
-    result[places[new]] = model.head.log_probabilities(hidden, *wanted).cpu().numpy()
+    new = (places >= np.repeat(firsts, lengths)) & wanted[places]
+    result[places[new]] = target_log_probs(model, hidden, rows[new], targets[places[new]])
+
+
+def target_log_probs(
+    model: Transformer, hidden: Tensor, rows: Array, targets: NDArray[np.int32]
+) -> NDArray[np.float32]:
+    """Of `targets[i]` after `hidden[rows[i]]`. The output layer skips the other rows."""
+    if not len(rows):
+        return np.zeros(0, np.float32)
+    used, places = np.unique(rows, return_inverse=True)
+    used = np.pad(used, (0, padding_rows(len(used), hidden.device)))
+    indices = torch.from_numpy(np.concatenate([used, places, targets])).to(hidden.device)
+    chosen, after, wanted = indices.split([len(used), len(rows), len(rows)])
+    return model.head.log_probabilities(hidden.index_select(0, chosen), after, wanted).cpu().numpy()

@@ -12,12 +12,14 @@ from typing import Any
 import numpy as np
 
 from hvdlm.cluster.communicator import Communicator, shared
-from hvdlm.data.corpus import is_hdf5
-from hvdlm.data.hdf5 import read_hdf5
+from hvdlm.data.corpus import Corpus, is_hdf5
+from hvdlm.data.hdf5 import open_corpus
+from hvdlm.data.returnn import read_returnn
 from hvdlm.data.writer import no_sentences
 from hvdlm.errors import UserError
-from hvdlm.scoring.context import Documents, size_with_context
-from hvdlm.scoring.scorer import Context, Scorer, Scores
+from hvdlm.scoring.documents import Documents, Line
+from hvdlm.scoring.reading import Reading
+from hvdlm.scoring.scorer import Scorer, Scores
 from hvdlm.text.formats import TextFormat, read_records, read_with_ids
 from hvdlm.text.reading import chunks, display_name
 from hvdlm.text.tokenizer import Encoded
@@ -27,6 +29,7 @@ log = logging.getLogger(__name__)
 
 #: Characters that are scored at a time, which bounds the memory.
 _CHUNK = 1 << 19
+_TOKENS_IN_A_TURN = 1 << 14
 
 
 def exp(nats: float) -> float:
@@ -86,13 +89,14 @@ def of_file(
     """Measure perplexity on a text file or an HDF5 corpus."""
     coverage = Coverage(scorer.tokenizer)
     documents, name = documents or Documents(), display_name(path)
+    empty = scorer.empty_context(documents.depth)
+    reading = Reading(scorer, empty)
 
     def scored() -> Iterator[tuple[Encoded, Scores]]:
         if is_hdf5(path):
-            yield from _of_corpus(scorer, path, comm, documents)
+            yield from _of_hdf5(reading, path, comm, is_asked=bool(documents.depth))
             return
-        for texts, contexts in _share_of_text(scorer, path, form, comm, documents):
-            block, scores = scorer.scored(texts, contexts)
+        for texts, (block, scores) in _of_text(reading, path, form, comm, documents if empty.depth else Documents()):
             coverage.add_sample(texts)
             if scorer.closed_vocabulary:
                 scores = scores[block.tokens != scorer.tokenizer.ids.unk]
@@ -107,6 +111,12 @@ def of_file(
         lost = sum((Counter[str](lost) for _, lost in by_rank), Counter[str]())
         replace(coverage, words=total.words, unknown=total.unknown, literal=literal, lost=lost).report(name)
         _explain_unknowns(total.unknown, scorer, name)
+        if documents.depth is None and reading.with_context:
+            log.info(
+                "%s: %s of %s sentences are scored after those before them, as the model was trained to with "
+                "data.context=%d; pass --context 0 to score each alone",
+                *(name, f"{reading.with_context:,}", f"{total.sentences:,}", scorer.known_context),
+            )
     return total
 
 
@@ -121,22 +131,49 @@ def _explain_unknowns(count: int, scorer: Scorer, name: str) -> None:
     )
 
 
-def _of_corpus(scorer: Scorer, path: str, comm: Communicator, documents: Documents) -> Iterator[tuple[Encoded, Scores]]:
-    if documents.depth or not scorer.reads_context:
-        raise UserError(f"{path} holds token ids, and --context and ARPA models need text; give the text")
-    for block in read_hdf5(path, scorer.tokenizer, scorer.name, comm.rank, comm.size):
-        yield block, scorer.log_probs(block.tokens, block.lengths)
+def _of_hdf5(reading: Reading, path: str, comm: Communicator, is_asked: bool) -> Iterator[tuple[Encoded, Scores]]:
+    """`is_asked` says whether the user has asked for a context."""
+    scorer = reading.scorer
+    if not scorer.reads_ids:
+        raise UserError(f"{path} holds token ids, and ARPA models need text; give the text")
+    if corpus := open_corpus(path, scorer.tokenizer, scorer.name):
+        if is_asked:
+            corpus.require_documents("--context")
+        yield from of_corpus(reading, corpus, comm)
+    elif is_asked:
+        raise UserError(f"{path} is RETURNN's HDF, which has no documents for --context; give the text")
+    else:
+        for block in islice(read_returnn(path, scorer.tokenizer, scorer.name), comm.rank, None, comm.size):
+            yield block, scorer.log_probs(block.tokens, block.lengths)
 
 
-def _share_of_text(
-    scorer: Scorer, path: str, form: TextFormat, comm: Communicator, documents: Documents
-) -> Iterator[tuple[Sequence[str], Sequence[Context]]]:
+def of_corpus(reading: Reading, corpus: Corpus, comm: Communicator) -> Iterator[tuple[Encoded, Scores]]:
+    """This rank's share. With a context, every rank follows the documents, and they take turns to score."""
+    scorer = reading.scorer
+    if not reading.has_context or corpus.documents is None:
+        for block in corpus.blocks_for(scorer.tokenizer, comm.rank, comm.size):
+            yield block, scorer.log_probs(block.tokens, block.lengths)
+        return
+    for index, block in enumerate(corpus.blocks_for(scorer.tokenizer, tokens=_TOKENS_IN_A_TURN)):
+        score = reading.of_block(block)
+        if index % comm.size == comm.rank:
+            yield score()
+
+
+def _of_text(
+    reading: Reading, path: str, form: TextFormat, comm: Communicator, documents: Documents
+) -> Iterator[tuple[Sequence[str], tuple[Encoded, Scores]]]:
     readers = comm.size if path != "-" and os.path.isfile(path) else 1  # a pipe can have one reader only
     if comm.rank >= readers:
         return
-    records = read_with_ids(path, form) if form.has_ids else (("", text) for text in read_records(path, form))
-    mine = islice(documents.with_contexts(records), comm.rank, None, readers)
-    sentences = (entry for entry in mine if form.keep_empty or scorer.tokenizer.words(entry[1]))
-    for chunk in chunks(sentences, _CHUNK, size_with_context):
-        _, texts, contexts = zip(*chunk, strict=True)
-        yield texts, contexts
+    is_plain = not form.has_ids and form.field is None
+    records = (("", text) for text in read_records(path, form)) if is_plain else read_with_ids(path, form)
+    lines: Iterator[Line] = documents.lines(records, form.keep_empty)
+    if not reading.has_context:
+        lines = islice(lines, comm.rank, None, readers)
+    sentences = (line for line in lines if form.keep_empty or reading.scorer.tokenizer.words(line.text))
+    size, turns = (4 * _TOKENS_IN_A_TURN, readers) if reading.has_context else (_CHUNK, 1)
+    for index, chunk in enumerate(chunks(sentences, size, Line.size)):
+        score = reading.of_lines(chunk)
+        if index % turns == comm.rank % turns:
+            yield [line.text for line in chunk], score()

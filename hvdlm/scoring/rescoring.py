@@ -8,9 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from hvdlm.scoring.context import Documents
+from hvdlm.scoring.context import Ids
+from hvdlm.scoring.documents import Documents
 from hvdlm.scoring.nbest import NBest
-from hvdlm.scoring.scorer import Context, Scorer
+from hvdlm.scoring.scorer import Scorer
 from hvdlm.text.normalizing import Normalizer
 
 #: Each model's weight, then the word bonus.
@@ -21,6 +22,8 @@ Choice = NDArray[np.intp]
 T = TypeVar("T")
 
 _BATCH = 256  # utterances
+#: As many documents are scored side by side as keep about so many tokens in the key-value cache.
+_CACHED_TOKENS, _LONG_SENTENCE = 1 << 14, 64
 #: The word bonus counts spoken words, so punctuation is removed first.
 _SPOKEN = Normalizer(("no-punctuation",))
 
@@ -46,7 +49,7 @@ class Lists:
         #: [models + 1, hypotheses]: each model's scores, then the word counts.
         self._features = np.zeros((len(scorers) + 1, len(self.texts)))
         self._features[-1] = [len("".join(words) if characters else words) for words in map(_SPOKEN.words, self.texts)]
-        self._scored_after: dict[str, Context] = {}
+        self._scored_after: dict[str, tuple[Ids, ...]] = {}
 
     def score(self, weights: Weights) -> None:
         """Score the hypotheses. New weights can change the contexts, and only those utterances are scored again."""
@@ -54,23 +57,40 @@ class Lists:
             for first in _with_bar(range(0, len(self.utterances), _BATCH)):
                 self._score_after(dict.fromkeys(self.utterances[first : first + _BATCH], ()))
             return
-        contexts: list[Context] = [()] * len(self._documents)
-        for turn in _with_bar(list(zip_longest(*self._documents))):  # one utterance of each document, to fill a batch
-            present = [(index, name) for index, name in enumerate(turn) if name is not None]
-            self._score_after({name: contexts[index] for index, name in present})
-            for index, name in present:
-                rows = self._rows[name]
-                totals = self._first_pass[rows] + np.dot(weights, self._features[:, rows])
-                if chosen := self.texts[rows][totals.argmax()]:
-                    contexts[index] = (*contexts[index], chosen)[-self._depth :]
+        longest = min(max(scorer.known_context for scorer in self.scorers), self._depth * _LONG_SENTENCE)
+        count = max(1, _CACHED_TOKENS // (longest + _LONG_SENTENCE))
+        by_length = sorted(self._documents, key=len)
+        for first in _with_bar(range(0, len(by_length), count)):
+            self._score_documents(by_length[first : first + count], weights)
 
-    def _score_after(self, contexts: dict[str, Context]) -> None:
+    def _score_documents(self, documents: list[list[str]], weights: Weights) -> None:
+        """One utterance of each at a time, to fill a batch. Each model has a context of its own."""
+        contexts = [[scorer.empty_context(self._depth) for scorer in self.scorers] for _ in documents]
+        for turn in zip_longest(*documents):
+            present = [(name, before) for name, before in zip(turn, contexts, strict=True) if name is not None]
+            self._score_after({name: tuple(context.ids for context in before) for name, before in present})
+            chosen = [self._chosen(name, weights) for name, _ in present]
+            for index, scorer in enumerate(self.scorers):
+                if scorer.known_context:
+                    sentences = scorer.sentences(scorer.tokenizer.encode_all(chosen, keep_empty=True), chosen)
+                    for (_, before), sentence in zip(present, sentences, strict=True):
+                        before[index] = before[index].then(sentence)
+
+    def _chosen(self, name: str, weights: Weights) -> str:
+        rows = self._rows[name]
+        totals = self._first_pass[rows] + np.dot(weights, self._features[:, rows])
+        return self.texts[rows][totals.argmax()]
+
+    def _score_after(self, contexts: dict[str, tuple[Ids, ...]]) -> None:
+        """Each utterance has a context for each model, or none at all."""
         names = [name for name, context in contexts.items() if self._scored_after.get(name) != context]
-        for batch in (names[first : first + _BATCH] for first in range(0, len(names), _BATCH)):
-            rows = np.r_[tuple(self._rows[name] for name in batch)]
-            before = [contexts[name] for name in batch for _ in self.texts[self._rows[name]]]
-            for features, scorer in zip(self._features, self.scorers, strict=False):
-                features[rows] = scorer.totals([self.texts[row] for row in rows], before)
+        if not names:
+            return
+        rows = np.r_[tuple(self._rows[name] for name in names)]
+        before = [contexts[name] for name in names for _ in self.texts[self._rows[name]]]
+        for index, scorer in enumerate(self.scorers):
+            mine = [context[index] for context in before] if self._depth and scorer.known_context else []
+            self._features[index, rows] = scorer.totals([self.texts[row] for row in rows], mine)
         self._scored_after.update(contexts)
 
     def first_pass(self) -> Choice:

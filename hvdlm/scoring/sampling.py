@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from hvdlm.scoring.cache import KeyValueCache
+from hvdlm.scoring.cache import KeyValueCache, State
 from hvdlm.scoring.packed import window_start
 from hvdlm.text.tokenizer import Ids
 
@@ -32,7 +32,7 @@ def complete(
     """Each prompt with its continuation, up to the end symbol."""
     texts = [[ids.bos, *prompt] for prompt in prompts]
     starts = [window_start(len(prompt), cache.model.config.max_len) for prompt in prompts]
-    states = {i: cache.read(texts[i][start:-1], start) for i, start in enumerate(starts)}
+    states = {i: cache.read(texts[i][start:-1], State(start=start)) for i, start in enumerate(starts)}
     banned = [i for i in (ids.bos, ids.unk) if i is not None and i != ids.eos]
     for _ in range(max_tokens):
         if not states:

@@ -1,17 +1,22 @@
 """The interface that the commands use for both neural and n-gram models."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import chain, islice
+from typing import TYPE_CHECKING
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hvdlm.scoring import ALL_CONTEXT
+from hvdlm.scoring.context import Context, Ids, Sentence
 from hvdlm.text.form import Form
 from hvdlm.text.tokenizer import Encoded, Tokenizer
 
+if TYPE_CHECKING:  # the dump imports this file, and starts faster without the config
+    from hvdlm.config import Config
+
 Scores = NDArray[np.float32]
-#: The preceding sentences, with the most recent last.
-Context = tuple[str, ...]
 
 _SAMPLE = 1000
 
@@ -20,17 +25,36 @@ _SAMPLE = 1000
 class Scorer:
     name: str
     tokenizer: Tokenizer
-    #: Returns each token's log probability, given concatenated sentences and their lengths.
-    log_probs: Callable[[NDArray[np.int32], NDArray[np.int64]], Scores]
+    #: Returns each token's log probability, given concatenated sentences and their lengths. For a model that knows
+    #: context, a third array may say how many tokens at the start of each are only read.
+    log_probs: Callable[..., Scores]
     #: Tells models apart.
     digest: str = ""
-    #: Whether the model can take a context (n-grams cannot), and whether it was trained to. It gets one only if so.
-    reads_context: bool = True
-    knows_context: bool = False
+    #: Whether it can score the ids of a corpus. An n-gram model needs the text.
+    reads_ids: bool = True
+    #: The most tokens of running text that it has learnt to read. With 0, it never gets a context.
+    known_context: int = 0
+    #: Whether its own run had `data.context`.
+    expects_context: bool = False
+    #: Whether it has learnt sentences to follow each other as a corpus stores them, with no space added.
+    joins_as_stored: bool = False
+    #: Returns each token's log probability, given contexts and the sentences that follow them.
+    continuations: Callable[[Sequence[Ids], Sequence[Ids]], Scores] | None = None
     #: Whether it gives unknown words no probability at all, so that a perplexity must leave them out.
     closed_vocabulary: bool = False
     #: The tokenizer's ids that the model lacks. They are unknowns too.
     absent: tuple[int, ...] = ()
+
+    @classmethod
+    def of_model(cls, name: str, tokenizer: Tokenizer, log_probs: Callable[..., Scores], config: "Config") -> "Scorer":
+        return cls(
+            name,
+            tokenizer,
+            log_probs,
+            known_context=config.model.known_context,
+            expects_context=bool(config.data.context),
+            joins_as_stored=bool(config.model.context),
+        )
 
     def suited_to(self, texts: Sequence[str]) -> "Scorer":
         """For a mixed-case model and single-case texts, switch to the other case if the tokenizer clearly prefers it.
@@ -49,33 +73,67 @@ class Scorer:
         is_shorter = after < 0.8 * before and recased.unknown <= as_given.unknown
         return replace(self, tokenizer=other) if knows_more or is_shorter else self
 
-    def scored(self, texts: Sequence[str], contexts: Sequence[Context] = ()) -> tuple[Encoded, Scores]:
+    def scored(self, texts: Sequence[str]) -> tuple[Encoded, Scores]:
         """Encode and score texts. A blank text counts as an empty sentence."""
         block = self.tokenizer.encode_all(texts, keep_empty=True)
         if self.absent:
             block = self._with_absent_as_unknown(block)
-        if not (self.knows_context and any(contexts)):
-            return block, self.log_probs(block.tokens, block.lengths)
-        following = self.tokenizer.continuing().encode_all(texts, keep_empty=True).sentences()
-        own = [after if c else alone for c, alone, after in zip(contexts, block.sentences(), following, strict=True)]
-        encoded = {context: self._encode(context) for context in set(contexts)}
-        pieces = [piece for c, ids in zip(contexts, own, strict=True) for piece in (encoded[c], ids)]
-        sizes = np.array([len(piece) for piece in pieces])
-        tokens = np.concatenate(pieces)
-        scores = self.log_probs(tokens, sizes.reshape(-1, 2).sum(1))  # which computes a shared context once
-        is_own = np.repeat(np.arange(len(pieces)) % 2 == 1, sizes)
-        return replace(block, tokens=tokens[is_own], lengths=sizes[1::2]), scores[is_own]
+        return block, self.log_probs(block.tokens, block.lengths)
+
+    def empty_context(self, depth: int | None) -> Context:
+        """For up to `depth` sentences. None means all that fit if the model was trained so, and else none."""
+        if depth is None:
+            depth = ALL_CONTEXT if self.expects_context else 0
+        return Context(depth if self.known_context else 0, self.known_context)
+
+    def sentences(self, block: Encoded, texts: Iterable[str] | None = None) -> list[Sentence]:
+        """The sentences of a block, which was encoded from `texts` or comes from a corpus."""
+        alone = following = _id_tuples(block)
+        continuing = self.tokenizer if self.joins_as_stored else self.tokenizer.continuing()
+        if continuing is not self.tokenizer:
+            texts = map(self.tokenizer.decode, alone) if texts is None else texts
+            following = _id_tuples(continuing.encode_all(texts, keep_empty=True))
+        return list(map(Sentence, alone, following))
+
+    def scored_after(
+        self, block: Encoded, sentences: Sequence[Sentence], contexts: Sequence[Ids]
+    ) -> tuple[Encoded, Scores]:
+        """A sentence whose context is the one before it with its context goes on in the same sequence."""
+        own = [sentence.after(context) for sentence, context in zip(sentences, contexts, strict=True)]
+        sequences: list[Ids] = []
+        unscored = []
+        for context, ids in zip(contexts, own, strict=True):
+            if sequences and context == sequences[-1]:
+                sequences[-1] += ids
+            else:
+                sequences.append(context + ids)
+                unscored.append(len(context))
+        tokens, lengths = concatenated(own)
+        scores = self.log_probs(*concatenated(sequences), np.array(unscored))
+        return replace(block, tokens=tokens, lengths=lengths), scores
 
     def _with_absent_as_unknown(self, block: Encoded) -> Encoded:
         is_absent, unk = np.isin(block.tokens, self.absent), self.tokenizer.ids.unk
         tokens = block.tokens if unk is None else np.where(is_absent, np.int32(unk), block.tokens)
         return replace(block, tokens=tokens, unknown=block.unknown + int(is_absent.sum()))
 
-    def _encode(self, context: Context) -> NDArray[np.int32]:
-        first = self.tokenizer.encode_all(context[:1], keep_empty=True)
-        return np.concatenate([first.tokens, self.tokenizer.continuing().encode_all(context[1:], True).tokens])
+    def totals(self, texts: Sequence[str], contexts: Sequence[Ids] = ()) -> NDArray[np.float64]:
+        """The log probability of each sentence. With `contexts`, the next call may go on from any of them cheaply."""
+        if contexts and self.continuations:
+            sentences = self.sentences(self.tokenizer.encode_all(texts, keep_empty=True), texts)
+            own = [sentence.after(context) for sentence, context in zip(sentences, contexts, strict=True)]
+            scores, lengths = self.continuations(contexts, own), np.array([len(ids) for ids in own])
+        else:
+            block, scores = self.scored(texts)
+            lengths = block.lengths
+        return np.add.reduceat(scores, lengths.cumsum() - lengths, dtype=np.float64)
 
-    def totals(self, texts: Sequence[str], contexts: Sequence[Context] = ()) -> NDArray[np.float64]:
-        """The log probability of each sentence."""
-        block, scores = self.scored(texts, contexts)
-        return np.add.reduceat(scores, block.lengths.cumsum() - block.lengths, dtype=np.float64)
+
+def concatenated(sequences: Sequence[Ids]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
+    """Their tokens and their lengths."""
+    return np.fromiter(chain.from_iterable(sequences), np.int32), np.array([len(ids) for ids in sequences], np.int64)
+
+
+def _id_tuples(block: Encoded) -> list[Ids]:
+    tokens = iter(block.tokens.tolist())
+    return [tuple(islice(tokens, length)) for length in block.lengths.tolist()]

@@ -7,7 +7,7 @@ from typing import Any
 
 from hvdlm.config import Config
 from hvdlm.sizing import rules
-from hvdlm.sizing.defaults import BATCHES, usual_batch
+from hvdlm.sizing.defaults import batches, usual_batch
 from hvdlm.sizing.rules import LAW, CorpusSize
 from hvdlm.sizing.shapes import Shape
 
@@ -59,7 +59,7 @@ class Planner:
         return training + math.ceil(plan.epochs * split) * speed.per_sub_epoch
 
     def shortest(self, shape: Shape, batch: int | None = None) -> Plan:
-        batch = batch or self.given.get("train.batch_tokens", BATCHES[0])
+        batch = batch or self.given.get("train.batch_tokens", batches(self.stated)[0])
         fewest_epochs = min(FEWEST_STEPS * batch / self.corpus.tokens, self.most_epochs)
         return Plan(shape, batch, self.given.get("train.epochs", fewest_epochs))
 
@@ -80,7 +80,7 @@ class Planner:
     def _plans(self, shape: Shape, speed: Speed, seconds: float) -> Iterator[Plan]:
         """One for each batch. A batch is never below the usual one, and may be larger to keep the ranks busy."""
         is_given = "train.batch_tokens" in self.given
-        for batch in [self.stated.train.batch_tokens] if is_given else BATCHES:
+        for batch in [self.stated.train.batch_tokens] if is_given else batches(self.stated):
             shortest = self.shortest(shape, batch)
             if self.seconds(shortest, speed) <= seconds:
                 plan = self.longest(shortest, speed, seconds)

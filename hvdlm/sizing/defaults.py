@@ -13,6 +13,7 @@ from hvdlm.sizing.shapes import Shape, shapes
 SOME_CORPUS = CorpusSize(tokens=1_696_243, sentences=28_539, distinct=1_696_243, vocab_size=1000)
 #: Powers of two and the sizes halfway between.
 BATCHES = sorted(size << doublings for size in (512, 768) for doublings in range(14))
+_FEWEST_PASSAGES = 8
 
 
 def defaults(stated: Config, given: Mapping[str, Any], corpus: CorpusSize) -> dict[str, Any]:
@@ -31,6 +32,7 @@ def defaults(stated: Config, given: Mapping[str, Any], corpus: CorpusSize) -> di
         decay = 0.1
     return {
         **shape.settings,
+        "model.max_len": max(stated.model.max_len, stated.data.context),
         "lora.base_dtype": "bf16" if stated.lora.rank and not stated.init_from else "fp32",  # for a plan of a shape
         "train.epochs": epochs,
         "train.batch_tokens": batch,
@@ -51,7 +53,12 @@ def usual_epochs(stated: Config, corpus: CorpusSize) -> int:
 def usual_batch(stated: Config, corpus: CorpusSize, tokens: float) -> int:
     """A pretrained model gains nothing from very small steps."""
     best = max(rules.best_batch(LAW.worth(tokens, corpus.distinct)), 2048 if stated.init_from else 0)
-    return min(BATCHES, key=lambda batch: abs(math.log(batch / best)))
+    return min(batches(stated), key=lambda batch: abs(math.log(batch / best)))
+
+
+def batches(stated: Config) -> list[int]:
+    """The sizes to choose from. Neighbouring sentences are alike, so a step needs several passages."""
+    return [batch for batch in BATCHES if batch >= _FEWEST_PASSAGES * stated.data.context] or BATCHES[-1:]
 
 
 def _shape(stated: Config, given: Mapping[str, Any], new_tokens: float) -> Shape:

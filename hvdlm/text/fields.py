@@ -9,23 +9,28 @@ from itertools import chain
 from typing import Any, Literal
 
 from hvdlm.errors import UserError, require
+from hvdlm.text.documents import START
 from hvdlm.text.reading import MAX_LINE, Progress, display_name, is_unicode, open_bytes, read_lines
 
 Record = dict[str, Any]
 
+_LINE_END = re.compile(r"[\r\n]")
 _DELIMITERS = "\t,;|"
 #: A cell with quotes in its text, as pandas and spreadsheets write it.
 _ESCAPED = re.compile(r'"[^"]*(""[^"]*)+"')
 
 
 def read(path: str, field: str, encoding: str, progress: Progress | None) -> Iterator[str]:
+    """Each record is a document of its text's lines, and comes after a START."""
     name = display_name(path)
     if is_parquet(path):
         records = _parquet_records(path, field)
     else:
         records = _text_records(read_lines(path, encoding, progress), name)
     for place, record in records:
-        yield from [""] if record is None else _texts(record, field, f"{name}, {place}", field)
+        yield START
+        for text in [""] if record is None else _texts(record, field, f"{name}, {place}", field):
+            yield from [line for line in _LINE_END.split(text) if line.strip()] or [""]
 
 
 def _texts(value: Any, rest: str, where: str, field: str) -> Iterator[str]:

@@ -7,6 +7,7 @@ from itertools import chain, islice
 
 from hvdlm.errors import UserError
 from hvdlm.text import fields
+from hvdlm.text.documents import START, DocumentRule
 from hvdlm.text.markup import HEAD, refuse_markup
 from hvdlm.text.reading import Progress, chunks, display_name, known_encoding, read_lines
 
@@ -56,7 +57,10 @@ def split_trn(lines: Iterable[str], name: str) -> Iterator[tuple[str, str]]:
 
 
 def read_with_ids(path: str, form: TextFormat, progress: Progress | None = None) -> Iterator[tuple[str, str]]:
-    """The id, if there is one, and the text of each record. It reads no further ahead than it yields."""
+    """The id, if there is one, and the text of each record. It reads no further ahead than it yields.
+
+    With a `field`, a text may also be a START.
+    """
     if form.field is not None:
         return (("", text) for text in fields.read(path, form.field, form.encoding, progress))
     lines = read_lines(path, form.encoding, progress)
@@ -65,10 +69,19 @@ def read_with_ids(path: str, form: TextFormat, progress: Progress | None = None)
     return map(split_id, lines) if form.kaldi else (("", line) for line in lines)
 
 
+def read_documents(path: str, form: TextFormat, rule: DocumentRule, progress: Progress | None = None) -> Iterator[str]:
+    """As `read_records`, with a START or a blank line before each document."""
+    if form.has_ids:
+        return rule.marked(read_with_ids(path, form, progress))
+    if form.field is not None:
+        return fields.read(path, form.field, form.encoding, progress)
+    return chain([START], read_records(path, form, progress))
+
+
 def read_records(path: str, form: TextFormat, progress: Progress | None = None) -> Iterator[str]:
     """The text of each line or record, empty ones too, not yet cleaned."""
     if form.has_ids or form.field is not None:
-        return (text for _, text in read_with_ids(path, form, progress))
+        return (text for _, text in read_with_ids(path, form, progress) if text != START)
     lines = read_lines(path, form.encoding, progress)
     if form.plain:
         return lines

@@ -127,9 +127,10 @@ class HuggingFace(Tokenizer):
 
     def continuing(self) -> Tokenizer:
         """In running text a space follows the full stop. Byte-level tokenizers do not add it by themselves."""
+        if not self.ends_with_text or " " in self._decode(2 * self._encode("a")).strip():
+            return self
         result = copy.copy(self)
-        if self.ends_with_text and " " not in self._decode(2 * self._encode("a")).strip():
-            result._before = " "
+        result._before = " "
         return result
 
     def _special_pieces(self) -> list[str]:

@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from hvdlm.errors import UserError
+from hvdlm.text.documents import START
 from hvdlm.text.form import TAG, Form
 from hvdlm.text.normalizing import Normalizer
 from hvdlm.text.reading import is_unicode
@@ -57,6 +58,8 @@ class Encoded:
     literal_unknown: int = 0
     #: Characters that got no token at all.
     lost: Counter[str] = field(default_factory=Counter)
+    #: The sentences that begin a document, if that is known. The number of sentences means the next block's first.
+    starts: Sequence[int] | None = None
 
     def sentences(self) -> list[NDArray[np.int32]]:
         return np.split(self.tokens, self.lengths.cumsum())[:-1]
@@ -201,15 +204,19 @@ class Tokenizer(ABC):
         """The ids of one sentence, with no start or end symbol."""
         return self.encode_all([text], keep_empty=True).tokens[:-1].tolist()
 
-    def encode_all(self, records: Iterable[str], keep_empty: bool = False) -> Encoded:
+    def encode_all(self, records: Iterable[str], keep_empty: bool = False, documents: bool = False) -> Encoded:
+        """With `documents`, one begins after each START, and after each blank line that is not kept."""
         end = array("i", [self.ids.eos]).tobytes()
         split, lookup, join = self.words, self._cache.__getitem__, self._between_words.join
-        packed, texts = [], []
+        packed: list[bytes] = []
+        texts, starts = [], []
         word_count = skipped = literal = 0
         for record in records:
             words = split(record)
-            if not words and not keep_empty:
-                skipped += 1
+            if not words and (not keep_empty or (documents and record == START)):
+                skipped += record != START
+                if record.isspace():
+                    starts.append(len(packed))
                 continue
             text = " ".join(words)
             if not (text.isascii() or is_unicode(text)):
@@ -225,7 +232,10 @@ class Tokenizer(ABC):
         whole = "".join(texts)
         lost = self._lost(whole)
         unknown = int(np.count_nonzero(tokens == self.ids.unk)) + lost.total()
-        return Encoded(tokens, lengths, word_count, len(whole.encode()) + len(texts), unknown, skipped, literal, lost)
+        size = len(whole.encode()) + len(texts)
+        return Encoded(
+            tokens, lengths, word_count, size, unknown, skipped, literal, lost, starts if documents else None
+        )
 
     def decode(self, ids: Iterable[int]) -> str:
         kept = (int(i) for i in ids if i != self.ids.bos and i != self.ids.eos)

@@ -18,7 +18,6 @@ from hvdlm.config import TrainConfig
 from hvdlm.data.batches import Batch, made_up
 from hvdlm.model.kernels.attention import Lengths
 from hvdlm.model.kernels.choice import cut_to, flex_serves
-from hvdlm.model.kernels.flex import Flex
 from hvdlm.model.kernels.grouped import group_slack
 from hvdlm.model.kernels.linear import padding_rows
 from hvdlm.model.kernels.loss import IGNORE, Loss, SoftmaxGradient, gradient_of, softmax_gradient
@@ -105,7 +104,7 @@ class Backprop:
         packed = packed.moved(lambda tensor: tensor.to(self._device, non_blocking=True))
         dtype = self.arithmetic.dtype
         code = self._fast if packed.static else self._eager
-        attention = packed.grouped or Flex.of(packed.positions)
+        attention = packed.attention()
         recompute = self._config.activation_checkpointing
         with torch.autocast(self._device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
             correction = self._teachers.correction(packed, attention, scale, dtype, code.run, code.blend)
@@ -127,7 +126,10 @@ class Backprop:
         else:
             padding = padding_rows(tokens, self._device)
         static = tokens + padding == self._static
-        packed = Packed.of(batch, padding, None if static and self._fast.flex else group_slack(self._device), static)
+        slack = None if static and self._fast.flex else group_slack(self._device)
+        packed = Packed.of(batch, padding, slack, static)
+        if sentences := self._teachers.sentences_of(batch):
+            packed = replace(packed, by_sentence=Packed.of(sentences, padding, slack, static))
         if self._device.type != "cuda":
             return packed
         with torch.cuda.device(self._device):  # a new thread starts on GPU 0

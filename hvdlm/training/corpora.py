@@ -13,6 +13,7 @@ from hvdlm.cluster.cores import memory_limit
 from hvdlm.config import Config
 from hvdlm.data import builtin
 from hvdlm.data.corpus import Corpus
+from hvdlm.data.passages import require_passages
 from hvdlm.data.readahead import read_ahead
 from hvdlm.errors import UserError
 from hvdlm.runs.state import RunState
@@ -33,6 +34,8 @@ class Corpora:
     weights: list[float]
     dev: list[Corpus]
     size: CorpusSize
+    #: Whether the run has `data.context`, so that other documents would make it another run.
+    has_context: bool = False
     #: It is done once they have been read through, and raises if one is damaged.
     verified: Future[None] = field(default_factory=Future)
 
@@ -61,20 +64,23 @@ class Corpora:
                 "to copy from it; leave that corpus out, or raise train.epochs of the run that learnt it"
             )
 
+    def identity(self, corpus: Corpus) -> str:
+        return corpus.fingerprint + ((corpus.documents_checksum or "") if self.has_context else "")
+
     def enter_into(self, state: RunState, run_dir: str) -> None:
         """A new run notes its corpora. A resumed one must know them again, under whatever paths."""
-        train = [[corpus.fingerprint, weight] for corpus, weight in zip(self.train, self.weights, strict=True)]
+        train = [[self.identity(corpus), weight] for corpus, weight in zip(self.train, self.weights, strict=True)]
         dev = self.dev[0] if self.dev else None
         if state.corpora and state.corpora != train:
             names = ", ".join(corpus.path for corpus in self.train)
             raise AnotherRun(run_dir, f"cannot resume with another corpus or other weights in data.train ({names})")
-        if state.dev and not (dev and dev.fingerprint == state.dev):
+        if state.dev and not (dev and self.identity(dev) == state.dev):
             raise AnotherRun(run_dir, "cannot resume with another first set in data.dev, which picks the best model")
         state.corpora = train
         state.corpus_counts = [
             {"sentences": len(corpus), "words": corpus.words, "tokens": len(corpus.tokens)} for corpus in self.train
         ]
-        state.dev = dev.fingerprint if dev else None
+        state.dev = self.identity(dev) if dev else None
         state.dev_text = f"{len(dev)}:{dev.words}:{dev.bytes}" if dev else None
 
     def check_unchanged(self) -> None:
@@ -95,11 +101,12 @@ def open_corpora(config: Config, comm: Communicator, scratch: Path) -> Corpora:
             raise UserError("data.train is set on other ranks, but not on this one; give all the same settings")
         opened, dev_sets = ([Corpus(Path(path).expanduser()) for path in paths] for paths in (train, dev))
         weights = [entry.weight for entry in config.data.train] or [1.0]
-        corpora = Corpora(
-            opened, weights, dev_sets, replace(size_of(opened, weights), is_builtin=not config.data.train)
-        )
+        size = replace(size_of(opened, weights), is_builtin=not config.data.train)
+        corpora = Corpora(opened, weights, dev_sets, size, has_context=bool(config.data.context))
         if all(len(corpus.tokens) == len(corpus) for corpus in opened):
             raise UserError(f"{train[0]} holds only empty sentences; dump a text that has words, and train on that")
+        if config.data.context:
+            require_passages(opened)
         for other in corpora.train[1:] + corpora.dev:
             corpora.tokenizer.require_same(train[0], other.tokenizer, other.path)
     _compare_ranks(config, corpora, comm)
@@ -124,7 +131,8 @@ def _share_builtin(config: Config, comm: Communicator, scratch: Path) -> tuple[P
 
 def _compare_ranks(config: Config, corpora: Corpora, comm: Communicator) -> None:
     def summary(corpus: Corpus) -> str:
-        return f"{len(corpus):,} sentences with fingerprint {corpus.fingerprint[:12]}"
+        documents = f" in documents with checksum {corpus.documents_checksum!s:.12}" if corpora.has_context else ""
+        return f"{len(corpus):,} sentences with fingerprint {corpus.fingerprint[:12]}{documents}"
 
     mine: dict[str, Any] = {
         "the version of hvdlm": VERSION,

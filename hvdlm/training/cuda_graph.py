@@ -70,6 +70,8 @@ class RecordedStep:
 
     def _fill(self, packed: Packed, numbers: Tensor) -> None:
         self._packed.rows.copy_(packed.rows, non_blocking=True)
+        if self._packed.by_sentence and packed.by_sentence:
+            self._packed.by_sentence.rows.copy_(packed.by_sentence.rows, non_blocking=True)
         self._numbers.copy_(numbers.pin_memory() if self._numbers.is_cuda else numbers, non_blocking=True)
 
     def _set_table_rows(self, rows: Tensor | None) -> None:

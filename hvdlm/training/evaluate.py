@@ -4,30 +4,37 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from hvdlm.cluster.communicator import Communicator
+from hvdlm.config import Config
 from hvdlm.data.corpus import Corpus
 from hvdlm.reporting.metrics import Record
 from hvdlm.reporting.progress import rates
 from hvdlm.runs.state import RunState
-from hvdlm.scoring.packed import token_log_probs
-from hvdlm.scoring.perplexity import add_up
-from hvdlm.scoring.scorer import Scores
+from hvdlm.scoring.packed import Array, token_log_probs
+from hvdlm.scoring.perplexity import add_up, of_corpus
+from hvdlm.scoring.reading import Reading
+from hvdlm.scoring.scorer import Scorer, Scores
 from hvdlm.sync.base import Sync
 from hvdlm.text.tokenizer import Encoded
 from hvdlm.training.backprop import Backprop
 from hvdlm.training.corpora import Corpora
 
 
-def evaluate(backprop: Backprop, corpora: Corpora, sync: Sync) -> list[Record]:
+def evaluate(config: Config, backprop: Backprop, corpora: Corpora, sync: Sync) -> list[Record]:
     """Each rank scores its part of each dev set, in the precision and the passes of training. All get the totals."""
     model, dtype, tokenizer = backprop.model, backprop.arithmetic.dtype, corpora.tokenizer
     comm, bos = sync.comm, tokenizer.ids.bos
 
+    def log_probs(tokens: NDArray[np.int32], lengths: Array, unscored: Array | None = None) -> Scores:
+        return token_log_probs(model, tokens, lengths, bos, backprop.cap, unscored)
+
+    scorer = Scorer.of_model("the model", tokenizer, log_probs, config)
+
     def scored(corpus: Corpus) -> Iterator[tuple[Encoded, Scores]]:
-        with sync.parameters.in_step(lambda: token_log_probs(model, np.array([bos], np.int32), np.array([1]), bos)):
-            for block in corpus.blocks_for(tokenizer, comm.rank, comm.size):
-                yield block, token_log_probs(model, block.tokens, block.lengths, bos, backprop.cap)
+        with sync.parameters.in_step(lambda: log_probs(np.array([bos], np.int32), np.array([1]))):
+            yield from of_corpus(Reading(scorer, scorer.empty_context(None)), corpus, comm)
 
     results = []
     model.eval()

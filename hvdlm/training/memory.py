@@ -125,7 +125,7 @@ def fit_passes(config: Config, backprop: Backprop, optimizer: Optimizer, sync: S
     if sync.parameters.shards > 1 and sync.device.type == "cpu":
         backprop.trial(1)  # torch makes its buffers in the first pass, and an evaluation's would not serve training
     if sync.device.type == "cuda":
-        longest = min(config.model.max_len, max(corpus.longest for corpus in feed.corpora.train))
+        longest = min(config.model.max_len, max(config.data.context, *(c.longest for c in feed.corpora.train)))
         _require_room_on_gpu(config, backprop, optimizer, sync, longest)
         size = _largest_on_gpu(config, backprop, sync, wanted)
     elif train.micro_batch_tokens == "auto":  # a host that runs out kills instead of refusing, so it is not tried
@@ -153,8 +153,8 @@ def _require_room_on_gpu(config: Config, backprop: Backprop, optimizer: Optimize
     if not _fits(backprop, sync, longest, spare=0, longest=longest):  # a sentence is never divided among passes
         remedies = _remedies(config, ranks, sharded, for_a_pass=True)
         if longest > FEWEST_ON_GPU:
-            remedies = f"lower model.max_len; or {remedies}"
-        cause = f"beside the model's state, not even the longest sentence of {longest} tokens fits {_named(device)}"
+            remedies = f"lower {'data.context' if longest == config.data.context else 'model.max_len'}; or {remedies}"
+        cause = f"beside the model's state, not even the longest sequence of {longest} tokens fits {_named(device)}"
         raise UserError(f"{cause}; {remedies}")
 
 

@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from hvdlm.data.batches import Batch, even_lengths
-from hvdlm.model.kernels.attention import Move, positions_of
+from hvdlm.model.kernels.attention import Attention, Move, positions_of
+from hvdlm.model.kernels.flex import Flex
 from hvdlm.model.kernels.grouped import Grouped
 from hvdlm.model.kernels.loss import IGNORE
 
@@ -22,6 +23,8 @@ class Packed:
     padding: int = 0
     #: Whether it has a size that is compiled.
     static: bool = False
+    #: The same targets as single sentences, for a teacher that has not learnt so long a context.
+    by_sentence: "Packed | None" = None
 
     @classmethod
     def of(cls, batch: Batch, padding: int, slack: int | None, static: bool) -> "Packed":
@@ -47,8 +50,15 @@ class Packed:
     def targets(self) -> Tensor:
         return self.rows[2]
 
+    def attention(self) -> Attention:
+        return self.grouped or Flex.of(self.positions)
+
     def __len__(self) -> int:
         return self.rows.shape[1]
 
     def moved(self, move: Move) -> "Packed":
-        return replace(self, rows=move(self.rows), grouped=self.grouped and self.grouped.moved(move))
+        grouped, by_sentence = (
+            self.grouped and self.grouped.moved(move),
+            self.by_sentence and self.by_sentence.moved(move),
+        )
+        return replace(self, rows=move(self.rows), grouped=grouped, by_sentence=by_sentence)

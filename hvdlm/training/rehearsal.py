@@ -66,7 +66,7 @@ class Rehearsal:
             step_seconds = self._seconds_per_token(trainer, seconds) * trainer.config.train.batch_tokens
             evaluation = 0.0
             if evaluates:
-                evaluation = self._slowest(lambda: evaluate(trainer.backprop, self.corpora, trainer.sync))
+                evaluation = self._slowest(lambda: evaluate(config, trainer.backprop, self.corpora, trainer.sync))
             exchanged = trainer.backprop.model.changed_weights(config.train.batch_tokens)
         return Timing(step_seconds, evaluation / self.stands_for, exchanged)
 

@@ -187,6 +187,7 @@ def _begin(trainer: Trainer, run_dir: RunDirectory, code: OwnCode, stack: ExitSt
     summary.describe_model(config, backprop.model, str(backprop.arithmetic), backprop.compiled)
     summary.describe_sync(config.sync, state.asked, trainer.sync)
     summary.describe_data(config, order, trainer.feed.corpora.weights)
+    summary.describe_context(config.data.context, order.corpora, trainer.feed.corpora.dev)
     reports = make_reports(config, run_dir.path, trainer.meter, state.step, order.done(state.position), code.callbacks)
     trainer.reports += [stack.enter_context(closing(report)) for report in reports]
 

@@ -14,13 +14,14 @@ from hvdlm.checkpoint.models import load_model
 from hvdlm.cluster.communicator import shared
 from hvdlm.cluster.connect import Cluster
 from hvdlm.config import Config
+from hvdlm.data.batches import Batch
 from hvdlm.errors import UserError
 from hvdlm.model.kernels.attention import Attention
 from hvdlm.model.kernels.linear import linear
 from hvdlm.model.kernels.loss import IGNORE, Correction, output_layer
 from hvdlm.model.transformer import Block, Transformer
 from hvdlm.runs.state import RunState
-from hvdlm.text.tokenizer import Tokenizer
+from hvdlm.text.tokenizer import Ids, Tokenizer
 from hvdlm.training.packed import Packed
 
 log = logging.getLogger(__name__)
@@ -38,6 +39,18 @@ class Teachers:
     models: Sequence[Transformer] = ()
     #: Of the loss.
     share: float = 0
+    #: The run's `data.context`. A teacher that has learnt less reads each sentence alone, between these symbols.
+    context: int = 0
+    symbols: Ids | None = None
+
+    def sentences_of(self, batch: Batch) -> Batch | None:
+        """None if no teacher needs them."""
+        if self.symbols and any(map(self._reads_sentences, self.models)):
+            return batch.by_sentence(self.symbols.bos, self.symbols.eos)
+        return None
+
+    def _reads_sentences(self, model: Transformer) -> bool:
+        return model.config.known_context < self.context
 
     @torch.no_grad()
     def correction(
@@ -52,7 +65,13 @@ class Teachers:
         """Let the teachers read a pass. Their logits are computed later, for one chunk at a time."""
         if not self.models:
             return None
-        states = [model(packed.inputs, packed.positions, attention, run).to(dtype) for model in self.models]
+
+        def read(model: Transformer) -> Tensor:
+            if (apart := packed.by_sentence) and self._reads_sentences(model):
+                return model(apart.inputs, apart.positions, apart.attention(), run)
+            return model(packed.inputs, packed.positions, attention, run)
+
+        states = [read(model).to(dtype) for model in self.models]
         layers = [output_layer(model.head.matrix, model.head.bias, dtype) for model in self.models]
         row_scales = (packed.targets != IGNORE)[:, None] * scale
 
@@ -77,7 +96,8 @@ def load_teachers(
     if models and cluster.comm.rank == 0:
         names = ", ".join(str(each.path) for each in checkpoints)
         log.info("Teaching: %g%% of the loss is on the distribution of %s", 100 * config.train.teacher_weight, names)
-    return Teachers([model.requires_grad_(False) for model in models], config.train.teacher_weight)
+    frozen = [model.requires_grad_(False) for model in models]
+    return Teachers(frozen, config.train.teacher_weight, config.data.context, tokenizer.ids)
 
 
 def _find(name: str, config: Config, tokenizer: Tokenizer, digest_so_far: str | None) -> Checkpoint:

@@ -140,7 +140,7 @@ class Trainer:
 
     def _evaluate(self) -> list[Record]:
         with self.average.in_the_model():
-            return evaluate(self.backprop, self.feed.corpora, self.sync)
+            return evaluate(self.config, self.backprop, self.feed.corpora, self.sync)
 
     def _evaluate_start(self) -> None:
         record = start_record(self._evaluate())

@@ -29,6 +29,7 @@ RUNS = {
         "model.bias=true",
     ],
     "plus": ["data.train=pieces.h5", "model.family=plus"],
+    "adapters": ["data.train=pieces.h5", "init_from=grad", "lora.rank=2", "lora.base_dtype=bf16", "data.context=16"],
 }
 STORED = [(version, name) for version in VERSIONS for name in RUNS if (version / name).is_dir()]
 
@@ -69,7 +70,10 @@ def test_a_released_run_keeps_its_optimizers_state(cli, version):
 @pytest.mark.parametrize("name", ["pieces.h5", "words.h5"])
 def test_a_released_corpus(version, name):
     corpus, lines = Corpus(version / name), (version / "text.txt").read_text().splitlines()
+    documents = lines.count("") + 1 if version.name >= "format-3" else None
+    lines = [line for line in lines if line]
     corpus.verify()
+    assert corpus.document_count == documents
     assert corpus.tokens.tolist() == corpus.tokenizer.encode_all(lines).tokens.tolist()
     assert (len(corpus), corpus.words) == (len(lines), len(" ".join(lines).split()))
 
@@ -90,7 +94,7 @@ def write_fixture(folder):
     folder.mkdir()
     os.chdir(folder)
     lines[80:] = [line.replace("\n", " a fox\n") for line in lines[80:]]  # a dev set must not be in the corpus
-    Path("text.txt").write_text("".join(lines[:80]))
+    Path("text.txt").write_text("".join([*lines[:50], "\n", *lines[50:80]]))
     shell("hvdlm-dump", "text.txt", "pieces.h5", "--vocab-size", 32).ok()
     shell("hvdlm-dump", "text.txt", "words.h5", "--model-type", "word", "--normalize", "upper").ok()
     shell("hvdlm-dump", "-", "dev.h5", "--tokenizer", "pieces.h5", input="".join(lines[80:])).ok()

@@ -16,8 +16,12 @@ from hvdlm.data.permutation import derive, permute
 class Sentences(SimpleNamespace):
     """A corpus whose tokens are their own places."""
 
-    def __init__(self, lengths):
+    def __init__(self, lengths, starts=()):
         super().__init__(offsets=np.cumsum([0, *lengths]), tokens=np.arange(sum(lengths)))
+        self.documents = np.unique([0, *starts, len(lengths)])
+
+    def require_documents(self, wanted_by):
+        return self.documents
 
     def __len__(self):
         return len(self.offsets) - 1
@@ -69,6 +73,34 @@ def test_steps_train_every_token_once_and_resume_anywhere(sizes, batch, max_len,
     ]
 
 
+@given(lengths, st.integers(1, 60), st.integers(1, 150), st.sampled_from([1, 2]), st.data())
+def test_passages_hold_each_sentence_once_and_stay_in_their_document(sizes, context, batch, weight, data):
+    corpus = Sentences(sizes, data.draw(st.lists(st.integers(0, len(sizes)), max_size=6)))
+    order = Order([corpus], [weight], 3, 2, 1, max(2, context), context)
+    steps = list(order.steps(Position(), batch))
+    for epoch in np.split(np.concatenate([gather(step.windows, [corpus], -1).targets for step in steps]), 2):
+        assert sorted(epoch) == sorted(weight * list(range(sum(sizes))))
+    windows = np.concatenate([step.windows for step in steps])
+    assert windows["sentences"].sum() == 2 * weight * len(sizes)
+    starts, stops = windows["start"], windows["start"] + windows["length"]
+    assert (np.isin(starts, corpus.offsets) == windows["opens"]).all()
+    assert np.isin(stops[windows["sentences"] > 0], corpus.offsets).all()
+    assert (windows["length"][windows["sentences"] > 1] <= context).all()
+    assert not any(((starts < first) & (first < stops)).any() for first in corpus.offsets[corpus.documents])
+    stop = data.draw(st.integers(0, len(steps) - 1))
+    resumed = order.steps(steps[stop].after, batch)
+    assert [step.windows.tolist() for step in resumed] == [step.windows.tolist() for step in steps[stop + 1 :]]
+
+
+def test_passages_are_pinned_and_their_cuts_move():
+    corpus = Sentences([1 + 7 * i % 30 for i in range(400)], [90, 91, 300])
+    windows = np.concatenate([s.windows for s in Order([corpus], [1], 5, 2, 1, 128, 128).steps(Position(), 999)])
+    first, second = np.split(windows, np.flatnonzero(windows["length"].cumsum() == len(corpus.tokens)) + 1)
+    assert len(np.intersect1d(first["start"], second["start"])) < len(first) / 3
+    assert np.average(windows["length"], weights=windows["length"]) > 0.75 * 128
+    assert hashlib.sha256(repr(windows[["start", "length"]].tolist()).encode()).hexdigest()[:16] == "6ad27961e92959f7"
+
+
 def test_the_last_two_steps_are_evened_out():
     assert [step.tokens for step in Order([Sentences([10] * 21)], [1], 0, 1, 1, 99).steps(Position(), 100)] == [
         100,
@@ -86,7 +118,7 @@ def test_a_later_window_continues_its_sentence():
 def test_weights_are_repeats_and_fractions_take_turns():
     order = Order([Sentences([1] * 100), Sentences([1] * 10), Sentences([1] * 100)], [0.25, 3, 0.07], 0, 4, 1, 9)
     assert order.slots == [25, 30, 7]
-    seen = Counter(pair for epoch in range(4) for pair in zip(*order.sentences(epoch, 0, order.size), strict=True))
+    seen = Counter(pair for epoch in range(4) for pair in zip(*order.units(epoch, 0, order.size)[:2], strict=True))
     assert [seen[0, i] for i in range(100)] == [1] * 100 and [seen[1, i] for i in range(10)] == [12] * 10
 
 

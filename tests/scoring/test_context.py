@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 import hvdlm
-from hvdlm.scoring.context import Documents
+from hvdlm.text.documents import DocumentRule
 from tests.scoring.ngrams import write_arpa
 from tests.support import SHARED, needs_shared, train
 
@@ -71,10 +71,11 @@ def test_only_a_model_that_has_learnt_running_text_gets_a_context(cli, run, read
         ("sw02001-A_000098-001156", "sw02001-A"),
         ("AMI_ES2011a_H00_0003427_0003714", "AMI_ES2011a_H00"),
         ("talk-9.5-12.25", "talk"),
+        ("utt7", "utt7"),
     ],
 )
 def test_the_default_document(utterance, document):
-    assert Documents(1).of(utterance) == document
+    assert DocumentRule().of(utterance) == document
 
 
 def test_a_context_that_no_sentence_gets_is_refused(cli, reader):

@@ -1,0 +1,58 @@
+"""`data.context`: cutting a corpus into passages, which are consecutive sentences of one document.
+
+The corpus is divided into groups of equally many sentences, and each group into passages. So any group can be cut
+without knowing those before it. This is part of the stored data order.
+"""
+
+import math
+from itertools import count
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hvdlm.data.corpus import Corpus
+from hvdlm.errors import UserError
+
+Array = NDArray[np.int64]
+
+
+class Passages:
+    def __init__(self, corpus: Corpus, context: int, key: int) -> None:
+        self._corpus = corpus
+        self._context = context
+        corpus.require_documents("data.context")
+        #: A group of average sentences is about as long as the context.
+        self._size = size = min(len(corpus), -(-context * len(corpus) // len(corpus.tokens)))
+        self.groups = -(-len(corpus) // size)
+        # Each lap moves the cuts by a golden share of a group, so that they take every place before any repeats.
+        self._stride = next(stride for stride in count(size * 618 // 1000) if math.gcd(stride, size) == 1)
+        self._first_shift = key % size
+
+    def cut(self, groups: Array, laps: Array) -> tuple[Array, Array, Array]:
+        """For each passage, its index in `groups`, its first sentence, and the sentence after its last one.
+
+        `laps` says how often the corpus has been gone through before. A long sentence is a passage by itself.
+        """
+        offsets, documents = self._corpus.offsets, self._corpus.require_documents("data.context")
+        total = len(self._corpus)
+        owners = np.arange(len(groups))
+        left = np.minimum(self._size, total - groups * self._size)
+        firsts = (groups * self._size + (self._first_shift + laps * self._stride) % self._size) % total
+        passages = []
+        while len(owners):
+            fitting = np.searchsorted(offsets, offsets[firsts] + self._context, side="right") - 1
+            document_ends = documents[np.searchsorted(documents, firsts, side="right")]
+            stops = np.minimum.reduce([firsts + left, fitting, document_ends]).clip(min=firsts + 1)
+            passages.append(np.stack([owners, firsts, stops]))
+            left = left - (stops - firsts)
+            owners, firsts, left = owners[left > 0], stops[left > 0] % total, left[left > 0]
+        owners, firsts, stops = np.concatenate(passages, axis=1)
+        return owners, firsts, stops
+
+
+def require_passages(corpora: list[Corpus]) -> None:
+    if all(len(corpus.require_documents("data.context")) > len(corpus) for corpus in corpora):
+        raise UserError(
+            f"each sentence of {corpora[0].path} is a document of its own, so data.context would change nothing; dump "
+            "it with blank lines only between documents, or with --document for ids, or set data.context=0"
+        )

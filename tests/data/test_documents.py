@@ -1,0 +1,75 @@
+import json
+import shutil
+from pathlib import Path
+
+import h5py
+import pytest
+
+from hvdlm.data.corpus import Corpus
+from hvdlm.text import reading
+from tests.support import ROOT, shell
+
+
+@pytest.fixture
+def dumped(cli, data):
+    def dump(*words):
+        row = cli("dump", *words, "out.h5", "--tokenizer", data.train, "--force", "--json").json
+        corpus = Corpus("out.h5")
+        corpus.verify()
+        assert row["documents"] == corpus.document_count == cli("info", "out.h5", "--json").json["documents"]
+        return corpus.documents.tolist()
+
+    return dump
+
+
+def test_a_document_ends_at_a_blank_line_and_with_its_file(dumped):
+    Path("a").write_bytes(b"\n\none\r\ntwo\r\n \r\n\r\nthree\n\n")
+    Path("b").write_text("four\nfive")
+    assert dumped("a", "b", "b") == [0, 2, 3, 5, 7]
+    shutil.copy("out.h5", "joined.h5")
+    assert dumped("b", "joined.h5", "b") == [0, 2, 4, 5, 7, 9, 11]
+    assert dumped("a", "b", "--keep-empty") == [0, 8, 10]
+
+
+def test_a_record_is_a_document_of_its_lines(dumped):
+    records = [{"text": "one\ntwo\r\n\nthree\n"}, {"text": ""}, {"text": "four"}, [{"text": "five"}, {"text": "six"}]]
+    Path("a").write_text("".join(json.dumps({"a": record}) + "\n" for record in records))
+    assert dumped("a", "--text-field", "a.text") == [0, 3, 4, 6]
+
+
+def test_ids_name_the_documents(cli, dumped):
+    Path("a").write_text("a-1-1 one\na-1-2\n\na-1-3 two\na-2-1 three\nb-1-1 four\n")
+    assert dumped("a", "--kaldi") == [0, 2, 3, 4]
+    assert dumped("a", "--kaldi", "--document", "^[a-z]") == [0, 3, 4]
+    cli("dump", "a", "x.h5", "--kaldi", "--document", "^a").refused("b-1-1")
+    cli("dump", "a", "x.h5", "--document", "^a").refused("--kaldi")
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_documents_outlast_filters_and_the_ends_of_chunks(dumped, monkeypatch, workers):
+    monkeypatch.setattr(reading.chunks, "__defaults__", (7, len))
+    Path("a").write_text("one\ntwo\n\none\nthree\ntest\nfour\n\ntwo\ntest\n\nfive\n")
+    Path("test").write_text("test\n")
+    assert dumped("a", "--dedup", "--exclude", "test", "--workers", workers) == [0, 2, 4, 5]
+
+
+@pytest.mark.slow
+def test_a_pipe_keeps_its_documents():
+    shell("hvdlm-dump", "-", "out.h5", "--kaldi", "--model-type", "char", input="a-1 x\na-2 y\nb-1 z\n").ok()
+    assert Corpus("out.h5").documents.tolist() == [0, 2, 3]
+
+
+def test_damaged_documents_are_noticed(cli, corpus_of):
+    path = corpus_of(["one", "two", "", "three"])
+    with h5py.File(path, "r+") as file:
+        file["documents"][1] = 1
+    cli("info", path).refused("damaged")
+
+
+def test_an_older_corpus_has_none_and_says_how_to_get_them(cli):
+    old = ROOT / "tests/fixtures/format-2-3-1"
+    assert cli("info", old / "pieces.h5", "--json").json["documents"] is None
+    cli("train", f"data.train={old}/pieces.h5", "data.context=32").refused("dump its text again")
+    reader = ROOT / "tests/fixtures/format-3-4-2/adapters"
+    cli("ppl", reader, old / "dev.h5", "--context", 1).refused("dump its text again")
+    assert "scored after" not in cli("ppl", reader, old / "dev.h5").ok().err
