@@ -76,7 +76,7 @@ def resolve(
     stated = {**shape, **asked, **kept, **wanted, **suggested}
     so_far = build(stated)
     chosen = defaults(so_far, stated, corpus or SOME_CORPUS)
-    learnt = {"model.context": so_far.data.context} if so_far.data.context else {}
+    learnt = {"model.context": so_far.data.context or (stored.trained or stored.init).get("model.context", 0)}
     config = build({**chosen, **stated, **learnt, **_outer_for_new_period(so_far, asked, stored)})
 
     if machine.rank == 0 and stored.trained:  # the other ranks are compared with rank 0

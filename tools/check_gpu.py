@@ -63,6 +63,8 @@ def checks(rehearse: bool) -> list[Check]:
         tests("Decoder adapters", "adapter_on_a_gpu", 40),
         tests("Horovod's NCCL", "horovods_nccl", 40),
         tests("Two ranks, resumed", "gpu_trains_and_resumes", 150),
+        tests("LoRA and a context", "lora_on_a_gpu", 60),
+        tests("Sharded weights", "sharded_weights_on_gpus", 90),
         speed("200,002 words", "words", 120, rehearse),
     ]
 

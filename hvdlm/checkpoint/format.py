@@ -179,9 +179,12 @@ class Checkpoint:
             self._open[name] = opened
 
     def _place_of(self, name: str) -> Path:
-        """The base is in the nearest folder that has one, from the checkpoint's own up to the run's."""
-        here = self.path.resolve()
-        folders = [here, *here.parents[:3]] if name == BASE else []
+        """The base is in the nearest folder that has one, from the checkpoint's own up to the run's.
+
+        Either the checkpoint's name or the run's `checkpoints` may be a link.
+        """
+        places = [self.path.absolute(), self.path.resolve()] if name == BASE else []
+        folders = [folder for here in places for folder in [here, *here.parents[:3]]]
         return next((folder for folder in folders if (folder / name).exists()), self.path) / name
 
     def tokenizer(self) -> Tokenizer:
@@ -194,13 +197,10 @@ class Checkpoint:
         from hvdlm.checkpoint.tensors import LazyTensors, read_tensors
 
         self.verify(name)
-        stored = read_tensors(self._open[name], self._place_of(name))
+        stored = read_tensors(self._open[name])
         names = {self._current_name(old): old for old in stored}
-
-        def read(current: str, _keeps_the_file_open: Checkpoint = self) -> "Tensor":
-            return stored[names[current]]
-
-        return LazyTensors({current: stored.outlines[old] for current, old in names.items()}, read)
+        outlines = {current: stored.outlines[old] for current, old in names.items()}
+        return LazyTensors(outlines, lambda current: stored[names[current]])
 
     def _current_name(self, stored: str) -> str:
         kind, slash, weight = stored.rpartition("/")

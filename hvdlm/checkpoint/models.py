@@ -111,7 +111,9 @@ def average(models: Sequence[str], output: Output) -> list[Checkpoint]:
             )
         tokenizer = tokenizer.in_form(tokenizer.form.joined(other.tokenizer().form))
     each = [merged_weights(checkpoint) for checkpoint in checkpoints]
-    weights = {name: _mean([theirs[name] for theirs in each]) for name in each[0]}
+    outlines = {name: _mean([outline]) for name, outline in each[0].outlines.items()}
+    lazy = LazyTensors(outlines, lambda name: _mean([theirs[name] for theirs in each]))
+    weights = dict(lazy) if first.config.model.block else lazy  # only such a block has tensors of other types
     format.write(output, Contents(without_adapters(first.config), tokenizer, weights, max(c.step for c in checkpoints)))
     return checkpoints
 

@@ -1,15 +1,14 @@
 """Files of tensors, read and written one tensor at a time, so that a large model need never be in memory twice."""
 
 import json
+import shutil
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError, safe_open
-from safetensors.torch import save_file
+from safetensors.torch import _getdtype, save_file
 from torch import Tensor
-
-from hvdlm.errors import no_address_space
 
 _METADATA = {"format": "pt"}
 _STORED_AS = {torch.float32: "F32", torch.bfloat16: "BF16", torch.float16: "F16"}
@@ -52,23 +51,21 @@ class LazyTensors(Mapping[str, Tensor]):
         return first if first in _STORED_AS and not others else torch.float32
 
 
-def read_tensors(path: Path, shown_as: Path | None = None) -> LazyTensors:
-    """Each tensor has a mapping of its own, so the pages that it touches leave the process with it."""
-
-    def mapped(*names: str) -> dict[str, Tensor]:
-        try:
-            with safe_open(path, "pt") as file:
-                return {name: file.get_tensor(name) for name in names or file.keys()}
-        except (MemoryError, OSError, RuntimeError) as error:
-            raise no_address_space(shown_as or path) from error
-
-    return LazyTensors(mapped(), lambda name: mapped(name)[name])
+def read_tensors(path: Path) -> LazyTensors:
+    """The file is not mapped, since Linux refuses a private mapping that is larger than the memory."""
+    file = safe_open(path, "pt", backend="pread")
+    slices = {name: file.get_slice(name) for name in list(file.keys())}
+    outlines = {
+        name: torch.empty(stored.get_shape(), dtype=_getdtype(stored.get_dtype()), device="meta")
+        for name, stored in slices.items()
+    }
+    return LazyTensors(outlines, file.get_tensor)
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor] | Path) -> None:
     """A path is a file that holds the tensors already, and is moved."""
     if isinstance(tensors, Path):
-        tensors.rename(path)
+        shutil.move(tensors, path)
     elif isinstance(tensors, LazyTensors):
         _write_one_by_one(path, tensors)
     else:

@@ -166,6 +166,11 @@ def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[...,
         except MemoryError:
             say("error: out of memory; request more memory, or raise the limit of `ulimit -v`")
             return UserError.status
+        except RuntimeError as error:
+            if type(error).__name__ != "OutOfMemoryError":  # torch's, which not every command imports
+                raise
+            say("error: the GPU is out of memory; pass --precision bf16, or --device cpu")
+            return UserError.status
         except KeyboardInterrupt:
             say("interrupted")
             return 128 + signal.SIGINT

@@ -4,6 +4,7 @@ import json
 import os
 import sys
 from collections.abc import Sequence
+from itertools import chain
 
 import numpy as np
 
@@ -31,7 +32,7 @@ def parser() -> Parser:
 def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
     form = text_format(args)
-    lines = documents(args).lines(read_with_ids(args.text, form), form.keep_empty)
+    lines = documents(args).lines(read_with_ids(args.text, form), form)
     (scorer,) = load_scorers(args, [args.model])
     reading = Reading(scorer, scorer.empty_context(args.context))
     piped = not os.path.isfile(0 if args.text == "-" else args.text)  # the writer may be waiting for each answer
@@ -43,9 +44,12 @@ def main(argv: Sequence[str] | None) -> None:
             if not form.is_named:
                 refuse_markup(list(texts[:HEAD]), display_name(args.text))
             report_coverage(scorer.tokenizer, display_name(args.text), texts)
-        block, all_scores = reading.of_lines(chunk)()
-        by_sentence = np.split(all_scores, block.lengths.cumsum()[:-1])
-        for name, ids, scores in zip(names, block.sentences(), map(np.ndarray.tolist, by_sentence), strict=True):
+        sentences = [line.sentences() for line in chunk]
+        block, all_scores = reading.of_lines(list(chain.from_iterable(sentences)))()
+        ends = block.lengths.cumsum()[np.cumsum([len(each) for each in sentences]) - 1]
+        by_line = (np.split(values, ends[:-1]) for values in (block.tokens, all_scores))
+        for name, ids, values in zip(names, *by_line, strict=True):
+            scores = values.tolist()
             if args.json:
                 row: dict[str, object] = {**({"id": name} if form.has_ids else {}), "log_prob": sum(scores)}
                 if args.per_token:

@@ -20,6 +20,8 @@ Pending = Callable[[], Tensor]
 E = TypeVar("E", bound=Error)
 Record = TypeVar("Record")
 
+#: Horovod counts the elements of a broadcast in 32 bits.
+_MOST_ELEMENTS = 1 << 30
 _DIED = "another rank died or lost its connection"
 
 
@@ -134,7 +136,8 @@ class Communicator:
         if not self.engine:
             return
         send = partial(self.engine.broadcast, root=root)
-        under_way = [self._start(send, t.view(-1), f"{name}.{i}", in_place=True) for i, t in enumerate(tensors)]
+        parts = [part for tensor in tensors for part in tensor.view(-1).split(_MOST_ELEMENTS)]
+        under_way = [self._start(send, part, f"{name}.{i}", in_place=True) for i, part in enumerate(parts)]
         for pending in under_way:
             pending()
 
@@ -206,6 +209,8 @@ class Communicator:
             else:
                 _poll(handle, lambda waited: self._lost is None)
                 result = handle.result()
+                if result.is_cuda and self.backend == "horovod":  # it allocates on the default stream
+                    result.record_stream(torch.cuda.current_stream())
         self._waited += time.perf_counter() - start
         return tensor.copy_(result) if copy_back else result.to(tensor.device)
 

@@ -50,9 +50,15 @@ class Passages:
         return owners, firsts, stops
 
 
-def require_passages(corpora: list[Corpus]) -> None:
+def require_passages(corpora: list[Corpus], context: int) -> None:
     if all(len(corpus.require_documents("data.context")) > len(corpus) for corpus in corpora):
         raise UserError(
             f"each sentence of {corpora[0].path} is a document of its own, so data.context would change nothing; dump "
             "it with blank lines only between documents, or with --document for ids, or set data.context=0"
+        )
+    shortest = min(len(corpus.tokens) / len(corpus) for corpus in corpora)
+    if context <= shortest:
+        raise UserError(
+            f"data.context={context} counts tokens, and an average sentence has {shortest:.0f}, so none would get a "
+            "context; raise it, for example to 256"
         )

@@ -1,5 +1,6 @@
 """The model card of an export. It holds only numbers, fixed words and hub names, so no path or text leaks."""
 
+import hashlib
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -24,14 +25,26 @@ _OF_TRAINING = (
 
 
 def write(folder: Path, checkpoint: Checkpoint, library: str, dtype: torch.dtype) -> None:
-    source = checkpoint.config.model.source
+    config = checkpoint.config
+    source = config.lora.base_name if library == "peft" else config.model.source
     metadata = {"library_name": library, "pipeline_tag": "text-generation", "tags": ["hvdlm"]}
     front = yaml.safe_dump({**metadata, **({"base_model": source} if source else {})}, sort_keys=False)
     paragraphs = [f"---\n{front}---", *_introduction(checkpoint, library, dtype)]
     if run := checkpoint.run:
         paragraphs += [*_text(checkpoint, run), *_perplexities(checkpoint.step, run)]
     paragraphs += ["## Settings", f"```yaml\n{yaml.safe_dump(_settings(checkpoint), sort_keys=False)}```"]
-    (folder / FILE).write_text("\n\n".join(paragraphs) + "\n", encoding="utf-8")
+    text = ("\n\n".join(paragraphs) + "\n\n").encode()
+    (folder / FILE).write_bytes(text + _seal(text))
+
+
+def is_unedited(path: Path) -> bool:
+    content = path.read_bytes() if path.is_file() else b""
+    text = content[: -len(_seal(b""))]
+    return content == text + _seal(text)
+
+
+def _seal(text: bytes) -> bytes:
+    return f"<!-- hvdlm {hashlib.sha256(text).hexdigest()[:16]} -->\n".encode()
 
 
 def _introduction(checkpoint: Checkpoint, library: str, dtype: torch.dtype) -> Iterator[str]:
@@ -40,6 +53,8 @@ def _introduction(checkpoint: Checkpoint, library: str, dtype: torch.dtype) -> I
     origin = f" It descends from `{source}`, whose licence applies to it." if source else ""
     yield f"# {what}"
     yield f"hvdlm exported these weights in {DTYPE_NAMES[dtype]}.{origin}"
+    if library == "peft" and not checkpoint.config.lora.base_name:
+        yield "Their base has no name on the hub. They fit only the model that they were trained on."
     yield (
         "The tokenizer in this folder converts text to the form that the model expects, and adds the start symbol. "
         f"To score a whole sentence, append the end symbol, whose id is {tokenizer.ids.eos}."

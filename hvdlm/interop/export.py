@@ -3,6 +3,7 @@
 import json
 import logging
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -26,12 +27,23 @@ from hvdlm.text.tokenizer import Tokenizer
 
 log = logging.getLogger(__name__)
 
-EXPORT = Kind.folder(
+_OUR_NAMES = Kind.folder(
     "an export of hvdlm's",
     *("config.json", "generation_config.json", "tokenizer.json", "tokenizer_config.json", card.FILE),
     *(WEIGHTS, original.HEADER, original.DATA, peft.CONFIG, peft.WEIGHTS),
 )
 _NAME = "the export"
+
+
+def _is_export(path: Path) -> bool:
+    """A card that was edited is the user's, and so are adapters without our card."""
+    if not _OUR_NAMES.matches(path):
+        return False
+    needs_card = any((path / name).exists() for name in (card.FILE, peft.CONFIG, peft.WEIGHTS))
+    return not needs_card or card.is_unedited(path / card.FILE)
+
+
+EXPORT = replace(_OUR_NAMES, matches=_is_export)
 
 
 def export_hf(checkpoint: Checkpoint, output: Output, dtype_name: str | None = None) -> None:

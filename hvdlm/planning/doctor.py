@@ -13,14 +13,14 @@ from hvdlm.reporting.advice import recommend
 from hvdlm.sync.link import measure_link, median_seconds
 from hvdlm.training.arithmetic import Arithmetic, choose_arithmetic, choose_for_cpu, cpu_has_bf16
 from hvdlm.training.backprop import Backprop
-from hvdlm.training.memory import require_room
+from hvdlm.training.memory import require_room_to_time
 from hvdlm.training.weights import model_to_train
 
 
 def examine(cluster: Cluster, config: Config, vocab_size: int) -> dict[str, Any]:
     comm = cluster.comm
     with comm.together():
-        require_room(config, vocab_size, cluster.device, comm.size)
+        require_room_to_time(config, vocab_size, cluster.device)
         model = place(model_to_train(config, vocab_size), cluster.device)
         fill(model, chain(initial_weights(config.model, vocab_size, config.seed), initial_adapters(model, config.seed)))
         arithmetic = choose_arithmetic(config, cluster.device, choose_for_cpu(config.model, cpu_has_bf16(), 0))

@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from hvdlm.checkpoint import store
-from hvdlm.checkpoint.models import stored_weights
 from hvdlm.config import Config
 from hvdlm.dtypes import DTYPES
 from hvdlm.errors import UserError
@@ -21,14 +19,12 @@ from hvdlm.settings import Stored, resolve
 from hvdlm.sizing.defaults import SOME_CORPUS
 from hvdlm.sizing.rules import CorpusSize
 from hvdlm.training.footprint import footprint
-from hvdlm.training.memory import FEWEST_ON_GPU, SPARE, wants_sharding
+from hvdlm.training.memory import FEWEST_ON_GPU, SPARE, beside_the_model, wants_sharding
 from hvdlm.training.weights import model_to_train
 
 log = logging.getLogger(__name__)
 
 _GPU = torch.device("cuda")
-#: CUDA and its libraries take this much of a card beside the tensors.
-_OUTSIDE_TORCH = 1 << 30
 _MOST_RANKS = 256
 #: Settings that save memory, with the least harmful first.
 _SAVINGS: list[Settings] = [
@@ -86,8 +82,7 @@ def fitting(
     if asked.train.budget_minutes and not stored.trained:
         log.info("The sizes for train.budget_minutes come from a timing on the card, so these are without it")
     corpus = _corpus(asked, vocab_size, tokens)
-    teachers = [stored_weights(store.find(name)).outlines for name in asked.train.teacher]
-    beside = _OUTSIDE_TORCH + sum(weight.nbytes for teacher in teachers for weight in teacher.values())
+    beside = beside_the_model(asked, _GPU)
     question = _Question(given, stored, corpus, ranks, gigabytes * 2**30 - beside)
     fit = question.answer()
     model = model_to_train(fit.config, corpus.vocab_size)

@@ -34,7 +34,7 @@ from hvdlm.training.assembly import build_trainer
 from hvdlm.training.choosing import choose
 from hvdlm.training.corpora import Corpora, open_corpora
 from hvdlm.training.job import OwnCode
-from hvdlm.training.memory import LARGEST_ON_CPU
+from hvdlm.training.memory import LARGEST_ON_CPU, require_room_to_time
 from hvdlm.training.rehearsal import Rehearsal
 from hvdlm.training.start import with_corpora
 from hvdlm.training.trainer import Trainer
@@ -59,6 +59,7 @@ def forecast(given: Settings, ranks: int, vocab_size: int | None, tokens: int | 
         corpora = _standing_in(corpora, vocabulary_size(asked, vocab_size), tokens).being_read(cluster, new_run=True)
         choice = choose(inputs, RunState(), Rehearsal(corpora, cluster, OwnCode(), ranks), started)
         config = choice.config
+        require_room_to_time(config, corpora.vocab_size, cluster.device)
         share = math.ceil(config.train.batch_tokens / ranks)
         if cluster.device.type == "cpu":  # a large step would take minutes, and its passes are all alike
             share = min(share, max(LARGEST_ON_CPU, config.train.pass_cap or 0))

@@ -1,6 +1,7 @@
 """A job's use of its run directory: locking it, preparing it, saving into it, and watching for STOP."""
 
 import logging
+import shutil
 import time
 from contextlib import ExitStack, suppress
 from functools import partial
@@ -90,7 +91,7 @@ class RunDirectory:
     def take_base(self, staged: Path) -> str:
         """Returns its digest."""
         with files.atomic(self.path / BASE) as temporary:
-            staged.rename(temporary)
+            shutil.move(staged, temporary)
         return files.sha256(self.path / BASE)
 
     @property

@@ -105,7 +105,7 @@ def restore(comm: Communicator, state: State, stored: Mapping[str, Tensor], wher
     shapes = {stretch.name: stretch.shape for stretches in by_rank for stretch in stretches}
     with comm.together():
         if comm.rank == root:
-            _check(state, shapes, stored, where)
+            _check(state, shapes, LazyTensors.of(stored).outlines, where)
     names = comm.broadcast_json(sorted(shapes.keys() & stored.keys()), "names", root)
     for group in _groups(names, shapes):
         whole = {name: stored[name] if comm.rank == root else torch.empty(shapes[name]) for name in group}

@@ -10,6 +10,9 @@ from hvdlm.scoring.cache import KeyValueCache, State
 from hvdlm.scoring.context import Ids
 from hvdlm.scoring.scorer import Scores, concatenated
 
+#: Of the tokens in one call, which bounds the memory for very long lists.
+_MOST_CACHED = 1 << 15
+
 
 class _Tree:
     """New states, each after the one that it extends. A prefix that several share is there once."""
@@ -35,7 +38,7 @@ class Continuations:
     """The state for a context has read the start symbol and all of the context but its last token."""
 
     def __init__(self, cache: KeyValueCache, bos: int, log_probs: Callable[..., Scores]) -> None:
-        """`log_probs` is the packed path, which has the sliding window for very long sentences."""
+        """`log_probs` is the packed path, which takes very long sentences and lists."""
         self._cache = cache
         self._bos = bos
         self._log_probs = log_probs
@@ -47,7 +50,9 @@ class Continuations:
         """The log probability of each token of the sentences."""
         pairs = list(zip(contexts, sentences, strict=True))
         fits = np.array([len(context) + len(ids) <= self._cache.model.config.max_len for context, ids in pairs])
-        is_cached = np.repeat(fits, [len(ids) for ids in sentences])
+        lengths = np.array([len(ids) for ids in sentences])
+        fits &= lengths.cumsum() <= _MOST_CACHED
+        is_cached = np.repeat(fits, lengths)
         scores = np.empty(len(is_cached), np.float32)
         if fits.any():
             scores[is_cached] = self._through_the_cache(list(compress(pairs, fits)))

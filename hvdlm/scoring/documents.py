@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from hvdlm.errors import UserError
-from hvdlm.text.documents import START, DocumentRule
+from hvdlm.text.documents import START, DocumentRule, lines_of
+from hvdlm.text.formats import TextFormat
 
 _WITHOUT_TWO_PARTS = r"(.+)[-_/][^-_/]*[-_/][^-_/]*$"
 #: Fail after this many sentences without any context, instead of waiting for the end of a stream.
@@ -23,6 +24,10 @@ class Line(NamedTuple):
     def size(self) -> int:
         return len(self.text)
 
+    def sentences(self) -> list["Line"]:
+        """The text of a record may have several."""
+        return [Line(self.utterance, text, self.document) for text in lines_of(self.text)]
+
 
 @dataclass(frozen=True)
 class Documents:
@@ -30,24 +35,25 @@ class Documents:
     depth: int | None = 0
     rule: DocumentRule = field(default_factory=DocumentRule)
 
-    def lines(self, records: Iterable[tuple[str, str]], keep_empty: bool = False) -> Iterator[Line]:
+    def lines(self, records: Iterable[tuple[str, str]], form: TextFormat) -> Iterator[Line]:
         """From ids and texts. Without ids, a blank line ends a document, unless it is kept as a sentence."""
         begun: set[str | int] = set()
-        number = 0
+        number, blank_ends = 0, form.field is None and not form.keep_empty
         sentences, with_context, example = 0, 0, ""
         for utterance, text in records:
             document = self.rule.of(utterance) if utterance and self.depth != 0 else number
             if text != START:
                 yield Line(utterance, text, document)
-            if text.strip():
-                sentences += 1
-                with_context += document in begun
+            if text.strip() and self.depth:
+                count = len(lines_of(text))
+                sentences += count
+                with_context += count - (document not in begun)
                 example = utterance
                 begun.add(document)
-            elif not utterance and (text == START or (text and not keep_empty)):
+            if not utterance and (text == START or (blank_ends and text.isspace())):
                 begun.discard(number)
                 number += 1
-            if sentences == _PATIENCE and not with_context:
+            if sentences >= _PATIENCE and not with_context:
                 self._require_contexts(sentences, with_context, example)
         self._require_contexts(sentences, with_context, example)
 

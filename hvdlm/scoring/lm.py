@@ -4,6 +4,7 @@ import os
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Literal
 
 import numpy as np
 import torch
@@ -120,17 +121,20 @@ class LanguageModel:
         encoding: str = "utf-8",
         trn: bool = False,
         keep_empty: bool = False,
-        context: int | None = None,
+        context: int | Literal["all"] | None = None,
     ) -> Perplexity:
         """Measure perplexity on a text or `.h5` file.
 
         The result has the figures of `hvdlm-ppl` as attributes, such as `ppl` and `word_ppl`. `context` is as its
         `--context`, and has the same default.
         """
-        if context:
+        depth = ALL_CONTEXT if context == "all" else context
+        if not (depth is None or (isinstance(depth, int) and depth >= 0)):
+            raise UserError(f'context={context!r} is not a number of sentences; give one, or "all"')
+        if depth:
             self._require_context()
         form = TextFormat(encoding, kaldi, text_field, plain, trn, keep_empty)
-        return perplexity.of_file(self.scorer, os.fspath(file), form, Communicator(), Documents(context))
+        return perplexity.of_file(self.scorer, os.fspath(file), form, Communicator(), Documents(depth))
 
     def start(self, context: Iterable[str] = ()) -> State:
         """The state before a sentence's first token. Step it with `bos_id` first.

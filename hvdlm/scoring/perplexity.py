@@ -6,7 +6,7 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 import numpy as np
@@ -137,8 +137,8 @@ def _of_hdf5(reading: Reading, path: str, comm: Communicator, is_asked: bool) ->
     if not scorer.reads_ids:
         raise UserError(f"{path} holds token ids, and ARPA models need text; give the text")
     if corpus := open_corpus(path, scorer.tokenizer, scorer.name):
-        if is_asked:
-            corpus.require_documents("--context")
+        if is_asked and len(corpus.require_documents("--context")) > len(corpus) > 1:
+            raise UserError(f"each sentence of {path} is a document of its own, so none has a context; drop --context")
         yield from of_corpus(reading, corpus, comm)
     elif is_asked:
         raise UserError(f"{path} is RETURNN's HDF, which has no documents for --context; give the text")
@@ -168,7 +168,9 @@ def _of_text(
         return
     is_plain = not form.has_ids and form.field is None
     records = (("", text) for text in read_records(path, form)) if is_plain else read_with_ids(path, form)
-    lines: Iterator[Line] = documents.lines(records, form.keep_empty)
+    lines = documents.lines(records, form)
+    if form.field is not None:
+        lines = chain.from_iterable(map(Line.sentences, lines))
     if not reading.has_context:
         lines = islice(lines, comm.rank, None, readers)
     sentences = (line for line in lines if form.keep_empty or reading.scorer.tokenizer.words(line.text))

@@ -1,5 +1,6 @@
 """Scoring a text from its beginning to its end, with each sentence after those before it in its document."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 
@@ -12,6 +13,7 @@ from hvdlm.text.tokenizer import Encoded
 
 #: Call it to score what has just been followed. A rank that leaves that to another does not.
 Score = Callable[[], tuple[Encoded, Scores]]
+_MOST_INTERLEAVED = 20_000  # documents
 
 
 class Reading:
@@ -22,7 +24,7 @@ class Reading:
         self.with_context = 0
         self._empty = empty
         #: Named documents may be interleaved. Numbered ones follow each other, so only the latest is kept.
-        self._named: dict[str, Context] = {}
+        self._named: OrderedDict[str, Context] = OrderedDict()
         self._number, self._numbered = 0, empty
         self._documents_in_blocks = 0
 
@@ -43,8 +45,10 @@ class Reading:
         contexts = []
         for sentence, document in zip(sentences, documents, strict=True):
             if isinstance(document, str):
-                context = self._named.get(document, self._empty)
+                context = self._named.pop(document, self._empty)
                 self._named[document] = context.then(sentence)
+                if len(self._named) > _MOST_INTERLEAVED:
+                    self._named.popitem(last=False)
             else:
                 context = self._numbered if document == self._number else self._empty
                 self._number, self._numbered = document, context.then(sentence)

@@ -23,7 +23,8 @@ T = TypeVar("T")
 
 _BATCH = 256  # utterances
 #: As many documents are scored side by side as keep about so many tokens in the key-value cache.
-_CACHED_TOKENS, _LONG_SENTENCE = 1 << 14, 64
+_CACHED_TOKENS = 1 << 14
+_LONG_SENTENCE, _CHARACTERS_PER_TOKEN = 64, 4
 #: The word bonus counts spoken words, so punctuation is removed first.
 _SPOKEN = Normalizer(("no-punctuation",))
 
@@ -58,7 +59,8 @@ class Lists:
                 self._score_after(dict.fromkeys(self.utterances[first : first + _BATCH], ()))
             return
         longest = min(max(scorer.known_context for scorer in self.scorers), self._depth * _LONG_SENTENCE)
-        count = max(1, _CACHED_TOKENS // (longest + _LONG_SENTENCE))
+        in_a_list = sum(map(len, self.texts)) // len(self.utterances) // _CHARACTERS_PER_TOKEN
+        count = max(1, _CACHED_TOKENS // (1 + longest + in_a_list))
         by_length = sorted(self._documents, key=len)
         for first in _with_bar(range(0, len(by_length), count)):
             self._score_documents(by_length[first : first + count], weights)

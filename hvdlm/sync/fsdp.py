@@ -14,6 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
 
 from hvdlm.checkpoint.state import Placement, StateEntry
 from hvdlm.cluster.communicator import Communicator
@@ -90,6 +91,8 @@ class ShardedParameters(Parameters):
         self.shards = comm.size
         self._comm = comm
         self._link = _Link(comm, gradient_dtype)
+        if dist.is_initialized() and dist.get_backend() == "fake":  # of a start that failed, perhaps on other ranks
+            dist.destroy_process_group()
         self._owns_group = not dist.is_initialized()
         if self._owns_group:  # torch needs a group to know the ranks, though nothing is sent through it
             import_module("torch.testing._internal.distributed.fake_pg")
@@ -213,7 +216,10 @@ class ShardedParameters(Parameters):
         return bool(self._comm.start_sum(torch.tensor([float(mine)]), "busy")())
 
     def _end_passes(self) -> None:
-        """Free the weights that a pass without a whole backward pass has left gathered."""
+        """Free the weights that a pass without a whole backward pass has left gathered, and their gradients."""
+        for weight in self._model.parameters():
+            if not isinstance(weight, DTensor):
+                weight.grad = None
         if self._model._get_fsdp_state()._is_root:  # torch sets its state up in the first pass
             self._model.reset_iter_state()
 

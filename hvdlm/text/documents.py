@@ -1,14 +1,21 @@
 """Where the documents of a text begin."""
 
+import logging
 import re
+from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from hvdlm.errors import UserError
 
+log = logging.getLogger(__name__)
+
 #: Among a text's records, it says that a document begins. It is white space, so it has no words in any form.
 START = "\x1e"
 
+_LINE_END = re.compile(r"[\r\n]")
+#: A document that returns after so few others is noticed.
+_REMEMBERED = 16
 #: Matches an id without its last part, which for LibriSpeech is the chapter.
 _WITHOUT_LAST_PART = r"(.+)[-_/][^-_/]*$"
 #: A recording, a start and an end, as Kaldi's recipes name segments. Shorter numbers may be a chapter and a sentence.
@@ -39,9 +46,25 @@ class DocumentRule:
 
     def marked(self, records: Iterable[tuple[str, str]]) -> Iterator[str]:
         """The texts of ids and texts, with a START wherever the document changes."""
-        current = None
+        recent: deque[str] = deque(maxlen=_REMEMBERED)
+        has_warned = False
         for utterance, text in records:
-            if utterance and (document := self.of(utterance)) != current:
-                current = document
+            document = self.of(utterance) if utterance else None
+            if document is not None and not (recent and document == recent[-1]):
+                if document in recent and not has_warned:
+                    has_warned = True
+                    log.warning(
+                        "the lines of document %s are not together, so each stretch of them counts as a document; "
+                        "for data.context, sort the text by its ids, or pass --document",
+                        document,
+                    )
+                recent.append(document)
                 yield START
             yield text.strip()  # an utterance without words is no blank line
+
+
+def lines_of(text: str) -> list[str]:
+    """The sentences of a record's text. One without any is an empty sentence."""
+    if text == START:
+        return [START]
+    return [line for line in _LINE_END.split(text) if line.strip()] or [""]

@@ -14,14 +14,13 @@ from hvdlm.text.reading import MAX_LINE, Progress, display_name, is_unicode, ope
 
 Record = dict[str, Any]
 
-_LINE_END = re.compile(r"[\r\n]")
 _DELIMITERS = "\t,;|"
 #: A cell with quotes in its text, as pandas and spreadsheets write it.
 _ESCAPED = re.compile(r'"[^"]*(""[^"]*)+"')
 
 
 def read(path: str, field: str, encoding: str, progress: Progress | None) -> Iterator[str]:
-    """Each record is a document of its text's lines, and comes after a START."""
+    """Each record is a document, and its texts come after a START."""
     name = display_name(path)
     if is_parquet(path):
         records = _parquet_records(path, field)
@@ -29,8 +28,7 @@ def read(path: str, field: str, encoding: str, progress: Progress | None) -> Ite
         records = _text_records(read_lines(path, encoding, progress), name)
     for place, record in records:
         yield START
-        for text in [""] if record is None else _texts(record, field, f"{name}, {place}", field):
-            yield from [line for line in _LINE_END.split(text) if line.strip()] or [""]
+        yield from [""] if record is None else _texts(record, field, f"{name}, {place}", field)
 
 
 def _texts(value: Any, rest: str, where: str, field: str) -> Iterator[str]:

@@ -7,7 +7,7 @@ from itertools import chain, islice
 
 from hvdlm.errors import UserError
 from hvdlm.text import fields
-from hvdlm.text.documents import START, DocumentRule
+from hvdlm.text.documents import START, DocumentRule, lines_of
 from hvdlm.text.markup import HEAD, refuse_markup
 from hvdlm.text.reading import Progress, chunks, display_name, known_encoding, read_lines
 
@@ -59,7 +59,7 @@ def split_trn(lines: Iterable[str], name: str) -> Iterator[tuple[str, str]]:
 def read_with_ids(path: str, form: TextFormat, progress: Progress | None = None) -> Iterator[tuple[str, str]]:
     """The id, if there is one, and the text of each record. It reads no further ahead than it yields.
 
-    With a `field`, a text may also be a START.
+    With a `field`, a text may have several lines, or be a START.
     """
     if form.field is not None:
         return (("", text) for text in fields.read(path, form.field, form.encoding, progress))
@@ -74,14 +74,14 @@ def read_documents(path: str, form: TextFormat, rule: DocumentRule, progress: Pr
     if form.has_ids:
         return rule.marked(read_with_ids(path, form, progress))
     if form.field is not None:
-        return fields.read(path, form.field, form.encoding, progress)
+        return chain.from_iterable(map(lines_of, fields.read(path, form.field, form.encoding, progress)))
     return chain([START], read_records(path, form, progress))
 
 
 def read_records(path: str, form: TextFormat, progress: Progress | None = None) -> Iterator[str]:
     """The text of each line or record, empty ones too, not yet cleaned."""
     if form.has_ids or form.field is not None:
-        return (text for _, text in read_with_ids(path, form, progress) if text != START)
+        return (line for _, text in read_with_ids(path, form, progress) if text != START for line in lines_of(text))
     lines = read_lines(path, form.encoding, progress)
     if form.plain:
         return lines

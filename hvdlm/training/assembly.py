@@ -54,7 +54,7 @@ def build_trainer(
     checkpointer = Checkpointer(cluster, run_dir, config, corpora.tokenizer, state, optimizer, sync, average)
     checkpointer.restore(origin)
 
-    backprop = Backprop(model, config.train, arithmetic, code.loss, teachers, sync.parameters)
+    backprop = Backprop(model, config.train, arithmetic, code.loss, teachers, sync.parameters, config.data.context)
     with comm.together():
         fit_passes(config, backprop, optimizer, sync, feed, cluster.ranks_on_device)
     forget_trials(device)

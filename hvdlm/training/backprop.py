@@ -61,13 +61,16 @@ class Backprop:
         loss: Loss | None = None,
         teachers: Teachers | None = None,
         parameters: Parameters | None = None,
+        context: int = 0,
     ) -> None:
+        """Passages of up to `context` tokens divide less evenly than sentences do."""
         self.model = model
         self.arithmetic = arithmetic
         #: The most tokens that a pass may have.
         self.cap = config.pass_cap
         self._config = config
         self._device = model.device
+        self._headroom = max(_HEADROOM, context // 4)
         self._teachers = teachers or Teachers()
         self._eager = _Code(eagerly, gradient_of(loss, model.vocab_size) if loss else softmax_gradient, blend)
         self._fast = self._eager
@@ -92,7 +95,7 @@ class Backprop:
     def expect(self, fraction: float) -> None:
         """This rank's part of the steps that are packed from now on. Another size is compiled when it first runs."""
         if self.compiled:
-            self._static = static_size(self._config.batch_tokens, fraction, self.cap)
+            self._static = static_size(self._config.batch_tokens, fraction, self.cap, self._headroom)
 
     def begin_step(self) -> None:
         """The weights may have changed since the last pass."""
@@ -158,7 +161,7 @@ class Backprop:
         """`fraction` is this rank's part of a step's tokens, and `lengths` are those of a real step's sequences."""
         if not self.arithmetic.compile:
             return
-        size = static_size(self._config.batch_tokens, fraction, self.cap)
+        size = static_size(self._config.batch_tokens, fraction, self.cap, self._headroom)
         log.info("Compiling the model for %d tokens per pass", size)
         # Else the compiler builds and runs a program for each instruction set, which is a third of its time on a CPU.
         import_module("torch._inductor.config").cpp.vec_isa_ok = True
@@ -238,13 +241,13 @@ def _typical_pass(lengths: Lengths, fraction: float, size: int) -> Lengths:
     return cut_to(np.resize(share[skipped:], size), size)
 
 
-def static_size(batch_tokens: int, fraction: float, cap: int | None) -> int:
+def static_size(batch_tokens: int, fraction: float, cap: int | None, headroom: int = _HEADROOM) -> int:
     """The one size that is compiled: this rank's part of a step, or an equal part of that.
 
     It exceeds `cap` by a few tokens if that saves a pass.
     """
     share = batch_tokens * fraction
     passes = math.ceil(share / cap) if cap else 1
-    headroom = 0 if fraction == 1 and passes == 1 else _HEADROOM
+    headroom = 0 if fraction == 1 and passes == 1 else headroom
     size = math.ceil((share / passes + headroom) / 8) * 8
     return min(size, cap + min(_HEADROOM, cap // 64)) if cap else size

@@ -103,7 +103,8 @@ class Checkpointer:
         return Contents(self.config, self.tokenizer, weights, state.step, state.dev_ppl, state.to_json(), training)
 
     def _staged(self) -> Contents:
-        comm, state, folder, keep = self.cluster.comm, self.state, self.config.run_path, self.run_dir is not None
+        comm, state, keep = self.cluster.comm, self.state, self.run_dir is not None
+        folder = self.config.run_path / "checkpoints"
         start = time.monotonic()
         weights = transfer.stage(comm, self._weights(), folder / WEIGHTS, keep)
         training = transfer.stage(comm, self.tensors.entries, folder / TRAINING, keep)
@@ -139,7 +140,8 @@ class Checkpointer:
         return self._on_host(state, agreed.weights, _by_name(self.tensors.entries))
 
     def _on_host(self, state: RunState, trained: Mapping[str, Tensor], training: Mapping[str, Tensor]) -> InMemory:
-        base = self.sync.parameters.untrained() if self.config.lora.rank else []
+        """The base is kept only by survivors that will regroup, since their host may have no run directory."""
+        base = self.sync.parameters.untrained() if self.config.lora.rank and self.cluster.launch.regroups else []
         files = {WEIGHTS: _by_name(self._weights(trained)), TRAINING: training, BASE: _by_name(base)}
         on_host = {file: {name: tensor.cpu() for name, tensor in held.items()} for file, held in files.items()}
         return InMemory(self.config, state.step, state.dev_ppl, state.to_json(), self.tokenizer, on_host)

@@ -106,7 +106,7 @@ def open_corpora(config: Config, comm: Communicator, scratch: Path) -> Corpora:
         if all(len(corpus.tokens) == len(corpus) for corpus in opened):
             raise UserError(f"{train[0]} holds only empty sentences; dump a text that has words, and train on that")
         if config.data.context:
-            require_passages(opened)
+            require_passages(opened, config.data.context)
         for other in corpora.train[1:] + corpora.dev:
             corpora.tokenizer.require_same(train[0], other.tokenizer, other.path)
     _compare_ranks(config, corpora, comm)

@@ -3,12 +3,14 @@
 import logging
 import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from importlib import import_module
 
 import torch
 from torch import Tensor, nn
 
+from hvdlm.checkpoint import store
+from hvdlm.checkpoint.models import stored_weights
 from hvdlm.cluster.connect import Cluster
 from hvdlm.cluster.cores import memory_limit
 from hvdlm.cluster.hosts import return_freed_memory
@@ -33,6 +35,7 @@ _SAMPLE = 256  # tokens
 #: In smaller passes, a GPU spends its time on reading the weights.
 FEWEST_ON_GPU, _FEWEST_ON_CPU = 256, 16
 _USEFUL_PASS = 512
+_OUTSIDE_TORCH = 1 << 30
 #: The share of a GPU's memory that a chosen pass leaves for fragments, other lengths and evaluation.
 SPARE = 0.05
 #: By default. A larger pass only takes more memory there.
@@ -46,7 +49,7 @@ def capacity(device: torch.device) -> int:
 def shards_weights(config: Config, vocab_size: int, arithmetic: Arithmetic, cluster: Cluster) -> bool:
     """All ranks call it, and get the same answer."""
     comm, device = cluster.comm, cluster.device
-    room = capacity(device) / cluster.ranks_on_device
+    room = capacity(device) / cluster.ranks_on_device - beside_the_model(config, device) if comm.size > 1 else 0
     wanted = wants_sharding(config, vocab_size, comm.size, arithmetic.dtype, device, room)
     if not any(comm.gather_json(wanted, "sharding")):
         return False
@@ -57,6 +60,15 @@ def shards_weights(config: Config, vocab_size: int, arithmetic: Arithmetic, clus
                 "sync.shard_weights=false"
             )
     return True
+
+
+def beside_the_model(config: Config, device: torch.device) -> int:
+    """The bytes that the teachers take, and CUDA with its libraries."""
+    size = _OUTSIDE_TORCH if device.type == "cuda" else 0
+    for name in config.train.teacher:
+        with suppress(UserError, OSError):  # loading the teacher will report it
+            size += sum(weight.nbytes for weight in stored_weights(store.find(name)).outlines.values())
+    return size
 
 
 def wants_sharding(
@@ -86,7 +98,7 @@ def avoid_fragments(config: Config, vocab_size: int, ranks: int, device: torch.d
         return_freed_memory()
 
 
-def require_room(config: Config, vocab_size: int, device: torch.device, ranks: int, sharded: bool = False) -> None:
+def require_room(config: Config, vocab_size: int, device: torch.device, ranks: int, sharded: bool) -> None:
     """Counts only what is certain: the weights, the gradients and the optimizer's state."""
     needed = footprint(config, vocab_size, ranks, sharded, torch.float32, device).state
     if needed > capacity(device):
@@ -94,6 +106,16 @@ def require_room(config: Config, vocab_size: int, device: torch.device, ranks: i
         raise UserError(
             f"training a model of {parameters:,} parameters needs over {needed / 1e9:,.1f} GB on each rank, and "
             f"{device} has {capacity(device) / 1e9:,.1f}; {_remedies(config, ranks, sharded)}"
+        )
+
+
+def require_room_to_time(config: Config, vocab_size: int, device: torch.device) -> None:
+    """For a plan or the doctor, which time one whole model."""
+    parameters = outline(config.model, vocab_size).parameter_count
+    if footprint(config, vocab_size, 1, False, torch.float32, device).state > capacity(device):
+        raise UserError(
+            f"a model of {parameters:,} parameters is too large to be timed on {device} alone; to see "
+            "whether it fits your cards, run hvdlm-info with --plan --memory GB --ranks N"
         )
 
 

@@ -106,7 +106,8 @@ def _find(name: str, config: Config, tokenizer: Tokenizer, digest_so_far: str | 
     except UserError as error:
         raise UserError(f"train.teacher: {error}. To train without a teacher, set train.teacher=null") from error
     checkpoint.tokenizer().require_same(name, tokenizer, "data.train")
-    if (longest := checkpoint.config.model.max_len) < config.model.max_len:
+    is_long_for_passages = config.model.max_len == config.data.context  # which a shorter teacher does not read
+    if (longest := checkpoint.config.model.max_len) < config.model.max_len and not is_long_for_passages:
         raise UserError(f"the teacher {name} reads at most {longest} tokens; set model.max_len={longest}")
     if digest_so_far not in (None, checkpoint.weights_digest):
         raise UserError(

@@ -19,6 +19,7 @@ from tests.support import ROOT, TINY, records, shell, tensors, train
 
 VERSIONS = sorted((ROOT / "tests/fixtures").glob("format-*"))
 SENTENCES = ["the red fox sees a stone", "a café hides the river", ""]
+PASSAGES = ["data.context=40", "model.max_len=40"]
 RUNS = {
     "grad": ["data.train=[pieces.h5, {path: extra.h5, weight: 1.5}]", "data.dev=dev.h5", "model.max_len=16"],
     "param": [
@@ -29,7 +30,7 @@ RUNS = {
         "model.bias=true",
     ],
     "plus": ["data.train=pieces.h5", "model.family=plus"],
-    "adapters": ["data.train=pieces.h5", "init_from=grad", "lora.rank=2", "lora.base_dtype=bf16", "data.context=16"],
+    "adapters": ["data.train=pieces.h5", "init_from=grad", "lora.rank=2", "lora.base_dtype=bf16", *PASSAGES],
 }
 STORED = [(version, name) for version in VERSIONS for name in RUNS if (version / name).is_dir()]
 

@@ -42,6 +42,7 @@ def test_ids_name_the_documents(cli, dumped):
     assert dumped("a", "--kaldi") == [0, 2, 3, 4]
     assert dumped("a", "--kaldi", "--document", "^[a-z]") == [0, 3, 4]
     cli("dump", "a", "x.h5", "--kaldi", "--document", "^a").refused("b-1-1")
+    assert "not together" in cli("dump", "a", "y.h5", "--kaldi", "--document=-(.)-", "--workers", 1).ok().err
     cli("dump", "a", "x.h5", "--document", "^a").refused("--kaldi")
 
 

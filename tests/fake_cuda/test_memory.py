@@ -38,10 +38,10 @@ LLAMA_1B = [*shape(16, 2048, 32, 64, 8192), "model.qk_norm=false"], 128_256
 LLAMA_8B = [*shape(32, 4096, 32, 128, 14336), "model.qk_norm=false", "model.tie_embeddings=false"], 128_256
 
 
-def trainer_for(card, words, vocab_size, ranks):
+def trainer_for(card, words, vocab_size, ranks, compiles=False):
     """Of the last rank, which builds its model on the card, and not in the host's memory."""
     gc.collect()
-    config = resolve(overrides.from_words([*words, "train.compile=false", "train.epochs=1000"])).config
+    config = resolve(overrides.from_words([*words, f"train.compile={compiles}", "train.epochs=1000"])).config
     with connect({}) as alone:
         corpora = open_corpora(config, alone.comm, Path()).being_read(alone, new_run=True)
     corpora = replace(corpora, size=replace(corpora.size, vocab_size=vocab_size))
@@ -148,3 +148,17 @@ def measure_buffers(card, words):
 
 def test_each_way_of_syncing_knows_its_buffers(on, data):
     print(on(H100, measure_buffers, data.words).out)
+
+
+def compiled_steps(card, words):
+    logging.basicConfig(level=logging.INFO)
+    trainer = trainer_for(card, [*words, "model.dim=64", "model.layers=2", "train.batch_tokens=1024"], 600, 2, True)
+    assert trainer.backprop.compiled
+    waits, graphs = len(card.waits), len(card.graphs)
+    train(trainer, 3)
+    assert [wait.split()[0] for wait in card.waits[waits:]] == ["event"] * 2 and len(card.graphs) == graphs
+
+
+@pytest.mark.parametrize("words", ["lora.rank=4", "sync.shard_weights=true", "lora.rank=4 sync.shard_weights=true"])
+def test_adapters_and_sharded_weights_compile_and_never_wait(on, data, words):
+    assert "does not work" not in on(H100, compiled_steps, [*data.words, *words.split(), "data.context=128"]).err

@@ -87,3 +87,8 @@ def test_the_card_has_the_figures_and_no_path(cli, tuned, tmp_path):
     assert f"| 300 | {corpus['words']:,} | {corpus['tokens']:,} |" in card
     assert f"{records('run')[-1]['dev_ppl']:,.2f}" in card
     assert not any(word in card for word in (str(tmp_path), ".h5", "imported"))
+    cli("export", "run", "out", "--force", "--format", "peft").ok()
+    card = Path("out/README.md").read_text()
+    assert "base_model" not in yaml.safe_load(card.split("---")[1])
+    Path("out/README.md").write_text(card.replace("# Adapters", "# My adapters"))
+    cli("export", "run", "out", "--force").refused("an export of hvdlm's")

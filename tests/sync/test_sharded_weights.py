@@ -2,8 +2,16 @@ import shutil
 from pathlib import Path
 
 import pytest
+import torch
 
 from hvdlm.checkpoint import store
+from hvdlm.model.transformer import initial_weights
+from hvdlm.settings import resolve
+from hvdlm.sync.fsdp import ShardedParameters
+from hvdlm.training.arithmetic import Arithmetic
+from hvdlm.training.backprop import Backprop
+from hvdlm.training.weights import model_to_train
+from tests.ranks import on_ranks
 from tests.support import SGD, horovodrun, records, run_ranks, same_weights, tensors, train
 
 #: No number of rows is a multiple of 3, and a norm of a head has none for the last of three ranks.
@@ -33,7 +41,7 @@ def test_sharded_ranks_train_what_one_does(data, more):
     assert "the weights and the optimizer are sharded" in result.err
     assert ppl("three") == pytest.approx(ppl("one"), 2e-5)
     same_weights("one", "three", 2e-3)
-    assert not list(Path("three").glob(".*partial"))
+    assert not list(Path("three").rglob(".*partial"))
 
 
 @pytest.mark.slow
@@ -77,5 +85,46 @@ def test_a_full_disk_stops_all_ranks_and_loses_nothing(data):
     shutil.copytree("run", "before")
     results = run_ranks(2, *words, prepare={0: ("file_size_limit", 50_000)})
     results[0].refused("Earlier checkpoints are intact", status=1)
-    assert results[1].status == 1 and not list(Path("run").glob(".*partial"))
+    assert results[1].status == 1 and not list(Path("run").rglob(".*partial"))
     same_weights("before", "run", 0)
+
+
+def fail_a_trial(comm):
+    config = resolve({"model.layers": 2, "model.dim": 16}).config
+    model = model_to_train(config, 50)
+    parameters = ShardedParameters(model, model.blocks, comm, torch.device("cpu"), torch.float32, torch.float32)
+    parameters.fill(initial_weights(config.model, 50, 0), 0)
+    backprop = Backprop(model, config.train, Arithmetic(torch.float32, False), parameters=parameters)
+
+    def run_out(grad):
+        raise torch.OutOfMemoryError
+
+    hook = model.blocks[0].register_forward_hook(lambda module, inputs, output: output.register_hook(run_out) and None)
+    with pytest.raises(torch.OutOfMemoryError):
+        backprop.trial(20)
+    hook.remove()
+    backprop.idle(torch.ones(()))
+    return [piece.name for piece in parameters.pieces if parameters.grad_of(piece).any()]
+
+
+def test_a_trial_that_fails_leaves_no_gradient():
+    assert on_ranks(2, fail_a_trial) == [[], []]
+
+
+@pytest.mark.slow
+def test_checkpoints_may_be_on_another_disk(data, run):
+    Path("elsewhere/a/b/c").mkdir(parents=True)
+    Path("run").mkdir()
+    Path("run/checkpoints").symlink_to(Path("elsewhere/a/b/c").absolute())
+    words = [f"data.train={data.train}", f"init_from={run}", "lora.rank=2", SHARDED, "run_dir=run"]
+    train(2, *words, "train.stop_after_steps=1")
+    assert "Resuming" in train(2, *words, "train.stop_after_steps=2").err
+
+
+@pytest.mark.cuda
+def test_sharded_weights_on_gpus_train_what_whole_ones_do(data):
+    """With one card, both ranks use it, and their tensors go through the host."""
+    words = [*data.words, *SHAPE, "model.dim=64"]
+    assert "does not work" not in horovodrun(2, *words, SHARDED, "run_dir=two").err
+    train(1, *words, "train.compile=false", "run_dir=one")
+    assert ppl("two") == pytest.approx(ppl("one"), 0.02)

@@ -94,3 +94,13 @@ def test_only_adapters_cross_the_link_and_ranks_agree(words):
     same_weights("1", "3")
     per_step = total("3", "bytes_sent") / records("3")[-1]["step"]
     assert per_step < 4 * sum(tensor.numel() for tensor in tensors("3").values()) + 2000
+
+
+@pytest.mark.cuda
+def test_lora_on_a_gpu_learns_what_the_cpu_does(words, monkeypatch):
+    words = [*words, "lora.base_dtype=bf16", "data.context=128", "train.epochs=2"]
+    assert "does not work" not in train(1, *words, "run_dir=gpu").err
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    train(1, *words, "run_dir=cpu")
+    assert records("gpu")[-1]["dev_ppl"] == pytest.approx(records("cpu")[-1]["dev_ppl"], 0.01)
+    assert records("gpu")[-1]["dev_ppl"] < records("gpu", "start")[0]["dev_ppl"]

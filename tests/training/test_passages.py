@@ -1,5 +1,6 @@
 """`data.context`, from training to every way of scoring."""
 
+import json
 import pickle
 from itertools import pairwise
 from pathlib import Path
@@ -122,7 +123,23 @@ def test_what_has_no_context_is_refused(cli, data, run, corpus_of):
     cli("ppl", run, data.dev, "--context", 1).refused("data.context")
     apart = corpus_of(["the name", "", "the value"])
     cli("train", *TINY, f"data.train={apart}", "data.context=64").refused("a document of its own")
+    cli("train", *data.words, "data.context=3").refused("counts tokens")
     cli("train", *data.words, "data.context=64", "model.max_len=32").refused("model.max_len")
+
+
+def test_a_run_on_sentences_from_the_same_config_has_no_context(cli, book):
+    cli("train", book.run / "config.yaml", "run_dir=new", "data.context=0", "train.stop_after_steps=1").ok()
+    cli("ppl", "new", book.text, "--context", 1).refused("single sentences")
+
+
+def test_a_record_of_several_lines_gets_one_score(cli, book, data):
+    Path("a").write_text(
+        "".join(json.dumps({"t": "\n".join(part)}) + "\n" for part in (data.lines[:25], data.lines[25:]))
+    )
+    scores = scores_of(cli, book, book.text)
+    rows = cli("score", book.run, "a", "--text-field", "t", "--context", "all", "--json").json
+    assert [row["log_prob"] for row in rows] == pytest.approx([sum(scores[:25]), sum(scores[25:])], 1e-5)
+    assert hvdlm.load(book.run).perplexity("a", text_field="t", context="all").nll == pytest.approx(-sum(scores), 1e-5)
 
 
 def test_chosen_sizes_follow_the_context(cli, data):

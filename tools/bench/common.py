@@ -33,11 +33,11 @@ def scratch() -> Iterator[Path]:
         yield Path(folder)
 
 
-#: Runs a command of hvdlm's, and then prints the peak of its resident memory.
+#: Runs a command of hvdlm's, and then prints the peak of its resident memory, and its private memory at the end.
 _MEASURED = """
 import importlib, pathlib, re, sys
 status = importlib.import_module("hvdlm.cli." + sys.argv[1]).main(sys.argv[2:])
-print(re.search(r"VmHWM.*", pathlib.Path("/proc/self/status").read_text())[0])
+print(*re.findall(r"VmHWM.*|RssAnon.*", pathlib.Path("/proc/self/status").read_text()))
 sys.exit(status)
 """
 
