@@ -25,6 +25,7 @@ RUNS = {
     "param": [
         "data.train=words.h5",
         "sync.reduce_type=param",
+        "sync.sync_step=3",
         "optim.name=adamw",
         "model.norm=layer",
         "model.bias=true",

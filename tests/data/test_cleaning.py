@@ -83,7 +83,8 @@ def test_sifting_gives_the_file_of_the_text_that_is_left_on_any_workers(cli, dat
     Path("b").write_text("".join(f"{line}\n" for line in lines[9000:]))
     Path("dev").write_text("".join(f"{line.upper()}\n" for line in dev))
     left = [line for line in dict.fromkeys(lines) if line not in dev]
-    Path("left").write_text("\n".join(left))
+    from_a = len(set(lines[:9000]) - dev)
+    Path("left").write_text("\n".join([*left[:from_a], "", *left[from_a:]]))
     cli("dump", "left", "left.h5", "--vocab-size", 100, *NORMALIZE).ok()
     excluded = sum(line in dev for line in lines)
     for workers in (1, 3):

@@ -37,7 +37,7 @@ def parquet():
     return Path("table").read_bytes()
 
 
-JSONL = "".join(json.dumps({"id": 1, "text": line.replace(" ", "\n", 1)}) + "\n" for line in LINES)
+JSONL = "".join(json.dumps({"id": 1, "text": line.replace(" ", "\t", 1) + "\n"}) + "\n" for line in LINES)
 KALDI = "".join(f"103-1240-000{i}\t{line}\n" for i, line in enumerate(LINES))
 FORMS = {
     "bom": ("\ufeff" + TEXT, []),
@@ -75,7 +75,9 @@ def test_text_as_users_have_it(cli, data, corpus_of, run, form):
     if flags:
         cli("dump", name, "out.h5", "--tokenizer", data.train).refused(name, flags[0])
     cli("dump", name, "out.h5", "--tokenizer", data.train, "--workers", 1, *flags).ok()
-    assert Path("out.h5").read_bytes() == corpus_of(LINES).read_bytes()
+    each_is_a_document = form == "blank lines" or "--text-field" in flags
+    clean = [f"{line}\n" for line in LINES] if each_is_a_document else LINES
+    assert Path("out.h5").read_bytes() == corpus_of(clean).read_bytes()
     text, stored = cli("ppl", run, name, "out.h5", "--json", *flags).json
     assert {**text, "file": "out.h5"} == stored
 
@@ -122,9 +124,9 @@ def test_only_an_hdf5_file_is_replaced_and_never_in_place(cli, data):
 
 def test_workers_files_and_pipes_give_the_same_file_without_torch(cli, data):
     text = data.train_text.read_text() * 40
-    Path("all.txt").write_text(text)
     Path("a.txt").write_text(text[: (cut := text.index("\n", 5000) + 1)])
     Path("b.txt").write_text(text[cut:])
+    Path("all.txt").write_text(text := f"{text[:cut]}\n{text[cut:]}")
     cli("dump", "all.txt", "one.h5", "--workers", 1).ok()
     cli("dump", "a.txt", "b.txt", "three.h5", "--workers", 3).ok()
     script = "import sys; from hvdlm.cli.dump import main; assert not main() and 'torch' not in sys.modules"
@@ -149,7 +151,8 @@ def test_ids_beyond_16_bits(corpus_of):
 def test_foreign_damaged_and_newer_corpora_are_refused(cli, data):
     whole = data.train.read_bytes()
     Path("cut.h5").write_bytes(whole[:-100])
-    Path("flipped.h5").write_bytes(whole[:-100] + bytes([whole[-100] ^ 1]) + whole[-99:])
+    place = whole.index(data.corpus.tokens.tobytes()) + 100
+    Path("flipped.h5").write_bytes(whole[:place] + bytes([whole[place] ^ 1]) + whole[place + 1 :])
     Path("text.h5").write_text("hello")
     Path("newer.h5").write_bytes(whole)
     with h5py.File("foreign.h5", "w") as foreign, h5py.File("newer.h5", "r+") as newer:

@@ -110,7 +110,10 @@ def test_fine_tuning_keeps_the_table(cli, plus_run, data):
 def test_a_moving_average_takes_the_latest_table(cli, data):
     cli("train", *data.words, PLUS, "optim.average=0.5", "run_dir=run").ok()
     model, training = tensors("run"), tensors("run", "training.safetensors")
-    assert [name for name in model if torch.equal(model[name], training[f"latest/{name}"])] == ["ngrams.weight"]
+    cli("train", *data.words, PLUS, "run_dir=plain").ok()
+    latest = tensors("plain")
+    assert [name for name in model if torch.equal(model[name], latest[name])] == ["ngrams.weight"]
+    assert all(torch.equal(training[f"latest/{name}"], latest[name]) for name in model.keys() - {"ngrams.weight"})
 
 
 def test_the_table_follows_the_schedule_in_each_epoch():

@@ -27,9 +27,15 @@ def quality(train: Path, dev: Path, out: Path, epochs: float) -> None:
     for size, context in [(0, 0), (256, 0), (256, 1), (256, None)]:
         lm, start = hvdlm.load(out / str(size)), time.perf_counter()
         word_ppl = lm.perplexity(dev, context=context).word_ppl
-        seconds, last = time.perf_counter() - start, list(metrics.read(out / str(size)))[-1]
-        training = {"tokens": last["tokens"], "tokens_per_second": last["tokens_per_second"]}
-        report(f"data.context={size}", context=context, word_ppl=word_ppl, scoring_seconds=seconds, **training)
+        seconds, speed = time.perf_counter() - start, early_speed(out / str(size))
+        report(f"data.context={size}", context=context, word_ppl=word_ppl, scoring_seconds=seconds, trained_at=speed)
+
+
+def early_speed(run: Path) -> float:
+    """Tokens per second in the first half of the steps, when the other run was surely still beside it."""
+    steps = [record for record in metrics.read(run) if record["event"] == "step"]
+    early = steps[: len(steps) // 2 + 1]
+    return sum(step["tokens"] for step in early) / sum(step["tokens"] / step["tokens_per_second"] for step in early)
 
 
 def start_up(train: Path, lines: int) -> None:
