@@ -1,3 +1,4 @@
+import shutil
 import time
 from pathlib import Path
 
@@ -50,3 +51,23 @@ def test_a_horovod_job_outlives_a_rank_that_dies_while_it_regroups(data, monkeyp
         job.wait_until_training()
         assert not any(job.statuses()), job.news()
         assert [record["sentences"] for record in job.records("sub_epoch", "n2")] == [300] * 10
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_adapters_outlive_the_host_that_had_their_import(data, run, sharded):
+    start = shutil.copytree(run, Path("start").absolute())
+    words = [f"data.train={data.train}", f"data.dev={data.dev}", f"init_from={start}", "lora.rank=2", "train.epochs=6"]
+    words += ["train.batch_tokens=256", "log.every_steps=1", "log.tensorboard=false", f"sync.shard_weights={sharded}"]
+    train(1, *words, "run_dir=alone")
+    with elastic_job("horovod", Path("job").absolute(), [*words, "sync.timeout_seconds=60"]) as job:
+        job.wait_until_training()
+        shutil.rmtree(start)
+        job.harm("kill and wipe", "n1")
+        job.wait_until_training()
+        job.join("n1")
+        job.wait_until_training()
+        assert not any(job.statuses()), job.news()
+        found = job.records("sub_epoch", "n1")
+    assert [record["sentences"] for record in found] == [300] * 6
+    assert found[-1]["dev_ppl"] == pytest.approx(records("alone")[-1]["dev_ppl"], 0.001)
+    assert len(list(Path("job").rglob("base.safetensors"))) == 3
