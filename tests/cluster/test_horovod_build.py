@@ -1,4 +1,5 @@
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -57,3 +58,31 @@ def test_a_failed_build_shows_its_first_real_error():
 )
 def test_the_cause_among_later_errors(output, cause):
     assert cause in horovod_build.first_error(output)
+
+
+MEETING = """
+import os
+from urllib.error import HTTPError
+from urllib.request import Request
+from horovod.runner.http.http_client import urlopen
+
+def ask(method, path, body=None):
+    launcher = "{HOROVOD_GLOO_RENDEZVOUS_ADDR}:{HOROVOD_GLOO_RENDEZVOUS_PORT}".format(**os.environ)
+    try:
+        return urlopen(Request(f"http://{launcher}/{path}", body, method=method)).status
+    except HTTPError as error:
+        return error.code
+
+if os.environ["HOROVOD_RANK"] == "0":
+    host = "local_" + os.environ["HOROVOD_HOSTNAME"]
+    ask("PUT", f"{host}/0", b"address")
+    ask("DELETE", f"{host}/0")
+    ask("DELETE", "cross_0/0")  # rank 0 is done with its next meeting before rank 1 is done with this one
+    print(ask("GET", f"{host}/0"), end=" ")
+    ask("DELETE", f"{host}/1")
+    print(ask("GET", f"{host}/0"))
+"""
+
+
+def test_the_launcher_forgets_an_address_once_all_have_met():
+    assert shell("horovodrun", "-np", 2, sys.executable, "-c", MEETING).ok().out.endswith(":200 404\n")

@@ -46,6 +46,13 @@ def for_running() -> list[Edit]:
             parse,
             parse + "    args.use_gloo = args.use_gloo or not (args.use_mpi or args.use_jsrun or args.mpi_args)\n",
         ),
+        # Else one group that has met makes the launcher lose count of the others. It then keeps their addresses, and
+        # a second init() connects to ports that are closed.
+        Edit(
+            "horovod/runner/http/http_server.py",
+            "self.server.finished_list.clear()",
+            "del self.server.finished_list[scope]",
+        ),
         # Else an elastic launcher starts a new Python every second, at the cost of the ranks on its host.
         Edit("horovod/runner/elastic/discovery.py", _DISCOVER, _DISCOVER_CHEAPLY),
         # Else the launcher waits for ever for a host that has lost power.
