@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -136,6 +137,16 @@ def train(size, *words, **options):
 def shell(*command, timeout=300, **options):
     done = subprocess.run(list(map(str, command)), capture_output=True, text=True, timeout=timeout, **options)
     return Result(done.returncode, done.stdout, done.stderr)
+
+
+MPIRUN = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", 2]
+needs_mpi = pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+#: Each starts a Python script on two ranks.
+LAUNCHERS = [
+    pytest.param(["horovodrun", "-np", 2, sys.executable], id="horovodrun"),
+    pytest.param(["torchrun", "--standalone", "--nproc-per-node=2"], id="torchrun"),
+    pytest.param([*MPIRUN, sys.executable], id="mpirun", marks=needs_mpi),
+]
 
 
 def horovodrun(size, *words):

@@ -5,6 +5,7 @@ import logging
 import os
 import socket
 import sys
+import threading
 import uuid
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager, suppress
@@ -22,6 +23,8 @@ from hvdlm.errors import Error, RunError, UserError
 log = logging.getLogger(__name__)
 
 _GRACE = 30.0  # seconds
+#: Set once a failure has left an engine open, with the ranks out of step.
+_is_stranded = threading.Event()
 
 
 @dataclass(frozen=True)
@@ -79,6 +82,8 @@ def connect(
 ) -> Iterator[Cluster]:
     on_cpu = device is not None and device.type == "cpu"  # then CUDA is never touched, in case it is broken
     launch = detect(env, 0 if on_cpu else gpus.gpu_count())
+    if launch.size > 1 and _is_stranded.is_set():
+        raise RunError("an earlier run in this process failed, and left the ranks out of step; start the job again")
     device = device or (torch.device("cpu") if launch.gpu is None else torch.device("cuda", launch.gpu))
     if device.type == "cuda":
         torch.cuda.set_device(device)  # before anything else makes a context on GPU 0
@@ -114,10 +119,10 @@ def connect(
             raise
         status = error.status if isinstance(error, Error) else 1
         if comm.engine and not (isinstance(error, Error) and error.shared and comm.close()):
-            atexit.register(_exit, status)
+            _strand(status)
         raise
     if not comm.close(even_if_lost=launch.regroups) and not launch.regroups:
-        atexit.register(_exit, 0)  # all the work was done before the rank was lost
+        _strand(0)  # all the work was done before the rank was lost
 
 
 def _gather_members(comm: Communicator, device: torch.device) -> list[Member]:
@@ -179,6 +184,11 @@ def _hand_over_to_torch(comm: Communicator, launch: Launch) -> None:
     master, port = comm.broadcast_json(place, "master")
     meeting = network.meet(replace(launch, master=master, port=port, store_is_served=True), comm.timeout)
     comm.change_engine(lambda: engines.TorchEngine(launch, comm.timeout, meeting, server=store))
+
+
+def _strand(status: int) -> None:
+    _is_stranded.set()
+    atexit.register(_exit, status)
 
 
 def _abandon(error: RunError) -> None:

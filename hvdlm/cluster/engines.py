@@ -1,5 +1,7 @@
 """The two libraries that move tensors, behind one small interface. We write no transport of our own."""
 
+import atexit
+import ctypes
 import json
 import os
 import warnings
@@ -26,6 +28,7 @@ _reduce_scatter = getattr(dist, "reduce_scatter_single", dist.reduce_scatter_ten
 _all_gather = getattr(dist, "all_gather_single", dist.all_gather_into_tensor)
 # torch 2.14 did the same with this one.
 _set_timeout = getattr(dist, "set_timeout", None) or dist.distributed_c10d._set_pg_timeout
+_MPI_THREAD_MULTIPLE = 3
 
 
 @dataclass(frozen=True)
@@ -188,6 +191,14 @@ def _host_listener() -> _HostListener:
     return listener
 
 
+@cache
+def _start_mpi(horovod_library: str) -> None:
+    """MPI starts only once in a process. Horovod would end it with its own shutdown, unless it finds it started."""
+    mpi = ctypes.CDLL(horovod_library)
+    mpi.MPI_Init_thread(None, None, _MPI_THREAD_MULTIPLE, ctypes.byref(ctypes.c_int()))
+    atexit.register(mpi.MPI_Finalize)
+
+
 class HorovodEngine:
     name = "horovod"
 
@@ -211,6 +222,8 @@ class HorovodEngine:
         self._listener = _host_listener() if launch.regroups else _HostListener()
         self._listener.changed = False
         with _polite_threads():
+            if launch.launcher == "mpirun" and hvd.mpi_built():
+                _start_mpi(hvd.mpi_lib_v2.__file__)
             hvd.init()  # after a shutdown, an elastic launcher gives each rank its new place here
         self.rank = hvd.rank()
         self.size = hvd.size()

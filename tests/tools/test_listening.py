@@ -14,7 +14,7 @@ import psutil
 import pytest
 
 from hvdlm.cluster.horovod_privacy import SECRET
-from tests.support import TRAIN, records, shell, total
+from tests.support import MPIRUN, TRAIN, needs_mpi, records, shell, total
 from tools.netns import INTERFACE, two_hosts
 
 pytestmark = pytest.mark.root
@@ -101,10 +101,10 @@ def test_a_job_on_one_host_listens_on_loopback_alone(hosts, words, name):
     assert "every interface" not in seen.output
 
 
-@pytest.mark.skipif(not shutil.which("mpirun"), reason="needs Open MPI")
+@needs_mpi
 def test_mpirun_keeps_only_its_own_ports_open_and_works_in_a_network_of_its_own(hosts, words):
     host = hosts[0]
-    mpirun = ["mpirun", "--allow-run-as-root", "--oversubscribe", "-np", 2, *TRAIN, *words]
+    mpirun = [*MPIRUN, *TRAIN, *words]
     seen = watch([host], host.command(*mpirun, "sync.backend=horovod"))
     assert seen.addresses(host, but=["mpirun", ""]) <= {"127.0.0.1"}
     assert "mpirun itself listens on every interface" in seen.output

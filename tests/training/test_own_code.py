@@ -17,7 +17,7 @@ from hvdlm import overrides
 from hvdlm.checkpoint import store
 from hvdlm.model.kernels.loss import summed_loss
 from tests.model.reference import by_steps
-from tests.support import ROOT, SGD, TINY, Process, rank_env, records, same_weights, shell, tensors
+from tests.support import LAUNCHERS, ROOT, SGD, TINY, Process, rank_env, records, same_weights, shell, tensors
 
 
 class Odd(hvdlm.Block):
@@ -172,11 +172,7 @@ def test_the_manuals_examples(data, launcher):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(
-    "launcher",
-    [["horovodrun", "-np", 2, sys.executable], ["torchrun", "--standalone", "--nproc-per-node=2"]],
-    ids=["horovodrun", "torchrun"],
-)
+@pytest.mark.parametrize("launcher", LAUNCHERS)
 def test_a_script_may_train_several_runs_under_a_launcher(data, launcher):
     settings = overrides.from_words([*data.words, "train.stop_after_steps=2"])
     Path("sweep.py").write_text(
@@ -184,3 +180,21 @@ def test_a_script_may_train_several_runs_under_a_launcher(data, launcher):
     )
     assert shell(*launcher, "sweep.py").ok().err.count("2 ranks") == 2
     same_weights("a", "b", 0)
+
+
+AFTER_A_FAILURE = """
+import contextlib, hvdlm
+with contextlib.suppress(ZeroDivisionError):
+    hvdlm.fit(None, {**settings, "run_dir": "a"}, loss=lambda *_: 1 / 0)
+try:
+    hvdlm.fit(None, {**settings, "run_dir": "b"})
+except hvdlm.RunError as error:
+    print(error)
+"""
+
+
+@pytest.mark.slow
+def test_a_run_after_one_that_left_the_ranks_out_of_step_is_refused(data):
+    Path("sweep.py").write_text(f"settings = {overrides.from_words(data.words)!r}{AFTER_A_FAILURE}")
+    result = shell("horovodrun", "-np", 2, sys.executable, "sweep.py")
+    assert result.status and "start the job again" in result.out and not Path("b").exists()
