@@ -21,8 +21,6 @@ from pydantic import (
     ValidationError,
 )
 
-from hvdlm.errors import UserError
-
 
 class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
@@ -375,52 +373,6 @@ class Config(Section):
         """Of the whole run. The last may be cut short."""
         return math.ceil(Fraction(str(self.train.epochs)) * self.data.epoch_split)
 
-    def check(self) -> None:
-        """Refuse settings that are valid alone but not together."""
-        model = self.model
-        if model.layers > 10_000:
-            raise UserError(f"model.layers={model.layers} is more than any memory holds; check it for a typo")
-        if model.head_dim is None and model.dim % model.heads:
-            raise UserError(f"model.heads={model.heads} does not divide model.dim={model.dim}; change one of them")
-        if model.heads % model.key_heads:
-            raise UserError(f"model.kv_heads={model.kv_heads} does not divide model.heads={model.heads}; change one")
-        if model.position == "rotary" and model.head_width % 2:
-            raise UserError("rotary positions need an even model.head_dim, or model.dim / model.heads; change one")
-        if model.position == "sinusoidal" and (model.embed_dim or model.dim) % 2:
-            raise UserError("sinusoidal positions need an even model.embed_dim or model.dim; change it")
-        if model.rope_scaling and model.rope_scaling.high_freq_factor <= model.rope_scaling.low_freq_factor:
-            raise UserError("model.rope_scaling needs a high_freq_factor above its low_freq_factor; raise it")
-        if model.tie_embeddings and model.embed_dim not in (None, model.dim):
-            raise UserError("model.tie_embeddings needs a full-width embedding; set model.embed_dim=null")
-        if self.data.context > model.max_len:
-            raise UserError(
-                f"data.context={self.data.context} exceeds model.max_len={model.max_len}; change one of them"
-            )
-        if self.sync.compress_bits not in (None, 1, 2, 4, 8):
-            raise UserError(f"sync.compress_bits={self.sync.compress_bits} is not one of 1, 2, 4, 8 and null")
-        if not self.sync.averages and self.sync.grad_bits < 16 and self.sync.shard_optimizer is True:
-            raise UserError(
-                f"sync.grad_bits={self.sync.grad_bits} gains little with a sharded optimizer, whose new weights travel "
-                "in 32 bits; set sync.shard_optimizer=false, or sync.grad_bits=16"
-            )
-        if self.optim.average and self.sync.reduce_type == "param":
-            raise UserError(
-                "optim.average needs the same weights on all ranks after each step; set optim.average=null, or "
-                "sync.reduce_type=grad (on a slow link, with sync.grad_bits=1)"
-            )
-        if self.train.cuda_graphs and self.sync.rank_weights == "auto":
-            raise UserError(
-                "a CUDA graph has one size, and sync.rank_weights=auto changes it; state the weights instead"
-            )
-        if self.optim.schedule == "newbob" and self.data.train and not self.data.dev:
-            raise UserError("optim.schedule=newbob follows the dev perplexity; set data.dev")
-        if self.lora.rank and model.block:
-            raise UserError(f"adapters cannot be added to a block of your own, {model.block}; set lora.rank=0")
-        if self.sync.shard_weights is True and self.obstacle_to_sharding:
-            raise UserError(f"sync.shard_weights=true does not work with {self.obstacle_to_sharding}; drop one of them")
-        if self.learns_table:
-            self._require_whole_epochs()
-
     @property
     def obstacle_to_sharding(self) -> str | None:
         """The setting that needs whole weights or gradients on each rank, if there is one."""
@@ -436,20 +388,6 @@ class Config(Section):
     def learns_table(self) -> bool:
         """A fine-tuning keeps the n-gram table as it is, since emptying it would lose what it has learnt."""
         return self.model.family == "plus" and not self.init_from
-
-    def _require_whole_epochs(self) -> None:
-        """The n-gram table must see each sentence only once, so it is emptied when an epoch begins."""
-        epochs, most = self.train.epochs, max((corpus.weight for corpus in self.data.train), default=1)
-        if most > 1:
-            raise UserError(
-                "model.family=plus must not see a sentence twice in one epoch; divide the weights in data.train by "
-                f"{most:g}, and raise train.epochs by that factor"
-            )
-        if epochs > 1 and epochs % 1:
-            raise UserError(
-                "model.family=plus learns its n-gram table anew in each epoch, so a short last one would leave it "
-                f"nearly empty; set train.epochs={math.floor(epochs)} or {math.ceil(epochs)}"
-            )
 
 
 def _keys(section: type[Section] = Config, prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field, replace
 
 from hvdlm.config import Config, Scope, flatten, is_per_host, scope_of
+from hvdlm.conflicts import refuse_conflicts
 from hvdlm.errors import UserError
 from hvdlm.overrides import Settings, build, without_open_keys
 from hvdlm.sizing.defaults import SOME_CORPUS, defaults
@@ -83,7 +84,7 @@ def resolve(
         _require_same_run(config, stored)
     if stored.init:
         _require_shape_of_init(config, build(stored.init))
-    config.check()
+    refuse_conflicts(config)
     _require_sound_changes(config, changes(config, stored), machine)
     return Resolved(config, lasting(asked), stated)
 

@@ -136,7 +136,7 @@ def _rank(words, notes, fault):
         file.write(json.dumps({"step": work.share.step, "position": asdict(work.step.after)}) + "\n")
         if not isinstance(self.sync, ParameterAverage):
             entries = self.sync.parameters.trained(self.average.weights)
-            if self.sync.parameters.shards > 1:
+            if self.sync.parameters.are_sharded:
                 note_weights(work.share.step, transfer.collect(self.comm, State(entries), keep=True))
             else:
                 note_weights(work.share.step, {entry.name: entry.tensor for entry in entries})

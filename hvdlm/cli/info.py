@@ -155,11 +155,11 @@ def _corpus(corpus: Corpus) -> Row:
 
 
 def _model(config: Config, vocab_size: int) -> Row:
-    from hvdlm.model.lora import add_adapters
-    from hvdlm.model.transformer import outline, require_block
+    from hvdlm.model.lora import adapted_outline
+    from hvdlm.model.transformer import require_block
 
     require_block(config.model)
-    model = add_adapters(outline(config.model, vocab_size), config.lora)
+    model = adapted_outline(config.model, config.lora, vocab_size)
     adapters = {"lora_rank": config.lora.rank, "trained_parameters": model.trained_count} if config.lora.rank else {}
     return {**_shape(config, vocab_size, model.parameter_count), **adapters}
 

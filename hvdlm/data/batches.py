@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 from hvdlm.data.corpus import Corpus
 from hvdlm.data.order import Step, Windows
+from hvdlm.lengths import starts_of
 
 T = TypeVar("T")
 
@@ -102,7 +103,7 @@ def fill(windows: Windows, capacity: int | None) -> list[Windows]:
 
 def gather(windows: Windows, corpora: Sequence[Corpus], bos: int) -> Batch:
     lengths = windows["length"].copy()
-    firsts = lengths.cumsum() - lengths
+    firsts = starts_of(lengths)
     places = np.repeat(windows["start"] - firsts, lengths) + np.arange(lengths.sum())
     which = np.repeat(windows["corpus"], lengths)
     inputs, targets = np.empty_like(places), np.empty_like(places)

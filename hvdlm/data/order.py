@@ -19,6 +19,7 @@ from hvdlm.data.corpus import Corpus
 from hvdlm.data.passages import Array, Passages
 from hvdlm.data.permutation import derive, permute
 from hvdlm.errors import UserError
+from hvdlm.lengths import positions_of
 
 #: Version 2 added passages. Without `data.context`, it is the same as version 1.
 VERSION = 2
@@ -159,14 +160,14 @@ class Order:
         sequences = sequences[np.argsort(sequences["slot"], kind="stable")]
 
         counts = -(-sequences["length"] // self.max_len)
-        windows, before = np.repeat(sequences, counts), _count_within(counts) * self.max_len
+        windows, before = np.repeat(sequences, counts), positions_of(counts) * self.max_len
         rest = windows["length"] - before
         windows["start"] += before
         windows["length"] = np.minimum(rest, self.max_len)
         windows["opens"] = before == 0
         windows["sentences"] *= rest <= self.max_len
         by_slot = np.bincount(windows["slot"] - start)
-        windows["index"], windows["count"] = _count_within(by_slot), np.repeat(by_slot, by_slot)
+        windows["index"], windows["count"] = positions_of(by_slot), np.repeat(by_slot, by_slot)
         return windows
 
     def _sequences(self, corpus: int, slots: Array, units: Array, laps: Array) -> Windows:
@@ -179,11 +180,6 @@ class Order:
         sequences["start"] = offsets[firsts]
         sequences["length"] = offsets[stops] - sequences["start"]
         return sequences
-
-
-def _count_within(counts: Array) -> Array:
-    """0, 1, 2, ... up to each of the counts."""
-    return np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
 
 
 def _windows_in_step(ends: NDArray[np.int64], batch_tokens: int) -> int:

@@ -63,7 +63,8 @@ def export_hf(checkpoint: Checkpoint, output: Output, dtype_name: str | None = N
         write_tensors(folder / WEIGHTS, _their_weights(weights, config.model, family))
         card.write(folder, checkpoint, "transformers", dtype)
 
-        sentences = [[*their_tokenizer(text).input_ids, tokenizer.ids.eos] for text in reference.SENTENCES]
+        end = reference.load("AutoConfig", folder, _NAME).eos_token_id
+        sentences = [[*their_tokenizer(text).input_ids, end] for text in reference.SENTENCES]
         expected = reference.their_scores(folder, _NAME, dtype, sentences, config.model.max_len)
         found = reference.our_scores(model_of(config, checkpoint.vocab_size, weights, _NAME), tokenizer)
         reference.require_same_scores(found, expected, _NAME)

@@ -12,6 +12,7 @@ from hvdlm import overrides
 from hvdlm.checkpoint import format
 from hvdlm.checkpoint.models import model_of
 from hvdlm.checkpoint.tensors import LazyTensors, read_tensors
+from hvdlm.conflicts import refuse_conflicts
 from hvdlm.dtypes import DTYPE_NAMES
 from hvdlm.errors import UserError
 from hvdlm.interop import original, reference, settings
@@ -50,7 +51,7 @@ def import_hf(name: str, output: Output, specials: Specials, normalizer: Normali
         "lora.base_dtype": dtype,
     }
     config = overrides.build({**shape, "model.tie_embeddings": is_tied, **origin})
-    config.check()
+    refuse_conflicts(config)
     ids = tokenizer.ids
     weights = _our_weights(outline(config.model, ids.size), stored.tensors, name)
 

@@ -14,8 +14,10 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from hvdlm.errors import UserError, require
+from hvdlm.lengths import starts_of
 from hvdlm.model.transformer import Transformer
 from hvdlm.scoring.packed import token_log_probs
+from hvdlm.scoring.scorer import concatenated
 from hvdlm.text.huggingface import HuggingFace
 from hvdlm.text.reading import clean
 from hvdlm.text.tokenizer import UNKNOWN_WORDS, Tokenizer
@@ -110,10 +112,10 @@ def _compute_in_float32(model: nn.Module) -> None:
 
 def our_scores(model: Transformer, tokenizer: Tokenizer) -> list[float]:
     longest = min(_LONGEST, model.config.max_len)
-    sentences = [[*tokenizer.encode(text), tokenizer.ids.eos][:longest] for text in SENTENCES]
-    lengths = np.array([len(sentence) for sentence in sentences])
-    scores = token_log_probs(model, np.concatenate(sentences).astype(np.int32), lengths, tokenizer.ids.bos)
-    return np.add.reduceat(scores, lengths.cumsum() - lengths, dtype=np.float64).tolist()
+    sentences = [(*tokenizer.encode(text), tokenizer.ids.eos)[:longest] for text in SENTENCES]
+    tokens, lengths = concatenated(sentences)
+    scores = token_log_probs(model, tokens, lengths, tokenizer.ids.bos)
+    return np.add.reduceat(scores, starts_of(lengths), dtype=np.float64).tolist()
 
 
 def require_same_scores(ours: Sequence[float], theirs: Sequence[float], name: str) -> None:

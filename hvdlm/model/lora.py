@@ -4,15 +4,16 @@ A layer that stacks several matrices, such as q, k and v, has one adapter, whose
 """
 
 from collections.abc import Iterator
+from functools import lru_cache
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from hvdlm.config import LoraConfig
+from hvdlm.config import LoraConfig, ModelConfig
 from hvdlm.dtypes import DTYPES
 from hvdlm.model.layers import Linear
-from hvdlm.model.transformer import Transformer
+from hvdlm.model.transformer import Transformer, outline
 
 
 class Adapter(nn.Module):
@@ -37,6 +38,12 @@ def add_adapters(model: Transformer, config: LoraConfig) -> Transformer:
         for layer in [module for module in model.modules() if isinstance(module, Linear)]:
             layer.adapter = Adapter(layer, config)
     return model
+
+
+@lru_cache(maxsize=1)
+def adapted_outline(shape: ModelConfig, config: LoraConfig, vocab_size: int) -> Transformer:
+    """Only to count, since the callers share it."""
+    return add_adapters(outline(shape, vocab_size), config)
 
 
 def initial_adapters(model: nn.Module, seed: int) -> Iterator[tuple[str, Tensor]]:

@@ -49,6 +49,10 @@ class Parameters(ABC):
     #: The number of ranks that each weight is divided among.
     shards = 1
 
+    @property
+    def are_sharded(self) -> bool:
+        return self.placement is Placement.SHARDED
+
     @abstractmethod
     def weight_of(self, piece: Piece) -> Tensor: ...
 

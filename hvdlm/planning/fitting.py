@@ -19,7 +19,8 @@ from hvdlm.settings import Stored, resolve
 from hvdlm.sizing.defaults import SOME_CORPUS
 from hvdlm.sizing.rules import CorpusSize
 from hvdlm.training.footprint import footprint
-from hvdlm.training.memory import FEWEST_ON_GPU, SPARE, beside_the_model, wants_sharding
+from hvdlm.training.memory import SPARE, beside_the_model, passes_to_try, wants_sharding
+from hvdlm.training.teachers import find_teacher
 from hvdlm.training.weights import model_to_train
 
 log = logging.getLogger(__name__)
@@ -66,9 +67,8 @@ class _Question:
         if config.train.pass_cap:
             tokens, room = min(tokens, config.train.pass_cap), self.room
         else:
-            room, fewest = (1 - SPARE) * self.room, min(tokens, FEWEST_ON_GPU)
-            while tokens > fewest and needs.with_pass(tokens) > room:
-                tokens = max(fewest, tokens * 3 // 4)
+            room, sizes = (1 - SPARE) * self.room, passes_to_try(tokens)
+            tokens = next((size for size in sizes if needs.with_pass(size) <= room), sizes[-1])
         return _Fit(config, needs.with_pass(tokens) <= room, sharded, tokens, needs.with_pass(tokens))
 
 
@@ -82,7 +82,7 @@ def fitting(
     if asked.train.budget_minutes and not stored.trained:
         log.info("The sizes for train.budget_minutes come from a timing on the card, so these are without it")
     corpus = _corpus(asked, vocab_size, tokens)
-    beside = beside_the_model(asked, _GPU)
+    beside = beside_the_model(map(find_teacher, asked.train.teacher), _GPU)
     question = _Question(given, stored, corpus, ranks, gigabytes * 2**30 - beside)
     fit = question.answer()
     model = model_to_train(fit.config, corpus.vocab_size)

@@ -115,7 +115,7 @@ def describe_context(context: int, train: Sequence[Corpus], dev: Sequence[Corpus
 def describe_sync(config: SyncConfig, asked: Settings, sync: Sync) -> None:
     if sync.comm.size == 1:
         return
-    if sync.parameters.placement is Placement.SHARDED:
+    if sync.parameters.are_sharded:
         log.info("Sync: gradients every pass, in %d bits; the weights and the optimizer are sharded", config.grad_bits)
     elif not config.averages:
         state = "sharded" if sync.scope.placement is Placement.SHARDED else "whole on each rank"

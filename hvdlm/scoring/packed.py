@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from hvdlm.cluster import threads
-from hvdlm.model.kernels.attention import positions_of
+from hvdlm.lengths import positions_of, starts_of
 from hvdlm.model.kernels.grouped import Grouped, group_slack
 from hvdlm.model.kernels.linear import padding_rows
 from hvdlm.model.kernels.prefix_tree import PrefixTree
@@ -26,7 +26,7 @@ def window_start(position: int, max_len: int) -> int:
 
 def _windows(lengths: Array, max_len: int) -> Iterator[tuple[int, int, int]]:
     """Yield each window's start, first new token and end, as indices into the concatenated tokens."""
-    for offset, length in zip((lengths.cumsum() - lengths).tolist(), lengths.tolist(), strict=True):
+    for offset, length in zip(starts_of(lengths).tolist(), lengths.tolist(), strict=True):
         done = 0
         while done < length:
             start = window_start(done, max_len)
@@ -50,7 +50,7 @@ def token_log_probs(
     device = model.device
     batch_tokens = batch_tokens or (2048 if device.type == "cpu" else 16384)
     inputs = np.roll(tokens, 1)
-    inputs[lengths.cumsum() - lengths] = bos
+    inputs[starts_of(lengths)] = bos
     result = np.empty(len(tokens), np.float32)
     wanted = np.full(len(tokens), True) if unscored is None else positions_of(lengths) >= np.repeat(unscored, lengths)
     # In sorted order, the longest prefix that a window shares with any earlier one is that with its neighbour.

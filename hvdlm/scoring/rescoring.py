@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
+from hvdlm.lengths import starts_of
 from hvdlm.scoring.context import Ids
 from hvdlm.scoring.documents import Documents
 from hvdlm.scoring.nbest import NBest
@@ -41,7 +42,7 @@ class Lists:
         self.utterances = list(nbest)
         self.texts = [hypothesis.text for hypotheses in nbest.values() for hypothesis in hypotheses]
         self.counts = np.array([len(hypotheses) for hypotheses in nbest.values()])
-        self._starts = self.counts.cumsum() - self.counts
+        self._starts = starts_of(self.counts)
         self._rows = {name: slice(a, a + n) for name, a, n in zip(nbest, self._starts, self.counts, strict=True)}
         self.scorers = [scorer.suited_to(self.texts) for scorer in scorers]
         self._depth = documents.depth

@@ -34,7 +34,7 @@ def make_sync(config: Config, comm: Communicator, flat: FlatParameters, requests
     if settings.grad_bits < 16:
         return FewBitSum(comm, flat, requests, settings)
 
-    wire = torch.bfloat16 if settings.grad_bits == 16 else torch.float32
+    wire = wire_dtype(settings)
     plan = partial(plan_shards, flat.in_backward_order, comm.size, smallest=bucket_size(flat))
     if settings.shard_optimizer:
         shards = plan(cost=partial(update_cost, config=config.optim))
@@ -44,6 +44,11 @@ def make_sync(config: Config, comm: Communicator, flat: FlatParameters, requests
     if wire != torch.float32:
         return NarrowSum(comm, flat, requests, plan(cost=lambda weight: 0), wire)
     return GradientSum(comm, flat, requests, cut_buckets(flat))
+
+
+def wire_dtype(settings: SyncConfig) -> torch.dtype:
+    """Of gradients that travel in 16 bits or more."""
+    return torch.bfloat16 if settings.grad_bits == 16 else torch.float32
 
 
 def sync_bytes_per_weight(settings: SyncConfig, ranks: int) -> float:

@@ -116,9 +116,7 @@ class ShardedParameters(Parameters):
         sharded.set_custom_reduce_scatter(_Collective(self._link.scatter_sum))
         sharded.set_gradient_divide_factor(1.0)  # a sum, and not a mean
         sharded.set_force_sum_reduction_for_comms(True)
-        if (
-            self.device.type == "cpu"
-        ):  # nothing overlaps there, so gathering the next block early would only take memory
+        if self.device.type == "cpu":  # nothing overlaps there, so gathering early would only take memory
             sharded.set_modules_to_backward_prefetch([sharded])
         return sharded
 

@@ -17,7 +17,7 @@ from hvdlm.training.cuda_graph import record_step
 from hvdlm.training.feed import Feed
 from hvdlm.training.job import OwnCode
 from hvdlm.training.memory import fit_passes, forget_trials, holding_state, require_room, shards_weights
-from hvdlm.training.teachers import load_teachers
+from hvdlm.training.teachers import find_teachers, load_teachers
 from hvdlm.training.trainer import Trainer
 from hvdlm.training.weights import model_to_train, replicate, shard
 
@@ -33,7 +33,8 @@ def build_trainer(
 ) -> Trainer:
     comm, device, state = cluster.comm, cluster.device, origin.state
     arithmetic = agree_on_arithmetic(config, device, state.cpu, comm)
-    sharded = shards_weights(config, corpora.vocab_size, arithmetic, cluster)
+    taught_by = find_teachers(config, state, corpora.tokenizer, comm)
+    sharded = shards_weights(config, corpora.vocab_size, arithmetic, taught_by, cluster)
     with comm.together():
         feed = Feed(config, corpora, state, cluster)
         require_room(config, corpora.vocab_size, device, comm.size, sharded)
@@ -47,7 +48,7 @@ def build_trainer(
     else:
         sync = replicate(config, model, origin, cluster, all_requests)
     with holding_state(config, device, comm.size, sharded):
-        teachers = load_teachers(config, state, corpora.tokenizer, code.block, cluster)
+        teachers = load_teachers(config, taught_by, corpora.tokenizer, code.block, cluster)
     with comm.together(), holding_state(config, device, comm.size, sharded):
         average = MovingAverage(sync.parameters, config.optim.average)
         optimizer = Optimizer(sync.parameters, config.optim, sync.scope, arithmetic.scale_loss, arithmetic.muon_dtype)

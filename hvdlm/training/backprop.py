@@ -16,7 +16,7 @@ from torch import Tensor
 from hvdlm.cluster import threads
 from hvdlm.config import TrainConfig
 from hvdlm.data.batches import Batch, made_up
-from hvdlm.model.kernels.attention import Lengths
+from hvdlm.lengths import Lengths
 from hvdlm.model.kernels.choice import cut_to, flex_serves
 from hvdlm.model.kernels.grouped import group_slack
 from hvdlm.model.kernels.linear import padding_rows
@@ -75,7 +75,7 @@ class Backprop:
         self._eager = _Code(eagerly, gradient_of(loss, model.vocab_size) if loss else softmax_gradient, blend)
         self._fast = self._eager
         self._alone = parameters.alone if parameters else nullcontext
-        self._is_sharded = bool(parameters and parameters.shards > 1)
+        self._is_sharded = bool(parameters and parameters.are_sharded)
         self._cast = CastWeights(model)
         self._static: int | None = None
 

@@ -4,12 +4,13 @@ import time
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
+from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from hvdlm.checkpoint.format import BASE, TRAINING, WEIGHTS, Contents, InMemory
-from hvdlm.checkpoint.state import Placement, State, StateEntry
+from hvdlm.checkpoint.state import State, StateEntry
 from hvdlm.cluster.communicator import RankLost
 from hvdlm.cluster.connect import Cluster
 from hvdlm.config import Config
@@ -70,25 +71,22 @@ class Checkpointer:
 
     def save(self, wait: bool) -> None:
         """All ranks call it, once they have the same weights. It goes on in the background, unless told to `wait`."""
-        comm = self.cluster.comm
+        comm, state = self.cluster.comm, self.state
         self.sync.align()
         with comm.together():
             if not _are_finite(entry.tensor for entry in self.sync.parameters.trained()):
-                raise Diverged(self.state.step, "the weights are not finite")
-        contents = self._staged() if self._is_sharded else self._collected()
+                raise Diverged(state.step, "the weights are not finite")
+        weights, training = self._staged() if self.sync.parameters.are_sharded else self._collected()
+        contents = Contents(self.config, self.tokenizer, weights, state.step, state.dev_ppl, state.to_json(), training)
         with comm.together():
             if self.run_dir:
                 self.run_dir.save(contents, wait)
 
     def in_memory(self) -> InMemory | None:
         """The whole state, on all ranks, which all call it. Sharded weights do not fit there."""
-        if self._is_sharded:
+        if self.sync.parameters.are_sharded:
             return None
         return self._on_host(self.state, {}, transfer.collect(self.cluster.comm, self.tensors, keep=True))
-
-    @property
-    def _is_sharded(self) -> bool:
-        return self.sync.parameters.placement is Placement.SHARDED
 
     def _weights(self, trained: Mapping[str, Tensor] | None = None) -> list[StateEntry]:
         """The model that a checkpoint holds, perhaps with other `trained` weights than it has now."""
@@ -96,21 +94,21 @@ class Checkpointer:
         untrained = [] if self.config.lora.rank else parameters.untrained()
         return parameters.trained({**(trained or {}), **self.average.weights}) + untrained
 
-    def _collected(self) -> Contents:
-        state = self.state
+    def _collected(self) -> tuple[Mapping[str, Tensor], Mapping[str, Tensor]]:
+        """The weights and the training state, in memory."""
         training = transfer.collect(self.cluster.comm, self.tensors, keep=self.run_dir is not None)
-        weights = _by_name(self._weights())
-        return Contents(self.config, self.tokenizer, weights, state.step, state.dev_ppl, state.to_json(), training)
+        return _by_name(self._weights()), training
 
-    def _staged(self) -> Contents:
-        comm, state, keep = self.cluster.comm, self.state, self.run_dir is not None
+    def _staged(self) -> tuple[Path, Path]:
+        """The same as files, which are written a tensor at a time."""
+        comm, keep = self.cluster.comm, self.run_dir is not None
         folder = self.config.run_path / "checkpoints"
         start = time.monotonic()
         weights = transfer.stage(comm, self._weights(), folder / WEIGHTS, keep)
         training = transfer.stage(comm, self.tensors.entries, folder / TRAINING, keep)
         if self.run_dir:
             self.run_dir.staging_seconds = time.monotonic() - start
-        return Contents(self.config, self.tokenizer, weights, state.step, state.dev_ppl, state.to_json(), training)
+        return weights, training
 
     @contextmanager
     def rescuing(self) -> Iterator[None]:

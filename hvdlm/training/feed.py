@@ -10,7 +10,7 @@ from hvdlm.config import Config
 from hvdlm.data.batches import batches_of
 from hvdlm.data.corpus import Overwritten
 from hvdlm.data.order import Order, Step
-from hvdlm.model.kernels.attention import Lengths
+from hvdlm.lengths import Lengths
 from hvdlm.model.ngrams import REACH, NgramTable, earlier_tokens
 from hvdlm.runs.state import RunState
 from hvdlm.sync.base import Share

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from hvdlm.config import Config
 from hvdlm.model.kernels.loss import chunk_rows
-from hvdlm.model.lora import add_adapters
-from hvdlm.model.transformer import Transformer, outline
+from hvdlm.model.lora import adapted_outline
+from hvdlm.model.transformer import Transformer
 from hvdlm.roles import Role, role_of
 from hvdlm.sync.choice import sync_bytes_per_weight
 
@@ -40,7 +40,7 @@ def footprint(
     config: Config, vocab_size: int, ranks: int, sharded: bool, dtype: torch.dtype, device: torch.device
 ) -> Footprint:
     """For eager passes whose products are in `dtype`. Compiled ones need less."""
-    model = add_adapters(outline(config.model, vocab_size), config.lora)
+    model = adapted_outline(config.model, config.lora, vocab_size)
     weights = sum(weight.nbytes for weight in model.parameters())
     per_trained = 4 + 4 * bool(config.optim.average)
     optimizer = sum(_optimizer_bytes(config, model, name) for name, _ in model.named_parameters())

@@ -2,14 +2,14 @@
 
 import logging
 import math
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from importlib import import_module
 
 import torch
 from torch import Tensor, nn
 
-from hvdlm.checkpoint import store
+from hvdlm.checkpoint.format import Checkpoint
 from hvdlm.checkpoint.models import stored_weights
 from hvdlm.cluster.connect import Cluster
 from hvdlm.cluster.cores import memory_limit
@@ -33,7 +33,7 @@ _WEIGHT_AND_GRADIENT, _MOST_STATE = 8, 8
 _WHILE_SAVING = 12
 _SAMPLE = 256  # tokens
 #: In smaller passes, a GPU spends its time on reading the weights.
-FEWEST_ON_GPU, _FEWEST_ON_CPU = 256, 16
+_FEWEST_ON_GPU, _FEWEST_ON_CPU = 256, 16
 _USEFUL_PASS = 512
 _OUTSIDE_TORCH = 1 << 30
 #: The share of a GPU's memory that a chosen pass leaves for fragments, other lengths and evaluation.
@@ -46,10 +46,12 @@ def capacity(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else memory_limit()
 
 
-def shards_weights(config: Config, vocab_size: int, arithmetic: Arithmetic, cluster: Cluster) -> bool:
+def shards_weights(
+    config: Config, vocab_size: int, arithmetic: Arithmetic, teachers: Iterable[Checkpoint], cluster: Cluster
+) -> bool:
     """All ranks call it, and get the same answer."""
     comm, device = cluster.comm, cluster.device
-    room = capacity(device) / cluster.ranks_on_device - beside_the_model(config, device) if comm.size > 1 else 0
+    room = capacity(device) / cluster.ranks_on_device - beside_the_model(teachers, device)
     wanted = wants_sharding(config, vocab_size, comm.size, arithmetic.dtype, device, room)
     if not any(comm.gather_json(wanted, "sharding")):
         return False
@@ -62,13 +64,10 @@ def shards_weights(config: Config, vocab_size: int, arithmetic: Arithmetic, clus
     return True
 
 
-def beside_the_model(config: Config, device: torch.device) -> int:
+def beside_the_model(teachers: Iterable[Checkpoint], device: torch.device) -> int:
     """The bytes that the teachers take, and CUDA with its libraries."""
-    size = _OUTSIDE_TORCH if device.type == "cuda" else 0
-    for name in config.train.teacher:
-        with suppress(UserError, OSError):  # loading the teacher will report it
-            size += sum(weight.nbytes for weight in stored_weights(store.find(name)).outlines.values())
-    return size
+    weights = [weight for teacher in teachers for weight in stored_weights(teacher).outlines.values()]
+    return sum(weight.nbytes for weight in weights) + (_OUTSIDE_TORCH if device.type == "cuda" else 0)
 
 
 def wants_sharding(
@@ -144,7 +143,7 @@ def fit_passes(config: Config, backprop: Backprop, optimizer: Optimizer, sync: S
     train = config.train
     share = math.ceil(train.batch_tokens * feed.balance.fraction(0))
     wanted = min(share, train.pass_cap or share)
-    if sync.parameters.shards > 1 and sync.device.type == "cpu":
+    if sync.parameters.are_sharded and sync.device.type == "cpu":
         backprop.trial(1)  # torch makes its buffers in the first pass, and an evaluation's would not serve training
     if sync.device.type == "cuda":
         longest = min(config.model.max_len, max(config.data.context, *(c.longest for c in feed.corpora.train)))
@@ -168,28 +167,34 @@ def fit_passes(config: Config, backprop: Backprop, optimizer: Optimizer, sync: S
 
 def _require_room_on_gpu(config: Config, backprop: Backprop, optimizer: Optimizer, sync: Sync, longest: int) -> None:
     """These small trials come first, so that CUDA's libraries get their own memory before torch has taken it all."""
-    device, ranks, sharded = sync.device, sync.comm.size, sync.parameters.shards > 1
+    device, ranks, sharded = sync.device, sync.comm.size, sync.parameters.are_sharded
     between_passes = sync.buffers.between_passes + backprop.cast_bytes
     with holding_state(config, device, ranks, sharded), _reserved(between_passes, device):
         optimizer.trial()
     if not _fits(backprop, sync, longest, spare=0, longest=longest):  # a sentence is never divided among passes
         remedies = _remedies(config, ranks, sharded, for_a_pass=True)
-        if longest > FEWEST_ON_GPU:
+        if longest > _FEWEST_ON_GPU:
             remedies = f"lower {'data.context' if longest == config.data.context else 'model.max_len'}; or {remedies}"
         cause = f"beside the model's state, not even the longest sequence of {longest} tokens fits {_named(device)}"
         raise UserError(f"{cause}; {remedies}")
 
 
+def passes_to_try(wanted: int) -> list[int]:
+    """In tokens, from `wanted` down to the fewest that suit a GPU."""
+    sizes = [wanted]
+    while sizes[-1] > _FEWEST_ON_GPU:
+        sizes.append(max(_FEWEST_ON_GPU, sizes[-1] * 3 // 4))
+    return sizes
+
+
 def _largest_on_gpu(config: Config, backprop: Backprop, sync: Sync, wanted: int) -> int:
-    device, given, fewest = sync.device, config.train.pass_cap, min(wanted, FEWEST_ON_GPU)
-    size = wanted
-    if not (given and _fits(backprop, sync, wanted, spare=0)):
-        while not _fits(backprop, sync, size, SPARE):
-            if size == fewest:
-                cause = f"beside the model's state, not even a pass of {fewest} tokens fits {_named(device)}"
-                remedies = _remedies(config, sync.comm.size, sync.parameters.shards > 1, for_a_pass=True)
-                raise UserError(f"{cause}; {remedies}")
-            size = max(fewest, size * 3 // 4)
+    device, given, sizes = sync.device, config.train.pass_cap, passes_to_try(wanted)
+    if given and _fits(backprop, sync, wanted, spare=0):
+        return wanted
+    size = next((size for size in sizes if _fits(backprop, sync, size, SPARE)), None)
+    if size is None:
+        cause = f"beside the model's state, not even a pass of {sizes[-1]} tokens fits {_named(device)}"
+        raise UserError(f"{cause}; {_remedies(config, sync.comm.size, sync.parameters.are_sharded, for_a_pass=True)}")
     if given and size < wanted:
         raise UserError(
             f"a pass of train.micro_batch_tokens={given} does not fit {_named(device)}, but one of {size} does; "

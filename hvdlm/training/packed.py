@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from hvdlm.data.batches import Batch, even_lengths
-from hvdlm.model.kernels.attention import Attention, Move, positions_of
+from hvdlm.lengths import positions_of
+from hvdlm.model.kernels.attention import Attention, Move
 from hvdlm.model.kernels.flex import Flex
 from hvdlm.model.kernels.grouped import Grouped
 from hvdlm.model.kernels.loss import IGNORE

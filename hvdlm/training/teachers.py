@@ -10,8 +10,8 @@ from torch import Tensor
 
 from hvdlm.checkpoint import store
 from hvdlm.checkpoint.format import Checkpoint
-from hvdlm.checkpoint.models import load_model
-from hvdlm.cluster.communicator import shared
+from hvdlm.checkpoint.models import load_model, stored_weights
+from hvdlm.cluster.communicator import Communicator, shared
 from hvdlm.cluster.connect import Cluster
 from hvdlm.config import Config
 from hvdlm.data.batches import Batch
@@ -82,17 +82,23 @@ class Teachers:
         return correct
 
 
-def load_teachers(
-    config: Config, state: RunState, tokenizer: Tokenizer, block: type[Block], cluster: Cluster
-) -> Teachers:
-    """All ranks call it, and each reads the teachers from its own disk. `state` notes which they are."""
-    with cluster.comm.together():
-        checkpoints = [_find(name, config, tokenizer, state.teachers.get(name)) for name in config.train.teacher]
-        models = [load_model(each, block if each.config.model.block else Block, cluster.device) for each in checkpoints]
+def find_teachers(config: Config, state: RunState, tokenizer: Tokenizer, comm: Communicator) -> list[Checkpoint]:
+    """All ranks call it, and each looks on its own disk. `state` notes which they are."""
+    with comm.together():
+        checkpoints = [_suitable(name, config, tokenizer, state.teachers.get(name)) for name in config.train.teacher]
     digests = [each.weights_digest for each in checkpoints]
-    if any(theirs != digests for theirs in cluster.comm.gather_json(digests, "teachers")):
+    if any(theirs != digests for theirs in comm.gather_json(digests, "teachers")):
         raise shared(UserError("the ranks found different models in train.teacher; give every host the same ones"))
     state.teachers = dict(zip(config.train.teacher, digests, strict=True))
+    return checkpoints
+
+
+def load_teachers(
+    config: Config, checkpoints: Sequence[Checkpoint], tokenizer: Tokenizer, block: type[Block], cluster: Cluster
+) -> Teachers:
+    """All ranks call it."""
+    with cluster.comm.together():
+        models = [load_model(each, block if each.config.model.block else Block, cluster.device) for each in checkpoints]
     if models and cluster.comm.rank == 0:
         names = ", ".join(str(each.path) for each in checkpoints)
         log.info("Teaching: %g%% of the loss is on the distribution of %s", 100 * config.train.teacher_weight, names)
@@ -100,11 +106,17 @@ def load_teachers(
     return Teachers(frozen, config.train.teacher_weight, config.data.context, tokenizer.ids)
 
 
-def _find(name: str, config: Config, tokenizer: Tokenizer, digest_so_far: str | None) -> Checkpoint:
+def find_teacher(name: str) -> Checkpoint:
     try:
         checkpoint = store.find(name)
+        stored_weights(checkpoint)  # this finds any damage
     except UserError as error:
         raise UserError(f"train.teacher: {error}. To train without a teacher, set train.teacher=null") from error
+    return checkpoint
+
+
+def _suitable(name: str, config: Config, tokenizer: Tokenizer, digest_so_far: str | None) -> Checkpoint:
+    checkpoint = find_teacher(name)
     checkpoint.tokenizer().require_same(name, tokenizer, "data.train")
     is_long_for_passages = config.model.max_len == config.data.context  # which a shorter teacher does not read
     if (longest := checkpoint.config.model.max_len) < config.model.max_len and not is_long_for_passages:

@@ -16,7 +16,7 @@ from hvdlm.model.transformer import Block, Transformer, blank_model, initial_wei
 from hvdlm.optim.flat import FlatParameters
 from hvdlm.runs.catalog import Origin
 from hvdlm.sync.base import StopRequests, Sync
-from hvdlm.sync.choice import make_sync
+from hvdlm.sync.choice import make_sync, wire_dtype
 from hvdlm.sync.sharded import ShardedWeights
 from hvdlm.training.arithmetic import Arithmetic
 from hvdlm.training.memory import avoid_fragments, holding_state
@@ -53,7 +53,7 @@ def shard(
 
     comm, device = cluster.comm, cluster.device
     avoid_fragments(config, model.vocab_size, comm.size, device)
-    wire = torch.bfloat16 if config.sync.grad_bits == 16 else torch.float32
+    wire = wire_dtype(config.sync)
     with comm.together(), holding_state(config, device, comm.size, sharded=True):
         weights = _starting_weights(config, model, origin) if comm.rank == origin.root else ()
         parameters = ShardedParameters(model, model.blocks, comm, device, arithmetic.gathered_dtype, wire)

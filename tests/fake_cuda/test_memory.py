@@ -63,7 +63,9 @@ def fit(card, words, vocab_size, ranks, sharded):
     train(trainer, 1)
     planned = footprint(trainer.config, vocab_size, ranks, sharded, torch.bfloat16, trainer.sync.device).with_pass(size)
     print(f"passes of {size} tokens, and a peak of {card.peak / 1e9:.1f} GB against {planned / 1e9:.1f} as planned")
-    assert (trainer.sync.parameters.shards > 1) == sharded
+    assert trainer.sync.parameters.are_sharded == sharded
+    per_weight = 2 if trainer.config.lora.rank else 8 / trainer.sync.parameters.shards
+    assert card.peak > per_weight * trainer.backprop.model.parameter_count
     assert size >= 1024 and card.peak == pytest.approx(planned, rel=0.1), (size, card.peak, planned)
 
 

@@ -52,6 +52,16 @@ def test_our_own_export_comes_back(cli, run, data):
     assert not imported.config.model.pretrained
 
 
+@pytest.mark.parametrize("slides", [True, False])
+def test_qwens_window_is_the_context_if_it_is_used(cli, published, slides):
+    published("qwen2")
+    config = json.loads(Path("hf/config.json").read_text())
+    window = {"use_sliding_window": slides, "sliding_window": 8, "max_window_layers": 1, "layer_types": None}
+    Path("hf/config.json").write_text(json.dumps({**config, **window}))
+    assert ("sliding_window of 8" in cli("import_model", "hf", "ours").ok().err) == slides
+    assert store.find("ours").config.model.max_len == (8 if slides else config["max_position_embeddings"])
+
+
 def test_what_would_be_computed_otherwise_is_refused_by_name(cli, published):
     published("qwen2")
     config = json.loads(Path("hf/config.json").read_text())

@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from hvdlm.config import ModelConfig
+from hvdlm.lengths import positions_of
 from hvdlm.model.kernels import rotary
-from hvdlm.model.kernels.attention import Plain, positions_of
+from hvdlm.model.kernels.attention import Plain
 from hvdlm.model.kernels.choice import check
 from hvdlm.model.kernels.flex import BLOCK, Flex
 from hvdlm.model.kernels.grouped import Grouped

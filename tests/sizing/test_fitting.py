@@ -2,6 +2,8 @@
 
 import pytest
 
+from tests.support import tensors
+
 LLAMA_8B = "model.layers=32 model.dim=4096 model.heads=32 model.kv_heads=8 model.ffn_dim=14336 model.qk_norm=false"
 
 
@@ -39,3 +41,9 @@ def test_a_fine_tuning_is_pointed_to_adapters(cli, data, run):
     words = [f"init_from={run}", f"data.train={data.train}", "train.batch_tokens=8", "--plan", "--json"]
     needed = cli("info", *words, "train.micro_batch_tokens=8", "--memory", 8).json["memory_bytes"]
     assert "lora.rank=16" in cli("info", *words, "--memory", (needed - 1e5) / 2**30).json["would_fit"]
+
+
+def test_a_teacher_counts_and_must_be_there(cli, plan, run):
+    alone, taught = (plan(140, *words)["memory_bytes"] for words in ([], [f"train.teacher={run}"]))
+    assert taught - alone == sum(weight.nbytes for weight in tensors(run).values())
+    cli("info", "train.teacher=absent", "--plan", "--memory", 24).refused("train.teacher", "absent does not exist")

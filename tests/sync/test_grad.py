@@ -120,12 +120,14 @@ def drifting_apart(comm, settings):
     toy.sync.align()
     assert comm.bytes_sent - before < 100, "equal weights are not sent"
     toy.flat.weights[5] += comm.rank * 1e-6
+    toy.flat.views(toy.flat.weights)["1.0"][-1] += comm.rank * 1e-6
     toy.sync.align()
     assert not toy.flat.grads.any()
-    return toy.flat.weights[:70].tolist(), toy.sync.last_agreed().weights["0.0"].tolist()
+    both = toy.flat.views(toy.flat.weights), toy.sync.last_agreed().weights
+    return [{name: weight.tolist() for name, weight in each.items()} for each in both]
 
 
 @pytest.mark.parametrize("settings", [{}, {"sync.reduce_type": "param", "sync.sync_step": 1}], ids=["grad", "param"])
 def test_weights_that_unlike_devices_have_rounded_differently_become_rank_0s(settings):
     (weights, agreed), others = on_ranks(2, drifting_apart, settings)
-    assert others == [weights, agreed] and weights == agreed and weights[5] == weights[4]
+    assert others == [weights, agreed] and weights == agreed and weights["0.0"][5] == weights["0.0"][4]

@@ -12,7 +12,7 @@ from hvdlm.training.arithmetic import Arithmetic
 from hvdlm.training.backprop import Backprop
 from hvdlm.training.weights import model_to_train
 from tests.ranks import on_ranks
-from tests.support import SGD, horovodrun, records, run_ranks, same_weights, tensors, train
+from tests.support import LAUNCHERS, SGD, horovodrun, records, run_ranks, same_weights, shell, tensors, train
 
 #: No number of rows is a multiple of 3, and a norm of a head has none for the last of three ranks.
 SHAPE = ["model.layers=2", "model.dim=16", "model.heads=4", "model.ffn_dim=25", "train.batch_tokens=700"]
@@ -59,10 +59,13 @@ def test_a_checkpoint_opens_on_any_ranks_sharded_or_not(data, run, adapters):
 
 
 @pytest.mark.slow
-def test_under_horovodrun(data):
+@pytest.mark.parametrize("launcher", LAUNCHERS)
+def test_under_each_launcher(data, launcher):
     train(1, *data.words, *SHAPE, "run_dir=one")
-    horovodrun(2, *data.words, *SHAPE, SHARDED, "run_dir=two")
-    assert records("two")[-1]["backend"] == "horovod" and ppl("two") == pytest.approx(ppl("one"), 2e-5)
+    result = shell(*launcher, "-m", "hvdlm.train", *data.words, *SHAPE, SHARDED, "run_dir=two").ok()
+    assert "the weights and the optimizer are sharded" in result.err
+    assert launcher[0] != "horovodrun" or records("two")[-1]["backend"] == "horovod"
+    assert ppl("two") == pytest.approx(ppl("one"), 2e-5)
 
 
 @pytest.mark.slow

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import math
 import os
 import re
 import shutil
@@ -84,9 +85,9 @@ def pinned(index: int) -> list[str]:
     return ["taskset", "--cpu-list", str(sorted(os.sched_getaffinity(0))[index])]
 
 
-def steady(run: Path, skip: int, key: str = "tokens_per_second") -> float:
-    """A figure of a run's step records after step `skip`, averaged over time."""
-    records = [r for r in metrics.read(run) if r["event"] == "step" and r["step"] > skip]
+def steady(run: Path, skip: int, key: str = "tokens_per_second", until: float = math.inf) -> float:
+    """A figure of a run's step records after step `skip` and up to `until`, averaged over time."""
+    records = [r for r in metrics.read(run) if r["event"] == "step" and skip < r["step"] <= until]
     return statistics.fmean([r[key] for r in records], [r["tokens"] / r["tokens_per_second"] for r in records])
 
 

@@ -12,11 +12,11 @@ from itertools import chain, repeat
 from pathlib import Path
 
 import hvdlm
+from hvdlm.checkpoint import store
 from hvdlm.data.corpus import Corpus
 from hvdlm.data.writer import write_corpus
 from hvdlm.outputs import Output
-from hvdlm.reporting import metrics
-from tools.bench.common import TRAIN, measured, parser, report, run_together, scratch
+from tools.bench.common import TRAIN, measured, parser, report, run_together, scratch, steady
 
 SHAPE = ["model.layers=4", "model.dim=128", "train.batch_tokens=2048"]
 
@@ -27,15 +27,11 @@ def quality(train: Path, dev: Path, out: Path, epochs: float) -> None:
     for size, context in [(0, 0), (256, 0), (256, 1), (256, None)]:
         lm, start = hvdlm.load(out / str(size)), time.perf_counter()
         word_ppl = lm.perplexity(dev, context=context).word_ppl
-        seconds, speed = time.perf_counter() - start, early_speed(out / str(size))
+        seconds = time.perf_counter() - start
+        last = store.find(out / str(size))
+        half = max(last.step / 2, last.config.log.every_steps)  # until then, the other run was surely still beside it
+        speed = steady(out / str(size), skip=0, until=half)
         report(f"data.context={size}", context=context, word_ppl=word_ppl, scoring_seconds=seconds, trained_at=speed)
-
-
-def early_speed(run: Path) -> float:
-    """Tokens per second in the first half of the steps, when the other run was surely still beside it."""
-    steps = [record for record in metrics.read(run) if record["event"] == "step"]
-    early = steps[: len(steps) // 2 + 1]
-    return sum(step["tokens"] for step in early) / sum(step["tokens"] / step["tokens_per_second"] for step in early)
 
 
 def start_up(train: Path, lines: int) -> None:

@@ -9,15 +9,12 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 
-import numpy as np
 import torch
 import torch.nn.functional as F
-from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 Attention = Callable[[Tensor, Tensor, Tensor, int], Tensor]
-Lengths = NDArray[np.int64]
 Move = Callable[[Tensor], Tensor]
 
 
@@ -56,12 +53,3 @@ def _without_cudnn(q: Tensor) -> AbstractContextManager[object]:
     if not q.is_cuda:
         return nullcontext()
     return sdpa_kernel([SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH])
-
-
-def starts_of(lengths: Lengths) -> Lengths:
-    return lengths.cumsum() - lengths
-
-
-def positions_of(lengths: Lengths) -> Lengths:
-    """0, 1, 2, ... within each sequence."""
-    return np.arange(lengths.sum()) - np.repeat(starts_of(lengths), lengths)

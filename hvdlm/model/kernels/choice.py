@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from hvdlm.config import ModelConfig
-from hvdlm.model.kernels.attention import Attention, Lengths, Plain, positions_of
+from hvdlm.lengths import Lengths, positions_of
+from hvdlm.model.kernels.attention import Attention, Plain
 from hvdlm.model.kernels.flex import Flex
 from hvdlm.model.kernels.grouped import Grouped, group_slack
 from hvdlm.model.kernels.trials import falling_back, is_faster, milliseconds, require_close

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from hvdlm.model.kernels.attention import Lengths, Move, attend, positions_of, starts_of
+from hvdlm.lengths import Lengths, positions_of, starts_of
+from hvdlm.model.kernels.attention import Move, attend
 
 
 class Group(NamedTuple):

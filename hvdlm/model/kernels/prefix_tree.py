@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from hvdlm.model.kernels.attention import Lengths, Move, attend, positions_of
+from hvdlm.lengths import Lengths, positions_of
+from hvdlm.model.kernels.attention import Move, attend
 
 _BLOCK = 32
 

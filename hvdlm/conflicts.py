@@ -1,0 +1,76 @@
+"""Settings that are valid alone but not together."""
+
+import math
+
+from hvdlm.config import Config, ModelConfig
+from hvdlm.errors import UserError
+
+
+def refuse_conflicts(config: Config) -> None:
+    _check_model(config.model)
+    _check_syncing(config)
+    _check_training(config)
+    if config.learns_table:
+        _require_whole_epochs(config)
+
+
+def _check_model(model: ModelConfig) -> None:
+    if model.layers > 10_000:
+        raise UserError(f"model.layers={model.layers} is more than any memory holds; check it for a typo")
+    if model.head_dim is None and model.dim % model.heads:
+        raise UserError(f"model.heads={model.heads} does not divide model.dim={model.dim}; change one of them")
+    if model.heads % model.key_heads:
+        raise UserError(f"model.kv_heads={model.kv_heads} does not divide model.heads={model.heads}; change one")
+    if model.position == "rotary" and model.head_width % 2:
+        raise UserError("rotary positions need an even model.head_dim, or model.dim / model.heads; change one")
+    if model.position == "sinusoidal" and (model.embed_dim or model.dim) % 2:
+        raise UserError("sinusoidal positions need an even model.embed_dim or model.dim; change it")
+    if model.rope_scaling and model.rope_scaling.high_freq_factor <= model.rope_scaling.low_freq_factor:
+        raise UserError("model.rope_scaling needs a high_freq_factor above its low_freq_factor; raise it")
+    if model.tie_embeddings and model.embed_dim not in (None, model.dim):
+        raise UserError("model.tie_embeddings needs a full-width embedding; set model.embed_dim=null")
+
+
+def _check_syncing(config: Config) -> None:
+    sync = config.sync
+    if sync.compress_bits not in (None, 1, 2, 4, 8):
+        raise UserError(f"sync.compress_bits={sync.compress_bits} is not one of 1, 2, 4, 8 and null")
+    if not sync.averages and sync.grad_bits < 16 and sync.shard_optimizer is True:
+        raise UserError(
+            f"sync.grad_bits={sync.grad_bits} gains little with a sharded optimizer, whose new weights travel "
+            "in 32 bits; set sync.shard_optimizer=false, or sync.grad_bits=16"
+        )
+    if config.optim.average and sync.reduce_type == "param":
+        raise UserError(
+            "optim.average needs the same weights on all ranks after each step; set optim.average=null, or "
+            "sync.reduce_type=grad (on a slow link, with sync.grad_bits=1)"
+        )
+    if config.train.cuda_graphs and sync.rank_weights == "auto":
+        raise UserError("a CUDA graph has one size, and sync.rank_weights=auto changes it; state the weights instead")
+    if sync.shard_weights is True and config.obstacle_to_sharding:
+        raise UserError(f"sync.shard_weights=true does not work with {config.obstacle_to_sharding}; drop one of them")
+
+
+def _check_training(config: Config) -> None:
+    data, model = config.data, config.model
+    if data.context > model.max_len:
+        raise UserError(f"data.context={data.context} exceeds model.max_len={model.max_len}; change one of them")
+    if config.optim.schedule == "newbob" and data.train and not data.dev:
+        raise UserError("optim.schedule=newbob follows the dev perplexity; set data.dev")
+    if config.lora.rank and model.block:
+        raise UserError(f"adapters cannot be added to a block of your own, {model.block}; set lora.rank=0")
+
+
+def _require_whole_epochs(config: Config) -> None:
+    """The n-gram table must see each sentence only once, so it is emptied when an epoch begins."""
+    epochs, most = config.train.epochs, max((corpus.weight for corpus in config.data.train), default=1)
+    if most > 1:
+        raise UserError(
+            "model.family=plus must not see a sentence twice in one epoch; divide the weights in data.train by "
+            f"{most:g}, and raise train.epochs by that factor"
+        )
+    if epochs > 1 and epochs % 1:
+        raise UserError(
+            "model.family=plus learns its n-gram table anew in each epoch, so a short last one would leave it "
+            f"nearly empty; set train.epochs={math.floor(epochs)} or {math.ceil(epochs)}"
+        )
