@@ -3,4 +3,4 @@
 run_dir: runs/librispeech-cpu
 model: {family: plus, layers: 4, dim: 224, heads: 7, ffn_dim: 592}
 train: {epochs: 5, batch_tokens: 4096}
-optim: {name: muon, lr: 0.0055, weight_decay: 0.45}
+optim: {name: muon, lr: 0.0055, weight_decay: 0.45, average: null}

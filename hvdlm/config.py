@@ -265,7 +265,11 @@ class OptimConfig(Section):
     warmup: float = recipe(0.03, "The share of the run, not the steps, over which the rate rises.", ge=0, lt=1)
     cooldown: float = recipe(0.2, "For wsd, the share of the run over which the rate falls.", gt=0, lt=1)
     average: float | None = recipe(
-        None, "Make the model a moving average of the weights, over about this share of the steps so far.", gt=0, le=1
+        None,
+        "Make the model a moving average of the weights, over about this share of the steps so far. null turns it "
+        "off. If left out, it is chosen for a run that repeats its text.",
+        gt=0,
+        le=1,
     )
     newbob_factor: float = recipe(0.8, "For newbob, the rate is multiplied by this after a plateau.", gt=0, le=1)
     newbob_threshold: float = recipe(

@@ -124,11 +124,16 @@ def _wanted(given: Settings, stored: Stored) -> Settings:
 
 
 def _no_longer_chosen(asked: Settings, stored: Stored) -> list[str]:
-    """What was chosen as a group ends when the user takes over a part of it."""
+    """What was chosen ends when the user takes over a part of its group, or asks for what rules it out."""
     follows_link = asked.get("sync.reduce_type") == "param" and asked.get("sync.sync_step") == "auto"
     left_link = stored.asked.get("sync.sync_step") == "auto" and not follows_link
     gives_outer = bool(asked.keys() & set(OUTER_KEYS))
-    return [*(LINK_KEYS if left_link else ()), *(OUTER_KEYS if gives_outer else ())]
+    loses_average = asked.get("sync.reduce_type") == "param"
+    return [
+        *(LINK_KEYS if left_link else ()),
+        *(OUTER_KEYS if gives_outer else ()),
+        *(["optim.average"] if loses_average else ()),
+    ]
 
 
 def _outer_for_new_period(stated: Config, asked: Settings, stored: Stored) -> Settings:

@@ -126,21 +126,30 @@ def _rank(words, notes, fault):
             if "run" in path.parts and not path.name.startswith((".lock", "train.log")):
                 operation(event)
 
-    start, step, arrive = Communicator._start, Trainer.step, ParameterAverage._arrive
+    start, arrive = Communicator._start, ParameterAverage._arrive
+    step, end = Trainer.step, Trainer._evaluate_end
 
-    def note_weights(number, weights):
-        file.write(json.dumps({"step": number, "weights": digest(weights[name] for name in sorted(weights))}) + "\n")
+    def note_weights(number, weights, kind="weights"):
+        file.write(json.dumps({"step": number, kind: digest(weights[name] for name in sorted(weights))}) + "\n")
+
+    def note_model(trainer, kind):
+        if not isinstance(trainer.sync, ParameterAverage):
+            entries = trainer.sync.parameters.trained(trainer.average.weights)
+            if trainer.sync.parameters.are_sharded:
+                note_weights(trainer.state.step, transfer.collect(trainer.comm, State(entries), keep=True), kind)
+            else:
+                note_weights(trainer.state.step, {entry.name: entry.tensor for entry in entries}, kind)
 
     def noting_step(self, work, lr):
         stats = step(self, work, lr)
         file.write(json.dumps({"step": work.share.step, "position": asdict(work.step.after)}) + "\n")
-        if not isinstance(self.sync, ParameterAverage):
-            entries = self.sync.parameters.trained(self.average.weights)
-            if self.sync.parameters.are_sharded:
-                note_weights(work.share.step, transfer.collect(self.comm, State(entries), keep=True))
-            else:
-                note_weights(work.share.step, {entry.name: entry.tensor for entry in entries})
+        note_model(self, "weights")
         return stats
+
+    def noting_end(self):
+        results = end(self)
+        note_model(self, "ending")
+        return results
 
     def noting_arrival(self):
         number = self._pending.shares[-1].step
@@ -148,7 +157,7 @@ def _rank(words, notes, fault):
         note_weights(number, self.flat.views(self._agreed))
 
     Communicator._start = lambda *arguments, **options: operation("collective") or start(*arguments, **options)
-    Trainer.step, ParameterAverage._arrive = noting_step, noting_arrival
+    Trainer.step, Trainer._evaluate_end, ParameterAverage._arrive = noting_step, noting_end, noting_arrival
     sys.addaudithook(on_file)
     return train_command(words)
 
@@ -225,7 +234,8 @@ class Reference:
             if checkpoint.step:
                 expected = self.steps[checkpoint.config.train.epochs][checkpoint.step]
                 assert checkpoint.run["position"] == expected["position"], f"{checkpoint.path} has another position"
-                assert weights_of(checkpoint) == expected.get("weights"), f"{checkpoint.path} has other weights"
+                known = expected.get("weights"), expected.get("ending")
+                assert weights_of(checkpoint) in known, f"{checkpoint.path} has other weights"
 
     def check_fault(self, struck_epochs, victim, fault):
         """Returns whether the fault struck. A background save may pass a place less often than it did before."""

@@ -8,13 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
 
 from hvdlm.errors import UserError, require
-from hvdlm.lengths import starts_of
+from hvdlm.lengths import sums_of
 from hvdlm.model.transformer import Transformer
 from hvdlm.scoring.packed import token_log_probs
 from hvdlm.scoring.scorer import concatenated
@@ -115,7 +114,7 @@ def our_scores(model: Transformer, tokenizer: Tokenizer) -> list[float]:
     sentences = [(*tokenizer.encode(text), tokenizer.ids.eos)[:longest] for text in SENTENCES]
     tokens, lengths = concatenated(sentences)
     scores = token_log_probs(model, tokens, lengths, tokenizer.ids.bos)
-    return np.add.reduceat(scores, starts_of(lengths), dtype=np.float64).tolist()
+    return sums_of(scores, lengths).tolist()
 
 
 def require_same_scores(ours: Sequence[float], theirs: Sequence[float], name: str) -> None:

@@ -31,13 +31,21 @@ class MovingAverage:
             torch._foreach_lerp_(list(self.weights.values()), list(self._latest.values()), rate)
 
     @contextmanager
-    def in_the_model(self) -> Iterator[None]:
-        """Copied in and out, since compiled code and CUDA graphs hold the weights' addresses."""
+    def in_the_model(self, part: float = 1.0) -> Iterator[None]:
+        """So large a `part` of the average, mixed with the latest weights.
+
+        It is copied in and out, since compiled code and CUDA graphs hold the weights' addresses.
+        """
         aside = {name: weight.to("cpu", copy=True) for name, weight in self._latest.items()}  # a GPU may be full
         for name, weight in self._latest.items():
-            weight.copy_(self.weights[name])
+            weight.lerp_(self.weights[name], part)
         try:
             yield
         finally:
             for name, weight in self._latest.items():
                 weight.copy_(aside[name])
+
+    def keep(self, part: float) -> None:
+        """Make that mix the average, to the last bit as `in_the_model` has it."""
+        for name, weight in self._latest.items():
+            self.weights[name].copy_(weight.lerp(self.weights[name], part))

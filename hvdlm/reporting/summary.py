@@ -47,13 +47,14 @@ def describe_choice(config: Config, stated: Settings, corpus: CorpusSize, second
         ("train.epochs",): "as much as fits" if budget else "the less text, the more often it is repeated",
         ("train.batch_tokens",): "larger for longer runs" + (", and to keep the ranks busy" if budget else ""),
         ("optim.lr", "optim.weight_decay"): "from the width, the steps and the repeats",
+        ("optim.average",): "against learning the repeated text by heart",
         ("data.epoch_split",): (
             f"an evaluation every {FEWEST_STEPS_IN_SUB_EPOCH} steps or more, and about {MOST_EVALUATIONS} at most"
         ),
     }
     lines = []
     for keys, reason in reasons.items():
-        if words := [f"{key}={values[key]}" for key in keys if key not in stated]:
+        if words := [f"{key}={values[key]}" for key in keys if key not in stated and values[key] is not None]:
             lines.append(f"  {' '.join(words)}: {reason}")
     if lines:
         basis = f"{corpus.distinct:,} tokens of text" + (f" and {duration(budget)} on these ranks" if budget else "")

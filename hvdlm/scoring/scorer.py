@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdlm.lengths import starts_of
+from hvdlm.lengths import sums_of
 from hvdlm.scoring import ALL_CONTEXT
 from hvdlm.scoring.context import Context, Ids, Sentence
 from hvdlm.text.form import Form
@@ -127,7 +127,7 @@ class Scorer:
         else:
             block, scores = self.scored(texts)
             lengths = block.lengths
-        return np.add.reduceat(scores, starts_of(lengths), dtype=np.float64)
+        return sums_of(scores, lengths)
 
 
 def concatenated(sequences: Sequence[Ids]) -> tuple[NDArray[np.int32], NDArray[np.int64]]:

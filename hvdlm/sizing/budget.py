@@ -7,7 +7,7 @@ from typing import Any
 
 from hvdlm.config import Config
 from hvdlm.sizing import rules
-from hvdlm.sizing.defaults import batches, usual_batch
+from hvdlm.sizing.defaults import average_for, batches, usual_batch
 from hvdlm.sizing.rules import LAW, CorpusSize
 from hvdlm.sizing.shapes import Shape
 
@@ -56,26 +56,33 @@ class Planner:
         tokens, batch = plan.epochs * self.corpus.tokens, plan.batch_tokens
         split = self.given.get("data.epoch_split") or rules.epoch_split(self.corpus, tokens, batch)
         training = tokens * (speed.per_token + speed.per_step / batch)
-        return training + math.ceil(plan.epochs * split) * speed.per_sub_epoch
+        further_evaluations = len(rules.ENDINGS) - 1 if self._has_average(tokens) else 0
+        return training + (math.ceil(plan.epochs * split) + further_evaluations) * speed.per_sub_epoch
 
     def shortest(self, shape: Shape, batch: int | None = None) -> Plan:
         batch = batch or self.given.get("train.batch_tokens", batches(self.stated)[0])
-        fewest_epochs = min(FEWEST_STEPS * batch / self.corpus.tokens, self.most_epochs)
+        fewest_epochs = min(FEWEST_STEPS * batch / self.corpus.tokens, self.most_epochs(batch))
         return Plan(shape, batch, self.given.get("train.epochs", fewest_epochs))
 
     def longest(self, plan: Plan, speed: Speed, seconds: float) -> Plan:
         """`plan` with the most epochs that fit, but with no fewer than the shortest run has."""
         if "train.epochs" in self.given:
             return plan
-        fewest = self.shortest(plan.shape, plan.batch_tokens).epochs
-        epochs = _largest(lambda n: self.seconds(replace(plan, epochs=n), speed) <= seconds, fewest, self.most_epochs)
+        fewest, most = self.shortest(plan.shape, plan.batch_tokens).epochs, self.most_epochs(plan.batch_tokens)
+        epochs = _largest(lambda n: self.seconds(replace(plan, epochs=n), speed) <= seconds, fewest, most)
         if self.stated.learns_table and epochs > 1:  # its table must be full at the end
             return replace(plan, epochs=math.floor(1.001 * epochs))
         return replace(plan, epochs=float(f"{epochs:.3g}"))
 
-    @property
-    def most_epochs(self) -> float:
-        return 1 if self.stated.init_from else max(1, rules.MOST_EPOCHS * self.corpus.distinct / self.corpus.tokens)
+    def most_epochs(self, batch: int) -> float:
+        if self.stated.init_from:
+            return 1
+        has_average = self._has_average(rules.MOST_EPOCHS * self.corpus.distinct)
+        passes = rules.most_epochs(self.corpus.distinct, batch, has_average)
+        return max(1, passes * self.corpus.distinct / self.corpus.tokens)
+
+    def _has_average(self, tokens: float) -> bool:
+        return bool(average_for(self.stated, self.given, self.corpus, tokens))
 
     def _plans(self, shape: Shape, speed: Speed, seconds: float) -> Iterator[Plan]:
         """One for each batch. A batch is never below the usual one, and may be larger to keep the ranks busy."""

@@ -27,7 +27,9 @@ def defaults(stated: Config, given: Mapping[str, Any], corpus: CorpusSize) -> di
     caution = 0.1 if stated.init_from and not stated.lora.rank else 1
     # The decay follows this rate and not a given one, so that it stays sound when a resume changes the rate.
     lr = _rounded(caution * rules.learning_rate(optimizer, shape.dim, batch, tokens))
-    decay = rules.weight_decay(lr, batch, shape.multiplied(stated.model, corpus.vocab_size), tokens, corpus.distinct)
+    average = average_for(stated, given, corpus, tokens)
+    weights = shape.multiplied(stated.model, corpus.vocab_size)
+    decay = rules.weight_decay(lr, batch, weights, tokens, corpus.distinct, has_average=bool(average))
     if stated.init_from:  # forgetting fast would lose what the model knows
         decay = 0.1
     return {
@@ -41,7 +43,21 @@ def defaults(stated: Config, given: Mapping[str, Any], corpus: CorpusSize) -> di
         "optim.lr": lr,
         "optim.weight_decay": 0.0 if optimizer == "sgd" else _rounded(decay),
         "optim.momentum": 0.9 if optimizer == "muon" else 0.0,
+        "optim.average": average,
     }
+
+
+def average_for(stated: Config, given: Mapping[str, Any], corpus: CorpusSize, tokens: float) -> float | None:
+    if "optim.average" in given:
+        return stated.optim.average
+    return rules.average(tokens, corpus.distinct) if _suits_average(stated) else None
+
+
+def _suits_average(stated: Config) -> bool:
+    """The rule is for new weights that decay, that are the same on all ranks, and whose rate follows no dev set."""
+    if stated.init_from or stated.optim.name == "sgd":
+        return False
+    return stated.sync.reduce_type == "grad" and stated.optim.schedule != "newbob"
 
 
 def usual_epochs(stated: Config, corpus: CorpusSize) -> int:

@@ -44,11 +44,15 @@ class Law:
         return self._for_lack_of_weights(used) + self._for_lack_of_tokens(useful)
 
     def worth(self, tokens: float, distinct: float) -> float:
-        """In new tokens. The form, and the 15.39 for large corpora, are from Muennighoff et al., arXiv 2305.16264."""
+        """In new tokens. The form is from Muennighoff et al., arXiv 2305.16264."""
         if tokens <= distinct:
             return tokens
-        repeats = min(15.39, self.repeats * (distinct / 1e6) ** 0.3)
+        repeats = self.worth_of_repeats(distinct)
         return distinct * (1 + repeats * -math.expm1((1 - tokens / distinct) / repeats))
+
+    def worth_of_repeats(self, distinct: float) -> float:
+        """Of any number of them, in new corpora. The 15.39 for large corpora is from that paper too."""
+        return min(15.39, self.repeats * (distinct / 1e6) ** 0.3)
 
     def imbalance(self, weights: float, tokens: float) -> float:
         """It is 0 where more weights and more new tokens are an equally good use of time, and above for too few."""
@@ -72,11 +76,23 @@ _CRITICAL_BATCH = 14
 #: A run with a budget ends early before it exceeds these.
 MOST_EPOCHS, MOST_WEIGHTS_PER_TOKEN = 40, 100
 FEWEST_STEPS_IN_SUB_EPOCH, MOST_EVALUATIONS = 500, 40
+#: A shorter moving average is not worth its memory.
+_SHORTEST_AVERAGE = 0.04
+#: The moving average's part in each model that a run may end with. The latest weights make up the rest.
+ENDINGS = (1.0, 0.5, 0.0)
 
 
 def epochs(distinct: int) -> int:
     """Without a budget: 6 for 100,000 tokens, 4 for two million, and 2 for a billion."""
     return min(8, max(1, round(4 * (distinct / 2e6) ** -0.14)))
+
+
+def most_epochs(distinct: int, batch: int, has_average: bool) -> float:
+    """With a budget. In more of them, a model would learn its text by heart while the rate falls."""
+    forgets_in_time = 4 * _shortest_memory(batch, has_average) <= distinct
+    if not forgets_in_time:
+        return epochs(distinct)
+    return MOST_EPOCHS if has_average else min(MOST_EPOCHS, round(1 + 4 * LAW.worth_of_repeats(distinct)))
 
 
 def best_batch(tokens: float) -> float:
@@ -92,7 +108,7 @@ def learning_rate(optimizer: str, dim: int, batch: int, tokens: float) -> float:
     return by_width * max(1, batch / 2048) ** 0.1 * max(1, tokens / batch / 1000) ** -0.2
 
 
-def weight_decay(lr: float, batch: int, weights: int, tokens: float, distinct: int) -> float:
+def weight_decay(lr: float, batch: int, weights: int, tokens: float, distinct: int, has_average: bool) -> float:
     """The weights forget in `batch / (lr * decay)` tokens. With repeats, they must do so before a sentence returns.
 
     Here, `weights` includes the output layer.
@@ -100,7 +116,19 @@ def weight_decay(lr: float, batch: int, weights: int, tokens: float, distinct: i
     memory = 1.084 * tokens * (tokens / weights) ** -0.527  # arXiv 2505.13738
     if tokens > distinct:
         memory = min(memory, 1.25 * distinct * (tokens / distinct) ** -0.42 * (weights / distinct) ** -0.15)
-    return batch / (lr * max(memory, 30 * batch))
+    return batch / (lr * max(memory, _shortest_memory(batch, has_average)))
+
+
+def _shortest_memory(batch: int, has_average: bool) -> int:
+    """Weights that forget sooner are too noisy. A moving average takes out much of that noise."""
+    return (10 if has_average else 30) * batch
+
+
+def average(tokens: float, distinct: int) -> float | None:
+    """The last steps learn a repeated text by heart, so the model is a mean that reaches back before them."""
+    wear = max(0, tokens / distinct - 1) / LAW.worth_of_repeats(distinct)
+    share = round(0.3 * wear / (wear + 4), 2)
+    return share if share >= _SHORTEST_AVERAGE else None
 
 
 def epoch_split(corpus: CorpusSize, tokens: float, batch: int) -> int:

@@ -54,7 +54,8 @@ class Budget:
         self._corpus = rehearsal.corpora.size
         self._config = resolved.config
         self._planner = Planner(resolved.config, resolved.stated, self._corpus)
-        require_same_on_all({f"whether it gives {key}": key in resolved.stated for key in _PLANNED_KEYS}, self._comm)
+        gives = {f"whether it gives {key}": key in resolved.stated for key in (*_PLANNED_KEYS, "optim.average")}
+        require_same_on_all(gives, self._comm)
         self._seconds = 60 * (resolved.config.train.budget_minutes or 0)
 
     def choose_size(self) -> Settings:

@@ -18,6 +18,7 @@ from hvdlm.reporting.meter import Meter
 from hvdlm.reporting.metrics import Record
 from hvdlm.reporting.report import Report, StepDone
 from hvdlm.runs.state import RunState
+from hvdlm.sizing.rules import ENDINGS
 from hvdlm.sync.base import Sync
 from hvdlm.sync.stats import Request, StepStats
 from hvdlm.training.backprop import Backprop
@@ -138,9 +139,18 @@ class Trainer:
         self.meter.restart()
         return ending
 
-    def _evaluate(self) -> list[Record]:
-        with self.average.in_the_model():
+    def _evaluate(self, part_of_average: float = 1.0) -> list[Record]:
+        with self.average.in_the_model(part_of_average):
             return evaluate(self.config, self.backprop, self.feed.corpora, self.sync)
+
+    def _evaluate_end(self) -> list[Record]:
+        """Whether a moving average beats the latest weights depends on the text, so the dev set decides."""
+        if not (self.config.optim.average and self.feed.corpora.dev):
+            return self._evaluate()
+        results = {part: self._evaluate(part) for part in ENDINGS}
+        best = min(results, key=lambda part: results[part][0]["ppl"])
+        self.average.keep(best)  # only now, since an evaluation that loses a rank is done again
+        return results[best]
 
     def _evaluate_start(self) -> None:
         record = start_record(self._evaluate())
@@ -156,7 +166,7 @@ class Trainer:
         with comm.together():
             if is_last:
                 self.feed.require_verified()  # a run on a damaged corpus must not count as finished
-        dev = self._evaluate()
+        dev = self._evaluate_end() if is_last else self._evaluate()
         if not all(math.isfinite(result["ppl"]) for result in dev):
             raise Diverged(state.step, "the dev perplexity is not finite")
         record = sub_epoch_record(state, config.data.epoch_split, comm, dev)

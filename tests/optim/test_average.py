@@ -1,9 +1,12 @@
 """`optim.average`, through real runs."""
 
+import gzip
+from pathlib import Path
+
 import pytest
 import torch
 
-from tests.support import SGD, records, same_weights, tensors, train
+from tests.support import SGD, SHARED, needs_shared, records, same_weights, tensors, train
 
 AVERAGE = ["optim.average=0.5", "optim.schedule=constant"]
 
@@ -44,3 +47,30 @@ def test_a_resume_may_turn_it_on_and_off(cli, data):
     cli("train", "run_dir=run", "sync.reduce_type=param").refused("optim.average=null")
     cli("train", "run_dir=run", "optim.average=null").ok()
     assert not latest("run")
+
+
+def test_a_run_ends_with_the_mix_that_is_best_on_the_dev_set(cli, data):
+    """A rate that is far too high makes the latest weights noisy. With a low one, the average only lags."""
+    for run, lr in [("noisy", 0.5), ("lagging", 0.003)]:
+        words = [*data.words, *AVERAGE, f"optim.lr={lr}"]
+        cli("train", *words, f"run_dir={run}").ok()
+        cli("train", *words, "data.dev=null", f"run_dir={run}-blind").ok()
+        assert cli("ppl", run, data.dev, "--json").json["ppl"] == pytest.approx(records(run)[-1]["dev_ppl"], 1e-5)
+    same_weights("noisy", "noisy-blind", 0)
+    torch.testing.assert_close(tensors("lagging"), latest("lagging-blind"), rtol=0, atol=0)
+    assert records("lagging")[-1]["dev_ppl"] < 0.95 * cli("ppl", "lagging-blind", data.dev, "--json").json["ppl"]
+
+
+@pytest.mark.slow
+@needs_shared
+def test_many_epochs_of_a_small_text_do_not_end_overfitted(cli):
+    for name, count in [("train-clean-100", 300), ("dev-clean", 100)]:
+        lines = gzip.decompress((SHARED / f"librispeech/{name}.txt.gz").read_bytes()).splitlines(True)
+        Path(f"{name}.txt").write_bytes(b"".join(lines[:count]))
+    cli("dump", "train-clean-100.txt", "train.h5").ok()
+    cli("dump", "dev-clean.txt", "dev.h5", "--tokenizer", "train.h5").ok()
+    words = "data.train=train.h5 data.dev=dev.h5 model.layers=2 model.dim=96 train.batch_tokens=512 train.epochs=20"
+    assert "optim.average=" in cli("train", *words.split(), "run_dir=run").ok().err
+    cli("train", *words.split(), "optim.average=null", "run_dir=plain").ok()
+    chosen, plain = ([record["dev_ppl"] for record in records(run)] for run in ("run", "plain"))
+    assert chosen[-1] < min(1.02 * min(chosen), 0.9 * plain[-1])

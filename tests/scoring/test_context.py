@@ -15,7 +15,8 @@ GOOD, BAD = "the value of the name", "the value of the of"
 def reader(data, tmp_path_factory):
     """A model that claims to have learnt running text."""
     path = tmp_path_factory.mktemp("reader") / "run"
-    train(1, *data.words, f"run_dir={path}", "model.pretrained=true", "model.dim=32", "train.epochs=3", "optim.lr=0.02")
+    words = "model.dim=32", "train.epochs=3", "optim.lr=0.02", "optim.average=null"
+    train(1, *data.words, *words, f"run_dir={path}", "model.pretrained=true")
     return path
 
 

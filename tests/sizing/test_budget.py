@@ -33,6 +33,21 @@ def test_a_plan_fills_its_time_unless_the_text_is_used_up(log_seconds, log_token
     assert seconds >= 0.98 * 10**log_seconds or plan.epochs == MOST_EPOCHS
 
 
+@pytest.mark.parametrize(
+    ("words", "epochs"),
+    [
+        ("train.batch_tokens=4096", 40),
+        ("train.batch_tokens=16384", 5),
+        ("train.batch_tokens=1024 optim.average=null", 7),
+        ("train.batch_tokens=1024 sync.reduce_type=param", 7),
+        ("train.batch_tokens=4096 optim.average=null", 5),
+    ],
+)
+def test_spare_time_is_not_spent_on_epochs_that_would_overfit(words, epochs):
+    plan, _ = planned(10**5, tokens=250_000, words=f"model.layers=4 model.dim=320 {words}")
+    assert plan.epochs == epochs
+
+
 def test_more_time_buys_both_weights_and_tokens():
     (short, _), (long, _) = planned(100), planned(10_000)
     assert long.shape > short.shape and long.epochs > 1 > short.epochs

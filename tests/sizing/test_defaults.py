@@ -84,6 +84,35 @@ def test_repeats_raise_the_weight_decay():
     assert often.optim.weight_decay > 2 * once.optim.weight_decay
 
 
+def test_the_more_a_text_is_worn_out_the_longer_is_the_average():
+    shares = [chosen(f"train.epochs={epochs}", corpus(10**5)).optim.average for epochs in (1, 6, 20)]
+    assert shares == [None, 0.15, 0.24]
+    assert chosen("train.epochs=20", corpus(10**9)).optim.average == 0.07
+    assert chosen("", corpus(10**9)).optim.average is None
+
+
+@pytest.mark.parametrize(
+    "words", ["optim.average=null", "sync.reduce_type=param", "optim.name=sgd", "optim.schedule=newbob", "init_from=a"]
+)
+def test_no_average_is_chosen_against_these(words):
+    assert chosen(f"train.epochs=20 {words}", corpus(10**5)).optim.average is None
+
+
+def test_an_average_allows_more_decay_where_an_epoch_has_few_steps():
+    with_it, without = (chosen(f"train.batch_tokens=8192 {word}", corpus(10**5)) for word in ("", "optim.average=null"))
+    assert with_it.optim.weight_decay == pytest.approx(3 * without.optim.weight_decay, rel=0.01)
+
+
+def test_a_resume_keeps_the_chosen_average_or_its_absence_until_it_turns_to_param():
+    def resumed(tokens, given):
+        first = resolve({}, corpus=corpus(tokens))
+        return resolve(given, Stored(flatten(first.config), first.asked, 9), corpus=corpus(tokens)).config.optim.average
+
+    assert resumed(10**5, {"train.epochs": 30}) == 0.15
+    assert resumed(10**9, {"train.epochs": 30}) is None
+    assert resumed(10**5, {"sync.reduce_type": "param"}) is None
+
+
 def test_a_low_rate_does_not_raise_the_weight_decay():
     assert chosen("optim.lr=1e-5", corpus(10**5)).optim.weight_decay == chosen("", corpus(10**5)).optim.weight_decay
 

@@ -12,11 +12,9 @@ import re
 from itertools import groupby
 from pathlib import Path
 
-from hvdlm.checkpoint import store
-from hvdlm.config import flatten
 from hvdlm.reporting import metrics
 from tools.bench.common import HOROVODRUN, TRAIN, parser, report, run_together, scratch
-from tools.bench.sizing import SETTINGS, Row, read
+from tools.bench.sizing import Row, read, settings_of
 
 #: What fixing a length costs: a share of the budget for the timing, and seconds for an evaluation and a second model.
 _TIMING_SHARE, _TIMING_SECONDS = 0.02, 4
@@ -31,9 +29,9 @@ def trained(row: Row, corpora: Path) -> Row:
         run, empty_cache = folder / "run", ["env", f"TORCHINDUCTOR_CACHE_DIR={folder / 'cache'}"]
         words = [*data, *row["by_hand"].split(), f"train.budget_minutes={minutes}", f"run_dir={run}"]
         seconds, _ = run_together([*empty_cache, *HOROVODRUN, 2, *TRAIN, *words])
-        settings, last = flatten(store.find(run).config), list(metrics.read(run))[-1]
+        settings, last = settings_of(run), list(metrics.read(run))[-1]
     results = {"seconds": f"{seconds:.0f}", "word_ppl": f"{last['dev_word_ppl']:.1f}"}
-    return {**row, **{key: settings[key] for key in SETTINGS}, **results}
+    return {**row, **settings, **results}
 
 
 def write(rows: list[Row], path: Path) -> None:

@@ -8,6 +8,7 @@ example: python -m tools.bench.sizing train tools/bench/sizing.csv mine.csv --co
 """
 
 import csv
+import json
 import math
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
@@ -27,7 +28,10 @@ from hvdlm.sizing.shapes import Shape
 from tools.bench.common import TRAIN, parser, report, run_together, scratch
 
 Row = dict[str, str]
-SETTINGS = ["model.layers", "model.dim", "train.epochs", "train.batch_tokens", "optim.lr", "optim.weight_decay"]
+SETTINGS = [
+    *("model.layers", "model.dim", "train.epochs", "train.batch_tokens"),
+    *("optim.lr", "optim.weight_decay", "optim.average"),
+]
 RESULTS = ["corpus_tokens", "vocab_size", "word_ppl"]
 #: The large end: nanochat trains 12 layers of 768 on so many tokens.
 PUBLISHED_WEIGHTS, PUBLISHED_TOKENS = 85e6, 1.32e9
@@ -54,15 +58,21 @@ def read(path: Path) -> list[Row]:
         return list(csv.DictReader(file))
 
 
+def settings_of(run: Path) -> Row:
+    """As they are typed. An empty cell would mean that a setting is left out."""
+    settings = flatten(store.find(run).config)
+    return {key: json.dumps(settings[key]) for key in SETTINGS}
+
+
 def trained(row: Row, corpora: Path) -> Row:
     train, dev = corpora / f"{row['corpus']}.h5", corpora / f"{row['corpus']}-dev.h5"
     words = [f"{key}={row[key]}" for key in SETTINGS if row[key]]
     with scratch() as run:
         run_together([*TRAIN, *words, f"data.train={train}", f"data.dev={dev}", f"run_dir={run}"], threads=None)
-        settings, last = flatten(store.find(run).config), list(metrics.read(run))[-1]
+        settings, last = settings_of(run), list(metrics.read(run))[-1]
     corpus = Corpus(train)
     results = len(corpus.tokens), corpus.tokenizer.ids.size, round(last["dev_word_ppl"], 1)
-    return {**row, **{key: settings[key] for key in SETTINGS}, **dict(zip(RESULTS, results, strict=True))}
+    return {**row, **settings, **dict(zip(RESULTS, results, strict=True))}
 
 
 def train_all(rows: list[Row], corpora: Path, again: bool, out: Path) -> None:
@@ -74,11 +84,14 @@ def train_all(rows: list[Row], corpora: Path, again: bool, out: Path) -> None:
 
 
 def point_of(row: Row) -> Point | None:
+    """The law is of the latest weights. Runs with a moving average only show what that gains."""
     config = resolve(overrides.from_words([f"{key}={row[key]}" for key in SETTINGS])).config
+    if config.optim.average:
+        return None
     weights, distinct = Shape.of(config.model).weights(config.model), int(row["corpus_tokens"])
     tokens, batch = config.train.epochs * distinct, config.train.batch_tokens
     multiplied = Shape.of(config.model).multiplied(config.model, int(row["vocab_size"]))
-    by_rule = rules.weight_decay(float(row["optim.lr"]), batch, multiplied, tokens, distinct)
+    by_rule = rules.weight_decay(float(row["optim.lr"]), batch, multiplied, tokens, distinct, has_average=False)
     if tokens > distinct and not 1 / NEAR_THE_RULE < float(row["optim.weight_decay"]) / by_rule < NEAR_THE_RULE:
         return None
     return Point(row["corpus"], weights, tokens, distinct, batch, math.log(float(row["word_ppl"])))
