@@ -266,8 +266,8 @@ class OptimConfig(Section):
     cooldown: float = recipe(0.2, "For wsd, the share of the run over which the rate falls.", gt=0, lt=1)
     average: float | None = recipe(
         None,
-        "Make the model a moving average of the weights, over about this share of the steps so far. null turns it "
-        "off. If left out, it is chosen for a run that repeats its text.",
+        "Make the model a moving average of the weights, over about this share of the steps so far. At the end, the "
+        "dev set may prefer the latest weights. null turns it off. If left out, it is chosen for repeated text.",
         gt=0,
         le=1,
     )

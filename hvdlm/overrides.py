@@ -228,10 +228,10 @@ def reference() -> list[tuple[str, str, str]]:
     for key, field in FIELDS.items():
         meaning = field.description
         if get_origin(field.annotation) is Literal:
-            meaning += f" One of: {', '.join(map(_as_typed, get_args(field.annotation)))}."
-        rows.append((key, "chosen" if is_chosen(key) else _as_typed(field.default), meaning))
+            meaning += f" One of: {', '.join(map(as_typed, get_args(field.annotation)))}."
+        rows.append((key, "chosen" if is_chosen(key) or key == "optim.average" else as_typed(field.default), meaning))
     return rows
 
 
-def _as_typed(value: Any) -> str:
+def as_typed(value: Any) -> str:
     return value if isinstance(value, str) else json.dumps(value)

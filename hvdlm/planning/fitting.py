@@ -12,7 +12,7 @@ from hvdlm.config import Config
 from hvdlm.dtypes import DTYPES
 from hvdlm.errors import UserError
 from hvdlm.model.transformer import require_block
-from hvdlm.overrides import Settings
+from hvdlm.overrides import Settings, as_typed
 from hvdlm.planning.forecast import shown_settings
 from hvdlm.runs.stored import corpus_size, stored_to_describe, vocabulary_size
 from hvdlm.settings import Stored, resolve
@@ -32,6 +32,7 @@ _SAVINGS: list[Settings] = [
     {"train.micro_batch_tokens": "auto"},
     {"sync.shard_optimizer": "auto", "sync.shard_weights": "auto"},
     {"train.activation_checkpointing": True},
+    {"optim.average": None},
     {"sync.reduce_type": "grad", "sync.grad_bits": 32},
     {"lora.rank": 16},
     {"lora.rank": 16, "train.activation_checkpointing": True},
@@ -120,7 +121,7 @@ def _remedies(question: _Question) -> Iterator[str]:
         is_needless = any(enough.keys() <= saving.keys() for enough in found)
         if not is_needless and _fits(replace(question, given={**question.given, **saving})):
             found.append(saving)
-            yield " ".join(f"{key}={str(value).lower()}" for key, value in saving.items())
+            yield " ".join(f"{key}={as_typed(value)}" for key, value in saving.items())
     ranks = 2 * question.ranks
     while ranks <= _MOST_RANKS and not _fits(replace(question, ranks=ranks)):
         ranks *= 2

@@ -42,7 +42,10 @@ from hvdlm.training.trainer import Trainer
 _COUNTED = 5000  # steps; beyond them the rest is extrapolated
 _WARM_UP, _FEWEST, _MOST, _ENOUGH_SECONDS = 2, 3, 50, 5.0
 _TOO_LONG_SECONDS = 20.0
-_SHOWN = (*SHAPE_KEYS, "train.batch_tokens", "train.epochs", "data.epoch_split", "optim.lr", "optim.weight_decay")
+_SHOWN = (
+    *(*SHAPE_KEYS, "train.batch_tokens", "train.epochs", "data.epoch_split"),
+    *("optim.lr", "optim.weight_decay", "optim.average"),
+)
 
 
 def forecast(given: Settings, ranks: int, vocab_size: int | None, tokens: int | None) -> dict[str, Any]:

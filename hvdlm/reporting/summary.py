@@ -1,7 +1,7 @@
 """The summary that a run logs before its first step."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from hvdlm.checkpoint.state import Placement
 from hvdlm.config import Config, SyncConfig, flatten
@@ -69,6 +69,12 @@ def describe_choice(config: Config, stated: Settings, corpus: CorpusSize, second
             "With so little text, fine-tuning a pretrained model gives a far lower perplexity than training from "
             "nothing; see hvdlm-import and docs/pretrained.md"
         )
+
+
+def describe_ending(ppls: Mapping[float, float], best: float) -> None:
+    """`ppls` has the dev perplexity for each part of the moving average."""
+    tried = ", ".join(f"{ppl:.2f} with {part:.0%}" for part, ppl in ppls.items())
+    log.info("The final model has %s of the moving average, as the dev perplexity is %s", f"{best:.0%}", tried)
 
 
 def describe_link(link: Link, weights: int, step_seconds: float) -> None:

@@ -56,7 +56,7 @@ class Planner:
         tokens, batch = plan.epochs * self.corpus.tokens, plan.batch_tokens
         split = self.given.get("data.epoch_split") or rules.epoch_split(self.corpus, tokens, batch)
         training = tokens * (speed.per_token + speed.per_step / batch)
-        further_evaluations = len(rules.ENDINGS) - 1 if self._has_average(tokens) else 0
+        further_evaluations = len(rules.ENDINGS) - 1 if self.stated.data.dev and self._has_average(tokens) else 0
         return training + (math.ceil(plan.epochs * split) + further_evaluations) * speed.per_sub_epoch
 
     def shortest(self, shape: Shape, batch: int | None = None) -> Plan:

@@ -54,7 +54,7 @@ def average_for(stated: Config, given: Mapping[str, Any], corpus: CorpusSize, to
 
 
 def _suits_average(stated: Config) -> bool:
-    """The rule is for new weights that decay, that are the same on all ranks, and whose rate follows no dev set."""
+    """Fine-tunings and the recipes with SGD or newbob have rules of their own. With `param`, the ranks differ."""
     if stated.init_from or stated.optim.name == "sgd":
         return False
     return stated.sync.reduce_type == "grad" and stated.optim.schedule != "newbob"

@@ -38,8 +38,8 @@ class Law:
 
     def loss(self, weights: float, tokens: float, distinct: float, batch: float) -> float:
         """With the rate and the weight decay of the rules below."""
-        new = self.worth(tokens, distinct)
-        useful = new / (1 + max(0, batch / best_batch(new) - 1) / _CRITICAL_BATCH)
+        in_small_batches = tokens / (1 + max(0, batch / best_batch(tokens) - 1) / _CRITICAL_BATCH)
+        useful = self.worth(in_small_batches, distinct)
         used = 1 / (1 / weights + 1 / (self.weights_per_token * distinct))
         return self._for_lack_of_weights(used) + self._for_lack_of_tokens(useful)
 
@@ -67,7 +67,7 @@ class Law:
 
 
 LAW = Law(
-    weights_scale=0.244, weights_power=0.38, tokens_scale=0.924, tokens_power=0.436, repeats=2.37, weights_per_token=8.0
+    weights_scale=0.245, weights_power=0.38, tokens_scale=0.926, tokens_power=0.436, repeats=2.49, weights_per_token=3.4
 )
 #: The output layer and the element-wise work of a small model take as long as so many weights.
 _OTHER_WORK = 2e6
@@ -89,10 +89,12 @@ def epochs(distinct: int) -> int:
 
 def most_epochs(distinct: int, batch: int, has_average: bool) -> float:
     """With a budget. In more of them, a model would learn its text by heart while the rate falls."""
-    forgets_in_time = 4 * _shortest_memory(batch, has_average) <= distinct
-    if not forgets_in_time:
+    if _shortest_memory(batch, has_average) > distinct / 4:  # many epochs need a memory of about a quarter of one
         return epochs(distinct)
-    return MOST_EPOCHS if has_average else min(MOST_EPOCHS, round(1 + 4 * LAW.worth_of_repeats(distinct)))
+    if has_average:
+        return MOST_EPOCHS
+    nearly_all_learnt = 1 + 4 * LAW.worth_of_repeats(distinct)  # 98% of what repeats can give
+    return min(MOST_EPOCHS, round(nearly_all_learnt))
 
 
 def best_batch(tokens: float) -> float:

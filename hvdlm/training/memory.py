@@ -31,6 +31,8 @@ log = logging.getLogger(__name__)
 _WEIGHT_AND_GRADIENT, _MOST_STATE = 8, 8
 #: A checkpoint's copy of the weights and the optimizer's state, which shares a CPU's memory with them.
 _WHILE_SAVING = 12
+#: A moving average. A CPU holds that twice more, in a checkpoint's copy and while it is evaluated.
+_AVERAGE, _AVERAGE_ON_CPU = 4, 12
 _SAMPLE = 256  # tokens
 #: In smaller passes, a GPU spends its time on reading the weights.
 _FEWEST_ON_GPU, _FEWEST_ON_CPU = 256, 16
@@ -120,7 +122,7 @@ def require_room_to_time(config: Config, vocab_size: int, device: torch.device) 
 
 def most_parameters(config: Config, device: torch.device, sharers: int, ranks: int) -> int:
     """Of a model that hvdlm chooses. It leaves half of the memory to the passes."""
-    per_weight = _WEIGHT_AND_GRADIENT + _MOST_STATE + max(4, sync_bytes_per_weight(config.sync, ranks))
+    per_weight = _WEIGHT_AND_GRADIENT + _MOST_STATE + _AVERAGE + sync_bytes_per_weight(config.sync, ranks)
     return int(capacity(device) / sharers / (2 * per_weight))
 
 
@@ -151,6 +153,7 @@ def fit_passes(config: Config, backprop: Backprop, optimizer: Optimizer, sync: S
         size = _largest_on_gpu(config, backprop, sync, wanted)
     elif train.micro_batch_tokens == "auto":  # a host that runs out kills instead of refusing, so it is not tried
         per_weight = _WEIGHT_AND_GRADIENT + _MOST_STATE + _WHILE_SAVING
+        per_weight += _AVERAGE_ON_CPU if config.optim.average else 0
         per_weight += math.ceil(sync_bytes_per_weight(config.sync, sync.comm.size))
         frozen = sum(entry.tensor.nbytes for entry in sync.parameters.untrained())
         state = per_weight * backprop.model.trained_count / sync.parameters.shards + frozen

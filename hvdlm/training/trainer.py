@@ -17,6 +17,7 @@ from hvdlm.optim.schedule import cools_down_soon, learning_rate, newbob, table_r
 from hvdlm.reporting.meter import Meter
 from hvdlm.reporting.metrics import Record
 from hvdlm.reporting.report import Report, StepDone
+from hvdlm.reporting.summary import describe_ending
 from hvdlm.runs.state import RunState
 from hvdlm.sizing.rules import ENDINGS
 from hvdlm.sync.base import Sync
@@ -148,7 +149,10 @@ class Trainer:
         if not (self.config.optim.average and self.feed.corpora.dev):
             return self._evaluate()
         results = {part: self._evaluate(part) for part in ENDINGS}
-        best = min(results, key=lambda part: results[part][0]["ppl"])
+        ppls = {part: dev[0]["ppl"] for part, dev in results.items()}
+        best = min(ENDINGS, key=lambda part: ppls[part])
+        if self.comm.rank == 0:
+            describe_ending(ppls, best)
         self.average.keep(best)  # only now, since an evaluation that loses a rank is done again
         return results[best]
 

@@ -51,9 +51,9 @@ def test_a_resume_may_turn_it_on_and_off(cli, data):
 
 def test_a_run_ends_with_the_mix_that_is_best_on_the_dev_set(cli, data):
     """A rate that is far too high makes the latest weights noisy. With a low one, the average only lags."""
-    for run, lr in [("noisy", 0.5), ("lagging", 0.003)]:
+    for run, lr, part in [("noisy", 0.5, "100%"), ("lagging", 0.003, "0%")]:
         words = [*data.words, *AVERAGE, f"optim.lr={lr}"]
-        cli("train", *words, f"run_dir={run}").ok()
+        assert f"has {part} of the moving average" in cli("train", *words, f"run_dir={run}").ok().err
         cli("train", *words, "data.dev=null", f"run_dir={run}-blind").ok()
         assert cli("ppl", run, data.dev, "--json").json["ppl"] == pytest.approx(records(run)[-1]["dev_ppl"], 1e-5)
     same_weights("noisy", "noisy-blind", 0)

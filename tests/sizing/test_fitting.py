@@ -30,6 +30,12 @@ def test_auto_takes_the_least_sharding_that_fits(plan):
     assert not refused["fits"] and "sync.shard_weights=auto" in refused["would_fit"]
 
 
+def test_a_chosen_average_is_counted_and_can_be_given_up(plan):
+    words = "train.epochs=20", "train.micro_batch_tokens=1024"
+    needed = plan(1000, *words, "optim.average=null")["memory_bytes"]
+    assert "optim.average=null" in plan(1.05 * needed / 2**30, *words)["would_fit"]
+
+
 def test_adapters_fit_one_card(plan):
     found = plan(24, "lora.rank=16")
     assert found["fits"] and found["trained_parameters"] < found["parameters"] / 200

@@ -84,17 +84,17 @@ def train_all(rows: list[Row], corpora: Path, again: bool, out: Path) -> None:
 
 
 def point_of(row: Row) -> Point | None:
-    """The law is of the latest weights. Runs with a moving average only show what that gains."""
+    """A moving average lowers the floor, so the runs that have one count as another corpus."""
     config = resolve(overrides.from_words([f"{key}={row[key]}" for key in SETTINGS])).config
-    if config.optim.average:
-        return None
+    has_average = bool(config.optim.average)
     weights, distinct = Shape.of(config.model).weights(config.model), int(row["corpus_tokens"])
     tokens, batch = config.train.epochs * distinct, config.train.batch_tokens
     multiplied = Shape.of(config.model).multiplied(config.model, int(row["vocab_size"]))
-    by_rule = rules.weight_decay(float(row["optim.lr"]), batch, multiplied, tokens, distinct, has_average=False)
+    by_rule = rules.weight_decay(float(row["optim.lr"]), batch, multiplied, tokens, distinct, has_average)
     if tokens > distinct and not 1 / NEAR_THE_RULE < float(row["optim.weight_decay"]) / by_rule < NEAR_THE_RULE:
         return None
-    return Point(row["corpus"], weights, tokens, distinct, batch, math.log(float(row["word_ppl"])))
+    corpus = row["corpus"] + ", averaged" * has_average
+    return Point(corpus, weights, tokens, distinct, batch, math.log(float(row["word_ppl"])))
 
 
 def errors(law: Law, points: list[Point]) -> np.ndarray:
