@@ -41,7 +41,8 @@ LLAMA_8B = [*shape(32, 4096, 32, 128, 14336), "model.qk_norm=false", "model.tie_
 def trainer_for(card, words, vocab_size, ranks, compiles=False):
     """Of the last rank, which builds its model on the card, and not in the host's memory."""
     gc.collect()
-    config = resolve(overrides.from_words([*words, f"train.compile={compiles}", "train.epochs=1000"])).config
+    endless = "train.epochs=1000", "optim.average=null"
+    config = resolve(overrides.from_words([*words, *endless, f"train.compile={compiles}"])).config
     with connect({}) as alone:
         corpora = open_corpora(config, alone.comm, Path()).being_read(alone, new_run=True)
     corpora = replace(corpora, size=replace(corpora.size, vocab_size=vocab_size))

@@ -108,7 +108,7 @@ def test_fine_tuning_keeps_the_table(cli, plus_run, data):
 
 
 def test_a_moving_average_takes_the_latest_table(cli, data):
-    cli("train", *data.words, PLUS, "optim.average=0.5", "run_dir=run").ok()
+    cli("train", *data.words, PLUS, "optim.average=0.5", "data.dev=null", "run_dir=run").ok()
     model, training = tensors("run"), tensors("run", "training.safetensors")
     cli("train", *data.words, PLUS, "run_dir=plain").ok()
     latest = tensors("plain")

@@ -49,7 +49,8 @@ class Bench:
     def ours(self, name: str, *words: object, steps: int = 1) -> dict[str, float]:
         """`steps` multiplies the usual number of steps, where they are short."""
         run, last_step = self.folder / name, self.steps * (steps if self.shrink == 1 else 1)
-        common = [f"run_dir={run}", f"train.stop_after_steps={last_step}", f"log.every_steps={SKIP}", "train.epochs=9"]
+        common = [f"run_dir={run}", f"train.stop_after_steps={last_step}", f"log.every_steps={SKIP}"]
+        common += ["train.epochs=9", "optim.average=null"]  # the epochs only keep the text from running out
         run_together([*TRAIN, *words, *common], threads=None)
         if fallbacks := [line for line in (run / "train.log").read_text().splitlines() if "does not work" in line]:
             sys.exit(fallbacks[0])
