@@ -8,7 +8,6 @@ example: python -m tools.bench.sizing train tools/bench/sizing.csv mine.csv --co
 """
 
 import csv
-import json
 import math
 from dataclasses import asdict, astuple, dataclass
 from pathlib import Path
@@ -61,7 +60,7 @@ def read(path: Path) -> list[Row]:
 def settings_of(run: Path) -> Row:
     """As they are typed. An empty cell would mean that a setting is left out."""
     settings = flatten(store.find(run).config)
-    return {key: json.dumps(settings[key]) for key in SETTINGS}
+    return {key: overrides.as_typed(settings[key]) for key in SETTINGS}
 
 
 def trained(row: Row, corpora: Path) -> Row:
