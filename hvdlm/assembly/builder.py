@@ -21,6 +21,7 @@ from hvdlm.training.distillation import find_teachers, load_teachers
 from hvdlm.training.hooks import make_hooks
 from hvdlm.training.loader import StepLoader
 from hvdlm.training.mixed_precision import agree_on_precision
+from hvdlm.training.sampling import sampled_softmax
 from hvdlm.training.trainer import Trainer
 
 
@@ -66,10 +67,11 @@ def build_trainer(
     backprop = Backprop(model, config.train, precision, code.loss, teachers, sync.parameters, config.data.context)
     with comm.together():
         fit_passes(config, backprop, optimizer, sync, loader, cluster.ranks_on_device)
+        backprop.sampled = sampled_softmax(config, corpora, device)  # only now, since the whole one must fit too
     forget_trials(device)
 
     meter = Meter(comm, device, peak_rate(cluster.device_names, model.flops_per_token))
-    hooks = make_hooks(clock)
+    hooks = make_hooks(clock, backprop.sampled)
     trainer = Trainer(config, state, comm, loader, backprop, optimizer, sync, average, checkpointer, meter, hooks)
     if state.step or not clock:  # a new run with a budget takes one step first
         trainer.speed_up()

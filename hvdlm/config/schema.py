@@ -204,6 +204,13 @@ class TrainConfig(Section):
         1, "Passes over the corpus. 0.25 is the first quarter of one.", chosen=True, gt=0, le=1e9
     )
     batch_tokens: int = recipe(2048, "Tokens per step, counted over all ranks together.", chosen=True, ge=1)
+    sampled_softmax: int = recipe(
+        0,
+        "Train with a softmax over this many ids, which are drawn anew in each step, and end on the whole one. 0 always "
+        "takes the whole one. Perplexities are exact either way.",
+        chosen=True,
+        ge=0,
+    )
     micro_batch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] | None = inherited(
         None,
         "The tokens in one forward pass, plus up to 8 if that saves a pass. The rest of a step is accumulated. auto "
@@ -234,6 +241,14 @@ class TrainConfig(Section):
     )
     teacher_weight: float = recipe(0.5, "The share of the loss that is on the teachers' distribution.", ge=0, le=1)
     loss: str | None = fixed(None, "hvdlm.fit sets this to the name of your own loss. It is never imported.")
+
+    @property
+    def needs_all_logits(self) -> bool:
+        return bool(self.teacher or self.loss)
+
+    def softmax_ids(self, vocab_size: int) -> int:
+        """The ids in a step's softmax, until the run's last part."""
+        return vocab_size if self.needs_all_logits else min(self.sampled_softmax or vocab_size, vocab_size)
 
     @property
     def pass_cap(self) -> int | None:

@@ -74,7 +74,7 @@ class CastWeights:
 
 
 class Head(nn.Module):
-    """The output layer. Its methods other than `forward` work in chunks, so that the whole logits never exist."""
+    """The output layer. Losses and scores take it in chunks, so that the whole logits never exist."""
 
     role = Role.HEAD
 
@@ -94,17 +94,6 @@ class Head(nn.Module):
     def forward(self, hidden: Tensor) -> Tensor:
         """From [tokens, dim] to the logits, [tokens, vocabulary]."""
         return linear(hidden, self.matrix, self.bias)
-
-    def summed_loss(
-        self,
-        hidden: Tensor,
-        targets: Tensor,
-        scale: Tensor,
-        dtype: torch.dtype,
-        gradient: loss.SoftmaxGradient,
-        correction: loss.Correction | None = None,
-    ) -> Tensor:
-        return loss.summed_loss(hidden, self.matrix, self.bias, targets, scale, dtype, gradient, correction)
 
     def log_probabilities(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         return loss.log_probabilities(hidden, self.matrix, self.bias, rows, targets)

@@ -74,6 +74,6 @@ def _fused_options(rule: Rule, update: Update) -> dict[str, Any]:
         "lr": update.lr * rule.rate,
         "weight_decay": rule.decay,
         "grad_scale": update.divisor,
-        "found_inf": (~update.finite).float(),
+        "found_inf": update.skipped,
         "maximize": False,
     }

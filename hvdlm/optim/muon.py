@@ -12,9 +12,11 @@ all-to-all brings each to one rank and takes its update back (`Parameters.on_who
 """
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.optim.sgd import sgd
 
 from hvdlm.checkpoint.state import Placement
 from hvdlm.common.roles import Role
@@ -30,6 +32,7 @@ _WIDE = 1.5
 #: In 16 bits, the rounding of a smaller Gram matrix does not even out, so each step forms a new one.
 _ROWS_TO_EVEN_OUT = 64
 _BAND = 128  # rows
+_WITHOUT_MOMENTUM: dict[str, Any] = {"momentum": 0, "dampening": 0, "nesterov": False, "maximize": False, "fused": True}
 
 LookAhead = Callable[[Tensor, Tensor, Tensor, Tensor, float], None]
 
@@ -74,7 +77,6 @@ class Muon(Rule):
 
     def step(self, update: Update) -> None:
         beta = self.config.momentum or 0.0
-        lr = update.lr * update.finite
         change = torch.stack(self.grads)
         # Flat and detached from their shapes, all stacks take the same compiled kernel.
         flat = change.flatten().detach(), self._momentum.flatten().detach()
@@ -83,8 +85,9 @@ class Muon(Rule):
         change = self._parameters.on_whole(change, rows, self._orthogonalized)
         # This is about the size of an AdamW update, so that one learning rate serves both.
         size = 0.2 * max(rows // self.pieces[0].parts, columns) ** 0.5
-        torch._foreach_mul_(self.weights, 1 - lr * self.decay)
-        torch._foreach_sub_(self.weights, change.mul_(lr * size).unbind())
+        # A step of SGD along the change decays and moves the weights in one pass over them.
+        terms: dict[str, Any] = {"lr": update.lr * size, "weight_decay": self.decay / size, "found_inf": update.skipped}
+        sgd(self.weights, list(change.unbind()), [None] * len(change), **terms, **_WITHOUT_MOMENTUM)
 
     def _orthogonalized(self, stack: Tensor) -> Tensor:
         parts = stack.view(-1, *self.pieces[0].part_shape)

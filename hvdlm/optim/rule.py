@@ -6,6 +6,7 @@ A new optimizer implements `Rule`, and gets a branch in `optimizer.make_rules`.
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -29,6 +30,11 @@ class Update:
     divisor: Tensor
     #: If false, the step must change nothing.
     finite: Tensor
+
+    @cached_property
+    def skipped(self) -> Tensor:
+        """1 or 0, as torch's fused kernels want it."""
+        return (~self.finite).float()
 
 
 class Rule(ABC):

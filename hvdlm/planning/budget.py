@@ -13,6 +13,7 @@ from hvdlm.common.errors import UserError
 from hvdlm.config.layering import Resolved
 from hvdlm.config.overrides import Settings
 from hvdlm.config.schema import Config
+from hvdlm.config.sizing.defaults import sampled_softmax
 from hvdlm.config.sizing.planner import Plan, Planner, Speed
 from hvdlm.config.sizing.rules import MOST_WEIGHTS_PER_TOKEN
 from hvdlm.config.sizing.shapes import SHAPE_KEYS, Shape, shapes
@@ -104,7 +105,8 @@ class Budget:
 
     def _config_of(self, shape: Shape, batch: int) -> Config:
         model = self._config.model.model_copy(update=vars(shape))
-        train = self._config.train.model_copy(update={"batch_tokens": batch})
+        ids = sampled_softmax(self._config, self._planner.given, shape, self._corpus)
+        train = self._config.train.model_copy(update={"batch_tokens": batch, "sampled_softmax": ids})
         return self._config.model_copy(update={"model": model, "train": train})
 
     def _speed(self, config: Config) -> Speed:

@@ -18,7 +18,7 @@ from hvdlm.cluster.communicator import Communicator
 from hvdlm.common.dtypes import DTYPES
 from hvdlm.config.schema import Config, ModelConfig
 from hvdlm.config.sizing.planner import Speed
-from hvdlm.config.sizing.rules import CorpusSize
+from hvdlm.config.sizing.rules import WHOLE_SOFTMAX, CorpusSize
 from hvdlm.config.sizing.shapes import Shape
 from hvdlm.config.sizing.syncing import NO_LINK, Link
 from hvdlm.reporting.cards import Card
@@ -55,7 +55,7 @@ class DeviceCosts:
         """Of one device, and eager. A pass has three parts of equal cost: one forward, and two backward."""
         model, train = config.model, config.train
         parts = (2 if config.lora.rank else 3) + train.activation_checkpointing
-        per_token = parts * self._forward(model, vocab_size)
+        per_token = parts * self._forward(model, train.softmax_ids(vocab_size))
         per_token += sum(self._forward(teacher, vocab_size) for teacher in teachers)
 
         per_step = self.per_weight * Weights.of(config, vocab_size).changed(train.batch_tokens)
@@ -133,13 +133,18 @@ class Hardware(ABC):
 
     def speed(self, config: Config) -> Speed:
         """Of all ranks together, if they never wait for the link."""
+        unsampled = config.model_copy(update={"train": config.train.model_copy(update={"sampled_softmax": 0})})
+        speed, at_the_end = self._speed_of_all(config), self._speed_of_all(unsampled)
+        per_token = (1 - WHOLE_SOFTMAX) * speed.per_token + WHOLE_SOFTMAX * at_the_end.per_token
+        needs = footprint(config, self.text.train.vocab_size, 1, False, self.dtype, self.device)
+        evaluation = self.text.dev_tokens * at_the_end.per_token / 3
+        return replace(speed, per_token=per_token, per_sub_epoch=evaluation + needs.checkpoint / _SAVING_RATE)
+
+    def _speed_of_all(self, config: Config) -> Speed:
         alone = self._eager_speed(config)
         if self.compiles:
             alone = when_compiled(alone, config)
-        speed = replace(alone, per_token=alone.per_token / self.ranks)
-        needs = footprint(config, self.text.train.vocab_size, 1, False, self.dtype, self.device)
-        evaluation = self.text.dev_tokens * speed.per_token / 3
-        return replace(speed, per_sub_epoch=evaluation + needs.checkpoint / _SAVING_RATE)
+        return replace(alone, per_token=alone.per_token / self.ranks)
 
     @property
     def beside_the_model(self) -> int:

@@ -7,7 +7,7 @@ from hvdlm.checkpoint.state import Placement
 from hvdlm.config.layering import Layer, Resolved, Stored, changes, lasting
 from hvdlm.config.overrides import Settings
 from hvdlm.config.schema import Config, SyncConfig, flatten
-from hvdlm.config.sizing.rules import FEWEST_STEPS_IN_SUB_EPOCH, MOST_EVALUATIONS, CorpusSize
+from hvdlm.config.sizing.rules import FEWEST_STEPS_IN_SUB_EPOCH, MOST_EVALUATIONS, WHOLE_SOFTMAX, CorpusSize
 from hvdlm.config.sizing.shapes import SHAPE_KEYS
 from hvdlm.config.sizing.syncing import Link
 from hvdlm.data.corpus import Corpus
@@ -93,10 +93,12 @@ def _reasons(config: Config, corpus: CorpusSize, has_budget: bool) -> dict[tuple
     evaluations = f"an evaluation every {FEWEST_STEPS_IN_SUB_EPOCH} steps or more, and about {MOST_EVALUATIONS} at most"
     if config.data.epoch_split == 1:
         evaluations = "an evaluation after each pass over the corpus"
+    softmax = "the output layer is a large part of a step" if config.train.sampled_softmax else "always the whole one"
     return {
         SHAPE_KEYS: shape,
         ("train.epochs",): epochs,
         ("train.batch_tokens",): batch,
+        ("train.sampled_softmax",): softmax,
         ("optim.lr",): rate,
         ("optim.weight_decay",): decay,
         ("optim.average",): "against learning the repeated text by heart",
@@ -123,6 +125,8 @@ def describe_model(config: Config, model: Transformer, precision: str, compiled:
     shape = f"{config.model.layers} layers of {config.model.dim}, {model.vocab_size:,} ids"
     optimizer = f"{config.optim.name} at a rate of {config.optim.lr:.3g}"
     log.info("Model: %s parameters, %s, %s, %s", f"{model.parameter_count:,}", shape, running, optimizer)
+    if (ids := config.train.softmax_ids(model.vocab_size)) < model.vocab_size:
+        log.info(f"Softmax: over {ids:,} sampled ids, so the loss is an estimate until the last {WHOLE_SOFTMAX:.0%}")
     if config.lora.rank:
         trained, base = f"{model.trained_count:,}", config.lora.base_dtype
         log.info("Adapters: %s parameters of rank %d are trained, over a base in %s", trained, config.lora.rank, base)

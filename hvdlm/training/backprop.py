@@ -20,8 +20,9 @@ from hvdlm.data.batches import Batch, made_up
 from hvdlm.model.kernels.attention import group_slack
 from hvdlm.model.kernels.flex import BLOCK, CHECKED_LENGTH, cut_to, flex_serves, mask_block
 from hvdlm.model.kernels.linear import padding_rows
-from hvdlm.model.kernels.loss import IGNORE, Loss, SoftmaxGradient, gradient_of, softmax_gradient
-from hvdlm.model.kernels.trials import falling_back, is_faster, milliseconds, require_close
+from hvdlm.model.kernels.loss import IGNORE, Loss, SoftmaxGradient, gradient_of, softmax_gradient, summed_loss
+from hvdlm.model.kernels.sampled import SampledSoftmax
+from hvdlm.model.kernels.trials import falling_back, require_close
 from hvdlm.model.layers import CastWeights
 from hvdlm.model.transformer import Transformer, eagerly
 from hvdlm.optim.parameters import Parameters
@@ -37,8 +38,6 @@ _COMPILER_NEEDS = {
     "cuda": "Triton needs a C compiler, Python's headers (python3-dev) and the driver's libcuda.so.1, "
     "in older releases also by the name libcuda.so: TRITON_LIBCUDA_PATH names a folder that has both",
 }
-#: A pass that waits for its host is timed roughly, and compiled code also saves memory and allows a CUDA graph.
-_MARGIN = 0.8
 #: How far the compiled gradient of each weight may be from the eager one, as a share of its norm.
 _TOLERANCE = 0.1
 #: Fewer elements, as in a shard of a gain, may all be near zero by chance, and then show only their rounding.
@@ -75,6 +74,8 @@ class Backprop:
         self.cap = config.pass_cap
         #: The tokens of the largest pass that was tried or reckoned to fit the memory. Evaluation takes no more.
         self.known_to_fit = config.pass_cap
+        #: While there is one, it takes the place of the whole softmax.
+        self.sampled: SampledSoftmax | None = None
         self._config = config
         self._device = model.device
         self._headroom = max(_HEADROOM, context // 4)
@@ -120,7 +121,9 @@ class Backprop:
         with torch.autocast(self._device.type, dtype, enabled=dtype != torch.float32, cache_enabled=False):
             correction = self._teachers.correction(micro_batch, attention, scale, dtype, code.run, code.blend)
             hidden = self.model(micro_batch.inputs, micro_batch.positions, attention, code.run, recompute)
-        loss = self.model.head.summed_loss(hidden, micro_batch.targets, scale, dtype, code.softmax_gradient, correction)
+        head = self.model.head
+        terms = hidden, head.matrix, head.bias, micro_batch.targets, scale, dtype, code.softmax_gradient
+        loss = self.sampled.summed_loss(*terms) if self.sampled else summed_loss(*terms, correction)
         loss.backward()
         return loss.detach()
 
@@ -191,30 +194,38 @@ class Backprop:
             length = round(np.average(sample, weights=sample))  # of the average token's sequence
             self._mask_block = mask_block(shapes, self.precision.dtype, length)
             if flex_serves(shapes, self._device, self.precision.dtype, self._mask_block, size):
-                margin = 0 if self._config.cuda_graphs else _MARGIN  # a graph that is asked for needs them
-                self._try("Compiling whole blocks", size, flex=True, margin=margin, timed_length=length)
-        if not self.compiled:
-            self._try("Compilation", size, flex=False, margin=_MARGIN)
+                self._try("Compiling whole blocks", size, flex=True)
+        if self.uses_flex:
+            log.info("Attention: FlexAttention, inside whole compiled blocks")
+        else:
+            self._try("Compilation", size, flex=False)
 
-    def _try(self, what: str, size: int, flex: bool, margin: float, timed_length: int = 64) -> None:
+    def _try(self, what: str, size: int, flex: bool) -> None:
         """The first block's gradients are compared, since they have passed through all other blocks."""
-        on_gpu, is_taken = self._device.type == "cuda", False
+        is_taken = False
         weights = [weight for weight in self.model.blocks[0].parameters() if weight.requires_grad]
         matrices = [weight for weight in weights if weight.dim() == 2]
-        timed = functools.partial(self.trial, size, timed_length)
         with falling_back(what, _COMPILER_NEEDS[self._device.type]), _without_zeros(matrices):
-            expected = self.trial(size, CHECKED_LENGTH, gradients_of=weights)
-            without = milliseconds(timed) if on_gpu else 0
-
+            expected = self._gradients_by_each_softmax(size, weights)
             self._fast, self._static = self._compile(flex), size
             if self.cast_bytes:
                 self._cast.keep(self.precision.dtype)
-            self._check(self.trial(size, CHECKED_LENGTH, gradients_of=weights), expected)
-            is_taken = not on_gpu or is_faster(what, milliseconds(timed), without, "pass", margin)
+            self._check(self._gradients_by_each_softmax(size, weights), expected)
+            is_taken = True
         if not is_taken:
             self._fast, self._static = self._eager, None
             self._cast.drop()
         self._cast.refresh()
+
+    def _gradients_by_each_softmax(self, size: int, weights: Sequence[Tensor]) -> list[Tensor]:
+        """The whole one is compiled and checked now too, so that the run's last part holds no surprise."""
+        sampled = self.sampled
+        gradients = self.trial(size, CHECKED_LENGTH, weights) if sampled else []
+        try:
+            self.sampled = None
+            return gradients + self.trial(size, CHECKED_LENGTH, weights)
+        finally:
+            self.sampled = sampled
 
     def _compile(self, flex: bool) -> _Code:
         compiled = functools.cache(functools.partial(torch.compile, dynamic=False))

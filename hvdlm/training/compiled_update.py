@@ -1,6 +1,6 @@
-"""Whether a GPU compiles Muon's element-wise chain. It is checked, and then timed against the eager one.
+"""Compiling Muon's element-wise chain on a GPU, where a large model's update is limited by the memory's speed.
 
-AdamW and SGD need no such trial, since torch has a fused kernel for each.
+AdamW and SGD need none, since torch has a fused kernel for each.
 """
 
 import torch
@@ -8,13 +8,13 @@ from torch import Tensor
 
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.config.schema import Config
-from hvdlm.model.kernels.trials import falling_back, is_faster, milliseconds, require_close
+from hvdlm.model.kernels.trials import falling_back, require_close
 from hvdlm.optim.muon import LookAhead, look_ahead
 from hvdlm.optim.optimizer import Optimizer
 
-_WHAT = "Compiling Muon's momentum"
-#: The elements of a trial, at most. More would only take memory.
-_LARGEST_TRIAL = 1 << 22
+#: The weights for which the kernel saves an H100 a third of a millisecond. With fewer, compiling it does not pay.
+_WORTH_COMPILING = 1 << 25
+_TRIAL_SIZE = 1 << 20
 
 
 @torch.no_grad()
@@ -23,19 +23,19 @@ def compile_update(config: Config, optimizer: Optimizer, comm: Communicator, dev
     if config.optim.name != "muon" or config.train.compile is False:
         return
     stacks = optimizer.muon_stacks
-    fastest: LookAhead = look_ahead
-    if stacks and device.type == "cuda":
-        fastest = fastest_look_ahead(max(stack.size for stack in stacks), config.optim.momentum or 0.0, device)
-    if all(comm.gather_json(fastest is not look_ahead or not stacks, "compiled update")):
+    chosen: LookAhead = look_ahead
+    if device.type == "cuda" and sum(stack.size for stack in stacks) >= _WORTH_COMPILING:
+        chosen = compiled_look_ahead(config.optim.momentum or 0.0, device)
+    if all(comm.gather_json(chosen is not look_ahead or not stacks, "compiled update")):
         for stack in stacks:
-            stack.look_ahead = fastest
+            stack.look_ahead = chosen
 
 
-def fastest_look_ahead(size: int, beta: float, device: torch.device) -> LookAhead:
-    """For stacks of about `size` elements."""
-    with falling_back(_WHAT):
+def compiled_look_ahead(beta: float, device: torch.device) -> LookAhead:
+    """One kernel for stacks of any size, or the eager function if that fails its check."""
+    with falling_back("Compiling Muon's momentum"):
         compiled = torch.compile(look_ahead, fullgraph=True)
-        drawn = torch.randn(2, min(size, _LARGEST_TRIAL), generator=torch.Generator().manual_seed(0))
+        drawn = torch.randn(2, _TRIAL_SIZE, generator=torch.Generator().manual_seed(0))
         drawn[0, 0] = torch.nan  # as in a step that overflows
         divisor = torch.full((), 3.0, device=device)
 
@@ -51,7 +51,5 @@ def fastest_look_ahead(size: int, beta: float, device: torch.device) -> LookAhea
             look_ahead(*expected)
             for ours, eager in zip(found[:2], expected[:2], strict=True):
                 require_close(ours, eager, 1e-5, "its results differ from those without it")
-        with_it, without = milliseconds(lambda: compiled(*found)), milliseconds(lambda: look_ahead(*expected))
-        if is_faster(_WHAT, with_it, without, "stack of matrices"):
-            return compiled
+        return compiled
     return look_ahead

@@ -5,19 +5,22 @@ from dataclasses import replace
 
 from hvdlm.common.console import activity
 from hvdlm.common.errors import Diverged
+from hvdlm.model.kernels.sampled import SampledSoftmax
 from hvdlm.optim.schedule import cools_down_soon, newbob
 from hvdlm.reporting.progress import StepDone
 from hvdlm.sync.stats import Request
 from hvdlm.training.clock import Clock
 from hvdlm.training.evaluation import EvaluationHook
 from hvdlm.training.loader import LocalBatch
+from hvdlm.training.sampling import SamplingHook
 from hvdlm.training.stopping import ending_of
 from hvdlm.training.trainer import Hook, Pause, Trainer
 
 
-def make_hooks(clock: Clock | None) -> list[Hook]:
+def make_hooks(clock: Clock | None, sampled: SampledSoftmax | None) -> list[Hook]:
     """The checkpoint comes last, so that it holds what the others have decided. A run with a budget has a `clock`."""
     budget = [BudgetHook(clock)] if clock else []
+    sampling = [SamplingHook(sampled)] if sampled else []  # it reads the progress that the budget has set
     return [
         EvaluationHook(),
         NewbobHook(),
@@ -25,6 +28,7 @@ def make_hooks(clock: Clock | None) -> list[Hook]:
         DivergenceHook(),
         LoadBalanceHook(),
         *budget,
+        *sampling,
         CheckpointHook(),
     ]
 

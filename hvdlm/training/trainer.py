@@ -189,5 +189,9 @@ class Trainer:
             self.average.set_share(optim.average)
         if optim.weight_decay != before.weight_decay:
             self.optimizer.set_weight_decay(optim.weight_decay)
-            if self.train_step is not self._eager_step:  # a graph holds the number that it was recorded with
-                self._record_graphs()
+            self.renew_graphs()
+
+    def renew_graphs(self) -> None:
+        """A CUDA graph holds the numbers and the kernels that it was recorded with."""
+        if self.train_step is not self._eager_step:
+            self._record_graphs()

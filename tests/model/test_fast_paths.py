@@ -251,7 +251,9 @@ def test_cuda_paths_equal_the_plain_one_and_never_wait(shape, compiled, caplog):
     backprop.speed_up(1, np.array(LENGTHS))
     packed, scale = backprop.pack(batch_of(LENGTHS)), torch.ones((), device="cuda")
     assert "does not work" not in caplog.text and backprop.compiled == compiled, caplog.text
-    assert_matches_plain(model, flat, backprop, batch_of(LENGTHS), 1e-2)
+    # Rounding to bf16 opens and shuts some ReLUs, on a CPU too. So the 2019 shape is held closely in float32 instead.
+    assert_matches_plain(model, flat, backprop, batch_of(LENGTHS), 2e-2 if shape == "2019" else 1e-2)
+    assert_matches_plain(model, flat, Backprop(model, TrainConfig(), EAGER), batch_of(LENGTHS), 1e-5)
     torch.cuda.set_sync_debug_mode("error")
     try:
         backprop(packed, scale)

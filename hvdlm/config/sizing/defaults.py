@@ -41,12 +41,22 @@ def defaults(stated: Config, given: Mapping[str, Any], corpus: CorpusSize) -> di
         "lora.base_dtype": "bf16" if stated.lora.rank and not stated.init_from else "fp32",  # for a plan of a shape
         "train.epochs": epochs,
         "train.batch_tokens": batch,
+        "train.sampled_softmax": sampled_softmax(stated, given, shape, corpus),
         "data.epoch_split": rules.epoch_split(corpus, tokens, batch),
         "optim.name": optimizer,
         "optim.lr": _rate(stated, run),
         "optim.momentum": 0.9 if optimizer == "muon" else 0.0,
         **_regularisation(stated, given, corpus, run),
     }
+
+
+def sampled_softmax(stated: Config, given: Mapping[str, Any], shape: Shape, corpus: CorpusSize) -> int:
+    """A fine-tuning is short, and starts from a model that the whole softmax has made."""
+    if "train.sampled_softmax" in given:
+        return stated.train.sampled_softmax
+    if stated.init_from or stated.train.needs_all_logits:
+        return 0
+    return rules.sampled_softmax(shape.weights(stated.model), shape.dim, corpus.vocab_size)
 
 
 def regularisation(config: Config, given: Mapping[str, Any], corpus: CorpusSize) -> dict[str, Any]:

@@ -82,6 +82,10 @@ FEWEST_STEPS_IN_SUB_EPOCH, MOST_EVALUATIONS = 500, 40
 _SHORTEST_AVERAGE = 0.04
 #: The moving average's part in each model that a run may end with. The latest weights make up the rest.
 ENDINGS = (1.0, 0.5, 0.0)
+#: The last part of a run with a sampled softmax, which takes the whole one.
+WHOLE_SOFTMAX = 0.08
+#: A sampled softmax must save at least this share of a step's matrix products.
+_WORTH_SAMPLING = 0.2
 
 
 def epochs(distinct: int) -> int:
@@ -133,6 +137,13 @@ def average(tokens: float, distinct: int) -> float | None:
     wear = max(0, tokens / distinct - 1) / LAW.worth_of_repeats(distinct)
     share = round(0.3 * wear / (wear + 4), 2)
     return share if share >= _SHORTEST_AVERAGE else None
+
+
+def sampled_softmax(weights: int, dim: int, vocab_size: int) -> int:
+    """The ids of a sampled softmax, or 0 where the output layer is too small a part of a step."""
+    blocks = weights / dim  # as rows of the output layer
+    ids = max(1024, 2 ** round(math.log2(max(blocks / 8, vocab_size / 32))))
+    return ids if vocab_size - ids >= _WORTH_SAMPLING * (blocks + vocab_size) else 0
 
 
 def epoch_split(corpus: CorpusSize, tokens: float, batch: int) -> int:

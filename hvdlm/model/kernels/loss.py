@@ -18,6 +18,7 @@ IGNORE = -1
 
 #: From logits [tokens, vocabulary] and targets [tokens] to the sum of the tokens' losses.
 Loss = Callable[[Tensor, Tensor], Tensor]
+#: From logits, targets and a scale to losses, which are added up, and that multiple of their gradient.
 SoftmaxGradient = Callable[[Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
 #: From a chunk's rows, its logits and their gradient to the gradient that is used instead.
 Correction = Callable[[slice, Tensor, Tensor], Tensor]
@@ -42,18 +43,18 @@ def output_layer(weight: Tensor, bias: Tensor | None, dtype: torch.dtype) -> tup
 
 
 def softmax_gradient(logits: Tensor, targets: Tensor, scale: Tensor) -> tuple[Tensor, Tensor]:
-    """The summed loss of a chunk, and `scale` times its gradient."""
+    """The loss of each token of a chunk, and `scale` times the gradient of their sum."""
     real = (targets != IGNORE)[:, None]
     index = targets.clamp(min=0)[:, None]
     log_probs = logits.log_softmax(-1, dtype=torch.float32)
-    loss = -(log_probs.gather(1, index) * real).sum()
+    losses = -(log_probs.gather(1, index) * real).squeeze(1)
     weights = real * scale
     if torch.compiler.is_compiling():  # a comparison fuses into one kernel, where a scatter would not
         hit = torch.arange(logits.shape[1], device=logits.device) == index
         grad = (log_probs.exp() - hit.float()) * weights
     else:
         grad = log_probs.exp_().mul_(weights).scatter_add_(1, index, -weights)
-    return loss, grad.to(logits.dtype)
+    return losses, grad.to(logits.dtype)
 
 
 class _ChunkedLoss(torch.autograd.Function):
@@ -65,6 +66,7 @@ class _ChunkedLoss(torch.autograd.Function):
         hidden: Tensor,
         weight: Tensor,
         bias: Tensor | None,
+        target_logits: Tensor | None,
         targets: Tensor,
         scale: Tensor,
         dtype: torch.dtype,
@@ -75,6 +77,7 @@ class _ChunkedLoss(torch.autograd.Function):
         grad_hidden = torch.empty_like(hidden)
         grad_weight = torch.zeros_like(weight) if weight.requires_grad else None
         grad_bias = torch.zeros_like(bias) if bias is not None and bias.requires_grad else None
+        grad_targets = None if target_logits is None else torch.empty_like(target_logits)
         total = hidden.new_zeros(())
         vocab_size = len(weight)
         size = chunk_rows(vocab_size, hidden.device, weight.requires_grad)
@@ -82,10 +85,16 @@ class _ChunkedLoss(torch.autograd.Function):
             rows = slice(start, start + size)
             chunk = hidden[rows].to(dtype)
             logits = linear(chunk, matrix, offset)
-            loss, grad = gradient(logits, targets[rows], scale)
+            if target_logits is not None:
+                columns = targets[rows, None].clamp(min=0)
+                logits.scatter_(1, columns, target_logits[rows, None].to(dtype))
+            losses, grad = gradient(logits, targets[rows], scale)
+            if grad_targets is not None:
+                grad_targets[rows, None] = grad.gather(1, columns)
+                grad.scatter_(1, columns, 0)
             if correction:
                 grad = correction(rows, logits, grad)
-            total += loss
+            total += losses.sum()
             grad_hidden[rows] = linear(grad, matrix.T)
             if grad_weight is not None and dtype == torch.float32:
                 grad_weight.addmm_(grad.T, chunk)
@@ -94,7 +103,7 @@ class _ChunkedLoss(torch.autograd.Function):
             if grad_bias is not None:
                 grad_bias += grad.sum(0, dtype=torch.float32)[:vocab_size]
             del logits, grad  # before the next chunk's are made
-        ctx.grads = grad_hidden, grad_weight, grad_bias
+        ctx.grads = grad_hidden, grad_weight, grad_bias, grad_targets
         return total
 
     @staticmethod
@@ -113,9 +122,13 @@ def summed_loss(
     dtype: torch.dtype = torch.float32,
     gradient: SoftmaxGradient = softmax_gradient,
     correction: Correction | None = None,
+    target_logits: Tensor | None = None,
 ) -> Tensor:
-    """The summed cross-entropy. Its gradients are those of `scale` times it: 16 bits need that factor early."""
-    return _ChunkedLoss.apply(hidden, weight, bias, targets, scale, dtype, gradient, correction)
+    """The summed cross-entropy. Its gradients are those of `scale` times it: 16 bits need that factor early.
+
+    Each token's entry in `target_logits` takes the place of the logit that `weight` gives its target.
+    """
+    return _ChunkedLoss.apply(hidden, weight, bias, target_logits, targets, scale, dtype, gradient, correction)
 
 
 def gradient_of(loss: Loss, vocab_size: int) -> SoftmaxGradient:
