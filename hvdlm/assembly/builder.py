@@ -49,9 +49,9 @@ def build_trainer(
         return requests() | loader.requests()
 
     if sharded:
-        sync = shard(config, model, origin, cluster, all_requests, precision)
+        sync = shard(config, model, origin, corpora, cluster, all_requests, precision)
     else:
-        sync = replicate(config, model, origin, cluster, all_requests)
+        sync = replicate(config, model, origin, corpora, cluster, all_requests)
     with holding_state(config, model.vocab_size, device, comm.size, sharded):
         teachers = load_teachers(config, taught_by, corpora.tokenizer, code.block, cluster)
     with comm.together(), holding_state(config, model.vocab_size, device, comm.size, sharded):

@@ -68,6 +68,8 @@ def _check_training(config: Config) -> None:
     data, model = config.data, config.model
     if config.train.sampled_softmax == 1:
         raise UserError("train.sampled_softmax is a number of ids, and one has nothing to learn from; give 0 or 1024")
+    if config.train.bigram_start and (obstacle := config.obstacle_to_bigram_start):
+        raise UserError(f"train.bigram_start=true does not work with {obstacle}; drop one of them")
     if data.context > model.max_len:
         raise UserError(f"data.context={data.context} exceeds model.max_len={model.max_len}; change one of them")
     if config.optim.schedule == "newbob" and data.train and not data.dev:

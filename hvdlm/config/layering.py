@@ -17,6 +17,7 @@ from hvdlm.config.schema import Config, KeyScope, flatten, is_chosen, is_per_hos
 from hvdlm.config.sizing.defaults import SOME_CORPUS, defaults
 from hvdlm.config.sizing.rules import CorpusSize
 from hvdlm.config.sizing.syncing import LINK_KEYS, OUTER_KEYS, outer_settings
+from hvdlm.config.upgrade import LATER_KEYS
 
 #: Their values mean nothing for another optimizer.
 _OF_THE_OPTIMIZER = ("optim.lr", "optim.weight_decay", "optim.momentum")
@@ -203,7 +204,7 @@ def _layers_of_the_user(given: Settings, stored: Stored) -> dict[Layer, Settings
     new = {key: typed[key] for key in untyped}
 
     # A config that lists every key, as the run's config.yaml does, leaves hvdlm's choices in their own layers.
-    lists_every_key = lasting(stored.trained).keys() <= given.keys()
+    lists_every_key = lasting(stored.trained).keys() - LATER_KEYS <= given.keys()
     if lists_every_key:
         new = {key: value for key, value in new.items() if not stored.has_chosen(key, value)}
 

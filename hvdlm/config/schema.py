@@ -211,6 +211,9 @@ class TrainConfig(Section):
         chosen=True,
         ge=0,
     )
+    bigram_start: bool = fixed(
+        False, "Start the embedding and the output layer as a bigram model of the text, and not at random.", chosen=True
+    )
     micro_batch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] | None = inherited(
         None,
         "The tokens in one forward pass, plus up to 8 if that saves a pass. The rest of a step is accumulated. auto "
@@ -402,6 +405,18 @@ class Config(Section):
         if self.sync.is_local_sgd:
             return "sync.reduce_type=param"
         return f"sync.grad_bits={self.sync.grad_bits}" if self.sync.grad_bits < 16 else None
+
+    @property
+    def obstacle_to_bigram_start(self) -> str | None:
+        """The setting with which the first logits are not the output layer times the embedding, if there is one."""
+        model = self.model
+        obstacles = {
+            "init_from": self.init_from,
+            "model.tie_embeddings": model.tie_embeddings,
+            "model.embed_dim": model.embed_dim,
+            "model.position=sinusoidal": model.position == "sinusoidal",
+        }
+        return next((name for name, is_set in obstacles.items() if is_set), None)
 
     @property
     def learns_table(self) -> bool:

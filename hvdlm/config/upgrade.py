@@ -8,6 +8,8 @@ from hvdlm.config.schema import KeyScope, scope_of
 
 #: How the config.yaml of a run in format 1 or 2 starts.
 OLD_CONFIG_HEADER = "# An hvdlm run. These were"
+#: The config.yaml of a run in format 4 lacks these keys. Their defaults are what such a run did.
+LATER_KEYS = frozenset({"train.sampled_softmax", "train.bigram_start"})
 
 
 def upgrade(manifest: dict[str, Any]) -> dict[str, Any]:

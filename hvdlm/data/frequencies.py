@@ -1,26 +1,50 @@
-"""How often each id occurs in the training text, judged from stretches all over it."""
+"""How often ids and pairs of ids occur in the training text, judged from stretches all over it."""
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdlm.data.corpus import Corpus
+from hvdlm.data.corpus import Corpus, damaged
 
 _STRETCHES = 1024
-#: The sample has so many tokens for each id of the vocabulary, so even a rare one is likely to be in it.
-_TOKENS_PER_ID = 128
+_BLOCK = 1 << 20
 
 
-def id_counts(corpora: Sequence[Corpus], weights: Sequence[float], vocab_size: int) -> NDArray[np.int64]:
-    """Each corpus has its share of an epoch in the sample. The result is the same on any rank."""
+def sample_of(corpora: Sequence[Corpus], weights: Sequence[float], tokens: int) -> NDArray[Any]:
+    """Up to about so many tokens, of which each corpus gives its share of an epoch. It is the same on any rank."""
     epoch = sum(weight * len(corpus.tokens) for corpus, weight in zip(corpora, weights, strict=True))
-    counts = np.zeros(vocab_size)
+    stretches = []
     for corpus, weight in zip(corpora, weights, strict=True):
         corpus.check_unchanged()
-        length = _TOKENS_PER_ID * vocab_size // _STRETCHES + 1
-        starts = range(0, len(corpus.tokens), max(length, len(corpus.tokens) // _STRETCHES))
-        sample = np.concatenate([corpus.tokens[start : start + length] for start in starts])
-        found = np.bincount(sample.clip(0, None), minlength=vocab_size)[:vocab_size]  # damage is reported elsewhere
-        counts += found * (weight * len(corpus.tokens) / epoch) * (min(epoch, _TOKENS_PER_ID * vocab_size) / len(sample))
-    return counts.round().astype(np.int64)
+        spacing = math.ceil(len(corpus.tokens) / _STRETCHES)
+        length = math.ceil(spacing * min(1, weight * min(1, tokens / epoch)))
+        mine = [corpus.tokens[start : start + length] for start in range(0, len(corpus.tokens), spacing)]
+        if not all(0 <= stretch.min() <= stretch.max() < corpus.tokenizer.ids.size for stretch in mine):
+            raise damaged(corpus.path)
+        stretches += mine
+    return np.concatenate(stretches)
+
+
+def id_counts(sample: NDArray[Any], vocab_size: int) -> NDArray[np.int64]:
+    blocks = (sample[start : start + _BLOCK] for start in range(0, len(sample), _BLOCK))  # bincount widens its input
+    return sum((np.bincount(block, minlength=vocab_size) for block in blocks), np.zeros(vocab_size, np.int64))
+
+
+def pair_counts(
+    sample: NDArray[Any], ids: NDArray[np.int64], vocab_size: int
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """The distinct pairs of neighbours, as [2, pairs] places among fewer than 2¹⁶ `ids`, and how often each occurs."""
+    other = len(ids)
+    place_of = np.full(vocab_size, other, np.uint16)
+    place_of[ids] = np.arange(other)
+    places = place_of[sample]
+    keys = np.left_shift(places[:-1], 16, dtype=np.uint32)
+    keys |= places[1:]
+    keys.sort()  # in place, where np.unique would copy
+    ends = np.flatnonzero(np.append(keys[1:] != keys[:-1], True))
+    pairs = np.stack(np.divmod(keys[ends], 1 << 16)).astype(np.int64)
+    are_known = (pairs < other).all(0)
+    return pairs[:, are_known], np.diff(ends, prepend=-1)[are_known]

@@ -69,6 +69,7 @@ _FOLLOWING_THE_WIDTH = ("model.kv_heads", "model.head_dim", "model.embed_dim")
 _ONE_EAGER_RANK = {
     **{"train.compile": False, "train.cuda_graphs": False, "train.budget_minutes": None, "train.teacher": []},
     **{"train.epochs": 1, "data.epoch_split": 1, "data.context": 0, "sync.rank_weights": []},
+    "train.bigram_start": False,
 }
 
 

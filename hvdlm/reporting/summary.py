@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from hvdlm.checkpoint.state import Placement
 from hvdlm.config.layering import Layer, Resolved, Stored, changes, lasting
-from hvdlm.config.overrides import Settings
+from hvdlm.config.overrides import Settings, as_typed
 from hvdlm.config.schema import Config, SyncConfig, flatten
 from hvdlm.config.sizing.rules import FEWEST_STEPS_IN_SUB_EPOCH, MOST_EVALUATIONS, WHOLE_SOFTMAX, CorpusSize
 from hvdlm.config.sizing.shapes import SHAPE_KEYS
@@ -21,6 +21,7 @@ log = logging.getLogger(__name__)
 
 _FEW_SENTENCES, _FEW_TOKENS = 10_000, 1_000_000
 _CHOOSING = Layer.RULES, Layer.BUDGET
+_SAID_ONLY_IF_ON = "train.sampled_softmax", "train.bigram_start"
 _ONLY_FOR = {
     "grad": ("shard_optimizer", "grad_bits"),
     "param": (
@@ -50,9 +51,10 @@ def describe_choice(resolved: Resolved, corpus: CorpusSize, seconds: float | Non
     config = resolved.config
     budget = 60 * (config.train.budget_minutes or 0)
     chosen = {key: value for key, value in flatten(config).items() if resolved.layer_of(key) in _CHOOSING}
+    chosen = {key: value for key, value in chosen.items() if value or key not in _SAID_ONLY_IF_ON}
     lines = []
     for keys, reason in _reasons(config, corpus, bool(budget)).items():
-        if words := [f"{key}={chosen[key]}" for key in keys if chosen.get(key) is not None]:
+        if words := [f"{key}={as_typed(chosen[key])}" for key in keys if chosen.get(key) is not None]:
             lines.append(f"  {' '.join(words)}: {reason}")
     if lines:
         basis = f"{corpus.distinct:,} tokens of text"
@@ -93,12 +95,12 @@ def _reasons(config: Config, corpus: CorpusSize, has_budget: bool) -> dict[tuple
     evaluations = f"an evaluation every {FEWEST_STEPS_IN_SUB_EPOCH} steps or more, and about {MOST_EVALUATIONS} at most"
     if config.data.epoch_split == 1:
         evaluations = "an evaluation after each pass over the corpus"
-    softmax = "the output layer is a large part of a step" if config.train.sampled_softmax else "always the whole one"
     return {
         SHAPE_KEYS: shape,
         ("train.epochs",): epochs,
         ("train.batch_tokens",): batch,
-        ("train.sampled_softmax",): softmax,
+        ("train.sampled_softmax",): "the output layer is a large part of a step",
+        ("train.bigram_start",): "the text's counts give a head start",
         ("optim.lr",): rate,
         ("optim.weight_decay",): decay,
         ("optim.average",): "against learning the repeated text by heart",

@@ -21,6 +21,7 @@ from hvdlm.config.sizing.course import Costs, Course, stated_epochs
 from hvdlm.config.sizing.defaults import average_for, regularisation
 from hvdlm.config.sizing.planner import Planner
 from hvdlm.config.sizing.rules import ENDINGS
+from hvdlm.config.sizing.shapes import Shape
 from hvdlm.data.order import Step
 from hvdlm.reporting.progress import duration
 from hvdlm.runs.run_state import RunState
@@ -33,7 +34,7 @@ log = logging.getLogger(__name__)
 _FEWEST_TIMES = 3
 #: The time between two reviews is at most this share of the budget, and this share of what is left.
 _OF_THE_BUDGET, _OF_WHAT_IS_LEFT = 0.01, 0.125
-#: Until a pause has been timed: what a token costs in an evaluation, beside one in a step.
+#: Until a pause has been timed: what a token costs in an evaluation, beside one in a step with the whole softmax.
 _EVALUATING = 0.4
 _SECONDS_TO_EXIT = 1.5
 #: A smaller change of the weight decay does not matter, and a CUDA graph would have to be recorded again.
@@ -56,8 +57,11 @@ class Clock:
         self._budget = 60 * (config.train.budget_minutes or 0)
         self._steps_per_epoch = corpora.size.tokens / config.train.batch_tokens
         dev_tokens = sum(len(corpus.tokens) for corpus in corpora.dev)
+        shape, vocab_size = Shape.of(config.model), corpora.vocab_size
+        in_a_step = shape.multiplied(config.model, config.train.softmax_ids(vocab_size))
+        evaluating = _EVALUATING * shape.multiplied(config.model, vocab_size) / in_a_step
         #: The times of the latest pauses in steps, so that they follow the machine's speed.
-        self._pauses = deque([_EVALUATING * dev_tokens / config.train.batch_tokens], maxlen=_FEWEST_TIMES)
+        self._pauses = deque([evaluating * dev_tokens / config.train.batch_tokens], maxlen=_FEWEST_TIMES)
         #: The steps and the seconds between the latest reviews, newest first.
         self._laps: deque[tuple[int, float]] = deque(maxlen=20)
         self._step_seconds = 0.0

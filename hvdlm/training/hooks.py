@@ -86,7 +86,7 @@ class BudgetHook(Hook):
     def __init__(self, clock: Clock) -> None:
         self._clock = clock
 
-    def after_speed_up(self, trainer: Trainer) -> None:
+    def after_change_of_speed(self, trainer: Trainer) -> None:
         self._clock.restart()
 
     def before_step(self, trainer: Trainer, batch: LocalBatch) -> LocalBatch:

@@ -6,7 +6,7 @@ import torch
 
 from hvdlm.config.schema import Config
 from hvdlm.config.sizing.rules import WHOLE_SOFTMAX
-from hvdlm.data.frequencies import id_counts
+from hvdlm.data.frequencies import id_counts, sample_of
 from hvdlm.data.order import derive
 from hvdlm.model.kernels.sampled import SampledSoftmax
 from hvdlm.training.corpora import Corpora
@@ -15,12 +15,16 @@ from hvdlm.training.trainer import Hook, Trainer
 
 log = logging.getLogger(__name__)
 
+#: With so many tokens for each id of the vocabulary, even a rare one is likely to be counted.
+_TOKENS_PER_ID = 128
+
 
 def sampled_softmax(config: Config, corpora: Corpora, device: torch.device) -> SampledSoftmax | None:
     ids = config.train.softmax_ids(corpora.vocab_size)
     if ids == corpora.vocab_size:
         return None
-    return SampledSoftmax.of(id_counts(corpora.train, corpora.weights, corpora.vocab_size), ids, device)
+    sample = sample_of(corpora.train, corpora.weights, _TOKENS_PER_ID * corpora.vocab_size)
+    return SampledSoftmax.of(id_counts(sample, corpora.vocab_size), ids, device)
 
 
 class SamplingHook(Hook):
@@ -35,6 +39,5 @@ class SamplingHook(Hook):
         elif trainer.backprop.sampled:
             if trainer.comm.rank == 0:
                 log.info("From step %s on, the softmax is over all ids", f"{batch.share.step:,}")
-            trainer.backprop.sampled = None
-            trainer.renew_graphs()
+            trainer.take_whole_softmax()
         return batch

@@ -48,8 +48,8 @@ class Hook:
     def before_training(self, trainer: "Trainer") -> None:
         pass
 
-    def after_speed_up(self, trainer: "Trainer") -> None:
-        pass
+    def after_change_of_speed(self, trainer: "Trainer") -> None:
+        """The steps so far say nothing of the time that the next will take."""
 
     def before_step(self, trainer: "Trainer", batch: LocalBatch) -> LocalBatch:
         return batch
@@ -172,9 +172,17 @@ class Trainer:
             self.backprop.speed_up(self.loader.balance.fraction(0), self.loader.first_lengths())
             self._record_graphs()
         self.is_sped_up = True
+        self._announce_new_speed()
+
+    def take_whole_softmax(self) -> None:
+        self.backprop.sampled = None
+        self._renew_graphs()
+        self._announce_new_speed()
+
+    def _announce_new_speed(self) -> None:
         self.meter.restart()
         for hook in self.hooks:
-            hook.after_speed_up(self)
+            hook.after_change_of_speed(self)
 
     def _record_graphs(self) -> None:
         self.train_step = self._eager_step  # the next graphs need the memory of the last
@@ -189,9 +197,9 @@ class Trainer:
             self.average.set_share(optim.average)
         if optim.weight_decay != before.weight_decay:
             self.optimizer.set_weight_decay(optim.weight_decay)
-            self.renew_graphs()
+            self._renew_graphs()
 
-    def renew_graphs(self) -> None:
+    def _renew_graphs(self) -> None:
         """A CUDA graph holds the numbers and the kernels that it was recorded with."""
         if self.train_step is not self._eager_step:
             self._record_graphs()

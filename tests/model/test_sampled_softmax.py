@@ -44,7 +44,9 @@ def test_it_equals_a_softmax_over_each_tokens_own_stand_ins(has_bias, dtype, tol
     sampled = SampledSoftmax.of(zipf(9000), 2100, torch.device(device))  # a CPU takes two chunks
     sampled.draw(1)
     hidden, weight, bias = (torch.randn(shape).to(device).requires_grad_() for shape in [(400, 4), (9000, 4), 9000])
-    targets = torch.cat([sampled.drawn[::21], torch.randint(9000, (290,)).to(device), sampled.drawn.new_full((10,), -1)])
+    targets = torch.cat(
+        [sampled.drawn[::21], torch.randint(9000, (290,)).to(device), sampled.drawn.new_full((10,), -1)]
+    )
     inputs, scale = [hidden, weight, bias][: 2 + has_bias], torch.tensor(0.5, device=device)
     loss = sampled.summed_loss(hidden, weight, bias if has_bias else None, targets, scale, dtype, softmax_gradient)
 

@@ -118,7 +118,9 @@ def main() -> None:
     dtype = torch.bfloat16 if device.type == "cuda" or cpu_has_bf16() else torch.float32
     torch.manual_seed(args.seed)
     shape = {"num_hidden_layers": args.layers, "num_attention_heads": args.heads, "intermediate_size": args.ffn_dim}
-    config = LlamaConfig(vocab_size=train.tokenizer.ids.size, hidden_size=args.dim, initializer_range=args.init, **shape)
+    config = LlamaConfig(
+        vocab_size=train.tokenizer.ids.size, hidden_size=args.dim, initializer_range=args.init, **shape
+    )
     model = LlamaForCausalLM(config).to(device)
 
     def group(weights: list[Tensor], factor: float, decay: float) -> dict[str, Any]:
@@ -162,7 +164,9 @@ def main() -> None:
     figures = {"tokens_per_second": tokens / (time.perf_counter() - began)}
 
     if not args.steps:
-        whole = batches(dev, Order([dev], [1], 0, 1, 1, dev.longest), args.pass_tokens or args.batch_tokens, dev.longest)
+        whole = batches(
+            dev, Order([dev], [1], 0, 1, 1, dev.longest), args.pass_tokens or args.batch_tokens, dev.longest
+        )
         with torch.no_grad(), in_precision:
             nll = sum(summed_loss(model, batch.to(device)).item() for _, batch in whole)
         figures |= {"dev_ppl": math.exp(nll / len(dev.tokens)), "dev_word_ppl": math.exp(nll / (dev.words + len(dev)))}

@@ -1,12 +1,9 @@
 """The baseline that a user would write: nn.TransformerEncoder, eager, on length-sorted padded batches.
 
-usage: plain_loop.py CORPUS.h5 fp32|bf16|fp16 LAYERS DIM HEADS FFN_DIM BATCH_TOKENS SKIPPED_STEPS STEPS [LR DEV.h5]
-
-With LR and DEV.h5, it trains one whole epoch on hvdlm's schedule, and then measures the perplexity.
+usage: plain_loop.py CORPUS.h5 fp32|bf16|fp16 LAYERS DIM HEADS FFN_DIM BATCH_TOKENS SKIPPED_STEPS STEPS
 """
 
 import json
-import math
 import random
 import sys
 import time
@@ -41,8 +38,7 @@ def targets_in(batch: list[torch.Tensor]) -> int:
 def main() -> None:
     _, path, precision, *numbers = sys.argv
     corpus = Corpus(path)
-    layers, dim, heads, ffn_dim, size, skip, steps = map(int, numbers[:7])
-    lr, dev = (float(numbers[7]), Corpus(numbers[8])) if numbers[7:] else (1e-3, None)
+    layers, dim, heads, ffn_dim, size, skip, steps = map(int, numbers)
     dtype = torch.float16 if precision == "fp16" else torch.bfloat16
     device = torch.device("cuda" if torch.cuda.is_available() else "cpu")
     embedding = nn.Embedding(corpus.tokenizer.ids.size, dim, device=device)
@@ -51,7 +47,7 @@ def main() -> None:
     encoder = nn.TransformerEncoder(layer, layers, nn.LayerNorm(dim), enable_nested_tensor=False).to(device)
     positions = (torch.arange(512)[:, None] / 10_000 ** (torch.arange(dim) / dim)).sin().to(device)
     parameters = [*embedding.parameters(), *encoder.parameters()]
-    optimizer = torch.optim.AdamW(parameters, lr, fused=True)
+    optimizer = torch.optim.AdamW(parameters, fused=True)
 
     def mean_loss(batch: list[torch.Tensor]) -> torch.Tensor:
         ids = nn.utils.rnn.pad_sequence(batch, batch_first=True, padding_value=-1).to(device)
@@ -62,12 +58,8 @@ def main() -> None:
             return F.cross_entropy(F.linear(hidden, embedding.weight).flatten(0, 1), targets.flatten(), ignore_index=-1)
 
     epoch = batches(corpus, size)
-    steps = len(epoch) if dev else steps
     start, tokens = 0.0, 0
     for step, batch in enumerate((epoch * steps)[:steps], 1):
-        if dev:
-            done = (step - 0.5) / steps
-            optimizer.param_groups[0]["lr"] = lr * min(done / 0.03, (1 - done) / 0.97)
         loss = mean_loss(batch)
         optimizer.zero_grad()
         loss.backward()
@@ -78,13 +70,7 @@ def main() -> None:
             loss.item()
         if step == skip:
             start, tokens = time.perf_counter(), 0
-    figures = {"tokens_per_second": tokens / (time.perf_counter() - start)}
-    figures["parameters"] = sum(p.numel() for p in parameters)
-    if dev:
-        with torch.no_grad():
-            nll = sum(mean_loss(batch).item() * targets_in(batch) for batch in batches(dev, size))
-        figures["dev_ppl"] = math.exp(nll / len(dev.tokens))
-    print(json.dumps(figures))
+    print(json.dumps({"tokens_per_second": tokens / (time.perf_counter() - start)}))
 
 
 if __name__ == "__main__":

@@ -95,7 +95,9 @@ def main() -> None:
         name = f"{args.steps} steps of {states} states"
         compare(name, lambda _: our_steps(lm, search), lambda _: their_steps(model, search), args.rounds)
 
-    compare("n-best lists", lambda n: lm.score(texts(n)), lambda n: padded_scores(model, tokenizer, texts(n)), args.rounds)
+    compare(
+        "n-best lists", lambda n: lm.score(texts(n)), lambda n: padded_scores(model, tokenizer, texts(n)), args.rounds
+    )
     for states in args.states:
         compare_steps(states)
 

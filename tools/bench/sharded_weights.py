@@ -10,7 +10,6 @@ from pathlib import Path
 
 from hvdlm.checkpoint import store
 from hvdlm.checkpoint.format import TRAINING, WEIGHTS
-from tools.bench.baselines import our_shape
 from tools.bench.common import (
     HOROVODRUN,
     TRAIN,
@@ -47,7 +46,15 @@ def peak(corpus: Path, optimizer: str, layers: int, dim: int) -> tuple[int, int]
 
 
 def speed(corpus: Path, sharded: bool) -> float:
-    words = [*our_shape(512), *PLAIN, "train.batch_tokens=8192", "train.stop_after_steps=8", "log.every_steps=2"]
+    words = [
+        "model.layers=4",
+        "model.dim=512",
+        "model.ffn_dim=1376",
+        *PLAIN,
+        "train.batch_tokens=8192",
+        "train.stop_after_steps=8",
+        "log.every_steps=2",
+    ]
     with scratch() as run:
         run_together(
             [*HOROVODRUN, 2, *TRAIN, *words, f"data.train={corpus}", f"run_dir={run}", f"sync.shard_weights={sharded}"]

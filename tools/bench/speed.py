@@ -1,136 +1,81 @@
-"""Training speed on CPU cores with the default architecture: against other trainers, and two ranks against one.
+"""Training speed and memory on two CPU cores with the defaults: two ranks against two lone jobs, and against a release.
 
-example: python -m tools.bench.speed train.h5
+A run is timed for a few steps. With a sampled softmax, steps with the whole one are timed too, and count for their part.
+
+example: python -m tools.bench.speed train.h5 --release ../hvdlm-1459f3d
 """
 
-import sys
-import time
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
+from hvdlm.checkpoint import store
+from hvdlm.config.sizing.rules import WHOLE_SOFTMAX
+from hvdlm.reporting import metrics
+from tools.bench.common import HOROVODRUN, TRAIN, cpu_name, parser, ratio, report, run_together, scratch, spread, steady
 
-from hvdlm.config import overrides
-from hvdlm.data.corpus import Corpus
-from hvdlm.model.transformer import outline
-from hvdlm.training.mixed_precision import cpu_has_bf16
-from tools.bench.baselines import BATCH_TOKENS, figures_in, our_shape, plain_command, returnn_command
-from tools.bench.common import (
-    HOROVODRUN,
-    TRAIN,
-    cpu_name,
-    parser,
-    pinned,
-    ratio,
-    report,
-    run_together,
-    scratch,
-    spread,
-    steady,
-)
-
-ADAMW = "optim.name=adamw"
-#: By width: the steps that are left out of the timing, and all steps.
-STEPS = {128: (4, 24), 224: (4, 16), 512: (2, 6)}
-RATIOS = [
-    ("default", "plain"),
-    ("default", "returnn"),
-    ("adamw", "plain"),
-    ("adamw, compiled", "plain"),
-    ("adamw", "returnn"),
-    ("adamw", "product rate"),
-    ("two ranks", "default"),
-    ("two ranks", "two lone jobs"),
-]
-
-
-def product_rate(width: int, dtype: torch.dtype) -> float:
-    """FLOP/s of a product of the model's shape, on one core."""
-    torch.set_num_threads(1)
-    x, weight = torch.randn(BATCH_TOKENS, width).to(dtype), torch.randn(width, 4 * width).to(dtype)
-    out = x @ weight
-    start, repeats = time.perf_counter(), 0
-    while time.perf_counter() - start < 1:
-        torch.mm(x, weight, out=out)
-        repeats += 1
-    return repeats * 2 * x.numel() * 4 * width / (time.perf_counter() - start)
+SKIP = 1
+PAIR = [*HOROVODRUN, "2", *TRAIN]
 
 
 @dataclass(frozen=True)
-class Round:
-    """Each method gives tokens a second."""
+class Found:
+    tokens_per_second: float
+    #: Of rank 0.
+    peak_bytes: int
+    samples_softmax: bool
 
-    corpus: Path
-    width: int
-    folder: Path
 
-    def ours(self, launchers: dict[str, list[str]], *words: str) -> float:
-        """Of some runs at once, by name, summed."""
-        skip, steps = STEPS[self.width]
-        common = [*our_shape(self.width), f"data.train={self.corpus}", f"train.stop_after_steps={steps}"]
-        common += ["train.epochs=1", f"log.every_steps={skip}", "log.tensorboard=false", *words]
-        run_together(*([*start, *common, f"run_dir={self.folder / name}"] for name, start in launchers.items()))
-        return sum(steady(self.folder / name, skip) for name in launchers)
+def timed(launchers: Sequence[Sequence[object]], words: Sequence[str]) -> Found:
+    """Of some jobs at once, whose speeds are summed."""
+    with scratch() as folder:
+        runs = [folder / str(index) for index in range(len(launchers))]
+        run_together(*([*start, *words, f"run_dir={run}"] for start, run in zip(launchers, runs, strict=True)))
+        peak = list(metrics.read(runs[0]))[-1]["peak_memory_bytes"]
+        return Found(
+            sum(steady(run, SKIP) for run in runs), peak, bool(store.find(runs[0]).config.train.sampled_softmax)
+        )
 
-    def baseline(self, name: str) -> float:
-        """In the better of the precisions that this CPU has."""
-        return max(self.baseline_speeds(name).values())
 
-    def baseline_speeds(self, name: str) -> dict[str, float]:
-        speeds = {}
-        for precision in ["fp32", "bf16"] if cpu_has_bf16() else ["fp32"]:
-            if name == "plain":
-                command = plain_command(self.corpus, self.width, precision, *STEPS[self.width])
-            else:
-                skip, steps = STEPS[self.width]
-                command = returnn_command(
-                    self.folder / precision, Corpus(self.corpus), self.width, precision, skip, steps + 1
-                )
-            _, (output,) = run_together([*pinned(0), *command])
-            speeds[precision] = figures_in(output)["tokens_per_second"]
-        return speeds
-
-    def limit(self, run: str) -> float:
-        """If a step were only its matrix products, in the precision that the run used."""
-        dtype = torch.bfloat16 if "bfloat16" in (self.folder / run / "train.log").read_text() else torch.float32
-        config = overrides.build(overrides.from_words(our_shape(self.width)))
-        model = outline(config.model, Corpus(self.corpus).tokenizer.ids.size)
-        return product_rate(self.width, dtype) / model.flops_per_token
-
-    def measure(self) -> dict[str, float]:
-        """Those that are compared run next to each other."""
-        alone, pair = [*pinned(0), *TRAIN], [*HOROVODRUN, "2", *TRAIN]
-        speeds = {"two lone jobs": self.ours({"first": TRAIN, "second": TRAIN}), "two ranks": self.ours({"pair": pair})}
-        speeds["default"] = self.ours({"default": alone})
-        speeds["plain"] = self.baseline("plain")
-        speeds["returnn"] = self.baseline("returnn")
-        speeds["adamw"] = self.ours({"adamw": alone}, ADAMW)
-        speeds["product rate"] = self.limit("adamw")
-        if self.width == 128:
-            speeds["adamw, compiled"] = self.ours({"compiled": alone}, ADAMW, "train.compile=true")
-        return speeds
+def measure(words: list[str], release: Path | None, lone_jobs: bool) -> dict[str, float]:
+    """Those that are compared run next to each other."""
+    figures = {}
+    if lone_jobs:
+        figures["two lone jobs"] = timed([TRAIN, TRAIN], words).tokens_per_second
+    first = timed([PAIR], words)
+    figures["two ranks"] = first.tokens_per_second
+    if release:
+        last = timed([PAIR], [*words, "train.sampled_softmax=0"]) if first.samples_softmax else first
+        theirs = timed([["env", f"--chdir={release}", f"PYTHONPATH={release}", *PAIR]], words)
+        per_token = (1 - WHOLE_SOFTMAX) / first.tokens_per_second + WHOLE_SOFTMAX / last.tokens_per_second
+        figures |= {"the whole softmax": last.tokens_per_second, "a whole run": 1 / per_token}
+        figures |= {"the release": theirs.tokens_per_second, "the release's peak": theirs.peak_bytes}
+        figures["our peak"] = max(first.peak_bytes, last.peak_bytes)
+    return figures
 
 
 def main() -> None:
     flags = parser(__doc__)
     flags.add_argument("corpus", type=Path)
     flags.add_argument("--rounds", type=int, default=3)
-    flags.add_argument("--widths", type=int, nargs="+", choices=STEPS, default=list(STEPS))
+    flags.add_argument("--steps", type=int, default=6)
+    flags.add_argument("--release", type=Path, help="a checkout of an earlier hvdlm")
+    flags.add_argument("--no-lone-jobs", action="store_true")
+    flags.add_argument("--set", nargs="*", default=[], help="key=value for all runs")
     args = flags.parse_args()
-    report("cpu", model=cpu_name(), bf16=cpu_has_bf16())
-    for width in args.widths:
-        speeds = defaultdict(list)
-        for _ in range(args.rounds):
-            with scratch() as folder:
-                found = Round(args.corpus.absolute(), width, folder).measure()
-            print({name: round(speed) for name, speed in found.items()}, file=sys.stderr)
-            for name, speed in found.items():
-                speeds[name].append(speed)
-        report(f"width {width}: tokens a second", **{name: spread(values) for name, values in speeds.items()})
-        for ours, theirs in RATIOS:
-            if ours in speeds:
-                report(f"width {width}: {ours} against {theirs}", **ratio(speeds[ours], speeds[theirs]))
+    words = [f"data.train={args.corpus.absolute()}", f"train.stop_after_steps={args.steps}", "log.every_steps=1"]
+    report("cpu", model=cpu_name())
+    rounds = defaultdict(list)
+    for _ in range(args.rounds):
+        release = args.release and args.release.absolute()
+        for name, value in measure([*words, *args.set], release, not args.no_lone_jobs).items():
+            rounds[name].append(value)
+    report("tokens per second, and bytes", **{name: spread(values) for name, values in rounds.items()})
+    pairs = [("two ranks", "two lone jobs"), ("a whole run", "the release"), ("our peak", "the release's peak")]
+    for ours, theirs in pairs:
+        if theirs in rounds:
+            report(f"{ours} against {theirs}", **ratio(rounds[ours], rounds[theirs]))
 
 
 if __name__ == "__main__":
