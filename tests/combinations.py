@@ -122,6 +122,10 @@ def draw(choose, inputs):
         words += [GRAPHS, "train.micro_batch_tokens=128"]
     if choose.random() < 0.25:
         words.append(OWN_BLOCK)
+    if choose.random() < 0.4 and not any(word.startswith("train.teacher") for word in words):
+        words.append("train.sampled_softmax=64")
+    if choose.random() < 0.4 and not any(word.startswith("init_from") for word in words):
+        words.append("train.bigram_start=true")
     return Combination(words, ranks, apart, lengthened, horovod)
 
 

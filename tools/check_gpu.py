@@ -67,6 +67,7 @@ def checks(rehearse: bool) -> list[Check]:
         tests("Two ranks, resumed", "test_gpu", "gpu_trains_and_resumes"),
         tests("Attention kernels", "test_gpu", "attention_on_a_gpu"),
         tests("Eager pass", "model/test_fast_paths", "cuda_paths_equal and eager"),
+        tests("Sampled softmax", "model/test_sampled_softmax", "stand_ins"),
         tests("Scoring", "model/test_fast_paths", "scoring_shared_prefixes"),
         tests("LoRA and a context", "training/test_adapters", "lora_on_a_gpu"),
         tests("Sharded weights", "sync/test_sharded_weights", "sharded_weights_on_gpus"),

@@ -15,7 +15,7 @@ from hvdlm.cluster.connect import Cluster
 from hvdlm.config.schema import Config
 from hvdlm.data.frequencies import id_counts, pair_counts, sample_of
 from hvdlm.data.order import derive
-from hvdlm.model.bigrams import Bigrams, starting_matrices
+from hvdlm.model.bigrams import Bigrams, starting_weights
 from hvdlm.model.lora import add_adapters, initial_adapters
 from hvdlm.model.transformer import Block, Transformer, blank_model, hollow_model, initial_weights, place
 from hvdlm.optim.parameters import FlatParameters
@@ -103,11 +103,10 @@ def _starting_weights(
 
 def _from_bigrams(config: Config, corpora: Corpora) -> dict[str, Tensor]:
     with threads.using(1, follow=False):  # so that it rounds alike on any number of ranks
-        matrices = starting_matrices(_bigrams_of(corpora), config.model.dim, derive("bigrams", config.seed))
-    embedding, head = matrices
-    ids = corpora.tokenizer.ids
+        weights = starting_weights(_bigrams_of(corpora), config.model.dim, derive("bigrams", config.seed))
+    embedding, ids = weights["embedding.weight"], corpora.tokenizer.ids
     embedding[ids.bos] = embedding[ids.eos]  # a corpus stores only the second between its sentences
-    return {"embedding.weight": embedding, "head.weight": head}
+    return weights
 
 
 def _bigrams_of(corpora: Corpora) -> Bigrams:

@@ -206,8 +206,8 @@ class TrainConfig(Section):
     batch_tokens: int = recipe(2048, "Tokens per step, counted over all ranks together.", chosen=True, ge=1)
     sampled_softmax: int = recipe(
         0,
-        "Train with a softmax over this many ids, which are drawn anew in each step, and end on the whole one. 0 always "
-        "takes the whole one. Perplexities are exact either way.",
+        "Train with a softmax over this many ids, which are drawn anew in each step, and end on the whole one. 0 "
+        "always takes the whole one. Perplexities are exact either way.",
         chosen=True,
         ge=0,
     )

@@ -35,16 +35,25 @@ def id_counts(sample: NDArray[Any], vocab_size: int) -> NDArray[np.int64]:
 
 def pair_counts(
     sample: NDArray[Any], ids: NDArray[np.int64], vocab_size: int
-) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+) -> tuple[NDArray[np.int32], NDArray[np.int64]]:
     """The distinct pairs of neighbours, as [2, pairs] places among fewer than 2¹⁶ `ids`, and how often each occurs."""
     other = len(ids)
     place_of = np.full(vocab_size, other, np.uint16)
     place_of[ids] = np.arange(other)
-    places = place_of[sample]
+    keys, counts = _distinct(_pair_keys(place_of[sample]))
+    pairs = np.stack(np.divmod(keys, 1 << 16))
+    are_known = (pairs < other).all(0)
+    return pairs[:, are_known].astype(np.int32), counts[are_known]
+
+
+def _pair_keys(places: NDArray[np.uint16]) -> NDArray[np.uint32]:
     keys = np.left_shift(places[:-1], 16, dtype=np.uint32)
     keys |= places[1:]
-    keys.sort()  # in place, where np.unique would copy
-    ends = np.flatnonzero(np.append(keys[1:] != keys[:-1], True))
-    pairs = np.stack(np.divmod(keys[ends], 1 << 16)).astype(np.int64)
-    are_known = (pairs < other).all(0)
-    return pairs[:, are_known], np.diff(ends, prepend=-1)[are_known]
+    return keys
+
+
+def _distinct(keys: NDArray[np.uint32]) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+    """As `np.unique` with counts, but it sorts `keys` in place of a copy."""
+    keys.sort()
+    ends = np.append(np.flatnonzero(keys[1:] != keys[:-1]), len(keys) - 1)
+    return keys[ends], np.diff(ends, prepend=-1)

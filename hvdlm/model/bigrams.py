@@ -21,6 +21,8 @@ _WEIGHT_POWER = 0.25
 _SHARED = 0.5
 #: The embeddings' root mean square. At the usual 0.1, the first steps would overwrite what they know.
 _SIZE = 0.3
+#: The last norm's gain. The output layer is so much larger, and AdamW's steps disturb it so much less.
+_GAIN = 0.5
 #: More factors would take longer, and hold little but noise.
 _MOST_FACTORS = 384
 _ITERATIONS = 3
@@ -40,8 +42,8 @@ class Bigrams:
     pair_counts: Tensor
 
 
-def starting_matrices(bigrams: Bigrams, dim: int, seed: int) -> tuple[Tensor, Tensor]:
-    """The embedding and the output layer, each [vocabulary, dim]."""
+def starting_weights(bigrams: Bigrams, dim: int, seed: int) -> dict[str, Tensor]:
+    """By their names in a `Transformer`."""
     random = torch.Generator().manual_seed(seed)
     counts = bigrams.counts + 1.0
     rank = min(dim - 1, _MOST_FACTORS, len(bigrams.ids))
@@ -63,7 +65,11 @@ def starting_matrices(bigrams: Bigrams, dim: int, seed: int) -> tuple[Tensor, Te
 
     # AdamW moves each channel equally fast, so all should be alike.
     rotation = torch.linalg.qr(torch.randn(dim, dim, generator=random)).Q
-    return embedding @ (_SIZE * rotation), head @ rotation
+    return {
+        "embedding.weight": embedding @ (rotation * _SIZE),
+        "norm.weight": torch.full([dim], _GAIN),
+        "head.weight": head @ (rotation / _GAIN),
+    }
 
 
 def _pmi_factors(bigrams: Bigrams, rank: int, random: torch.Generator) -> tuple[Tensor, Tensor]:
@@ -73,13 +79,12 @@ def _pmi_factors(bigrams: Bigrams, rank: int, random: torch.Generator) -> tuple[
     by_chance = _by_chance(counts, float(bigrams.counts.sum()))
     seen = torch.log1p(bigrams.pair_counts / _SMOOTHING)
 
-    def weighted_pmi(pairs: Tensor) -> Product:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # that this layout is in beta
-            matrix = torch.sparse_coo_tensor(pairs, seen, [len(counts)] * 2).to_sparse_csr()
+    def weighted_pmi(rows: Tensor, columns: Tensor) -> Product:
+        matrix = _sparse(rows, columns, seen, len(counts))
         return lambda x: weights * (matrix @ (weights * x) - by_chance(weights * x))
 
-    times, transposed_times = weighted_pmi(bigrams.pairs), weighted_pmi(bigrams.pairs.flip(0))
+    firsts, seconds = bigrams.pairs
+    times, transposed_times = weighted_pmi(firsts, seconds), weighted_pmi(seconds, firsts)
     right = torch.randn(len(counts), rank, generator=random)
     for _ in range(_ITERATIONS):
         left = torch.linalg.qr(times(right)).Q
@@ -89,6 +94,15 @@ def _pmi_factors(bigrams: Bigrams, rank: int, random: torch.Generator) -> tuple[
     squares, axes = torch.linalg.eigh(right.double().T @ right.double())
     roots = squares.clamp(min=1e-9 * float(squares[-1])) ** 0.25
     return left @ (axes * roots @ axes.T).float() / weights, right @ (axes / roots @ axes.T).float() / weights
+
+
+def _sparse(rows: Tensor, columns: Tensor, values: Tensor, size: int) -> Tensor:
+    """A square matrix. torch's own conversion to this layout takes several times the memory."""
+    order = rows.numpy().argsort(kind="stable")
+    starts = F.pad(rows.bincount(minlength=size).cumsum(0, dtype=torch.int32), (1, 0))
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")  # that this layout is in beta
+        return torch.sparse_csr_tensor(starts, columns[order], values[order], (size, size))
 
 
 def _by_chance(counts: Tensor, tokens: float) -> Product:

@@ -95,6 +95,9 @@ class Head(nn.Module):
         """From [tokens, dim] to the logits, [tokens, vocabulary]."""
         return linear(hidden, self.matrix, self.bias)
 
+    def all_log_probabilities(self, hidden: Tensor) -> Tensor:
+        return loss.all_log_probabilities(hidden, self.matrix, self.bias)
+
     def log_probabilities(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         return loss.log_probabilities(hidden, self.matrix, self.bias, rows, targets)
 

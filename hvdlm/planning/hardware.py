@@ -28,10 +28,10 @@ from hvdlm.training.distillation import find_teacher
 _IDS_PER_CHANNEL = 16
 #: Muon's Newton-Schulz steps take about so many FLOPs for each weight and each channel of the width.
 _MUON = 4
-#: The host's seconds for launching one layer's kernels eagerly, and as a part of a CUDA graph.
-_LAUNCHING, _LAUNCHING_A_GRAPH = 2e-3, 3e-4
-#: Compiling makes a token about this much cheaper.
-_GAIN_FROM_COMPILING = 1.25
+#: The host's seconds for launching one layer's kernels on a CPU, on a GPU, and as a part of a CUDA graph.
+_LAUNCHING_ON_CPU, _LAUNCHING, _LAUNCHING_A_GRAPH = 2e-3, 4e-3, 4e-4
+#: Compiling makes a token about this much cheaper on an H100, and on a CPU in 16 and in 32 bits.
+_GAIN_ON_GPU, _GAIN_IN_16_BITS, _GAIN_IN_32_BITS = 1.9, 1.25, 1.03
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class DeviceCosts:
         per_step = self.per_weight * Weights.of(config, vocab_size).changed(train.batch_tokens)
         if config.optim.name == "muon" and not config.lora.rank:
             per_step += _MUON * model.dim * Shape.of(model).weights(model)
-        launching = _LAUNCHING * (model.layers + 1)
+        launching = (_LAUNCHING if self.overlaps else _LAUNCHING_ON_CPU) * (model.layers + 1)
         if self.overlaps:
             return Speed(per_step / self.flops, per_token / self.flops, least_step=launching)
         return Speed(per_step / self.flops + launching, per_token / self.flops)
@@ -71,18 +71,20 @@ class DeviceCosts:
         return 2 * Shape.of(model).multiplied(model, vocab_size) + self.per_channel * channels / 3
 
 
-def when_compiled(eager: Speed, config: Config) -> Speed:
+def when_compiled(eager: Speed, config: Config, device: torch.device, dtype: torch.dtype) -> Speed:
     """Compiling takes too long to be timed. A GPU that would wait for its host also gets a CUDA graph."""
     least_step = eager.least_step
     if config.train.cuda_graphs is not False:
         least_step = min(least_step, _LAUNCHING_A_GRAPH * (config.model.layers + 1))
-    return replace(eager, per_token=eager.per_token / _GAIN_FROM_COMPILING, least_step=least_step)
+    on_cpu = _GAIN_IN_32_BITS if dtype == torch.float32 else _GAIN_IN_16_BITS
+    gain = _GAIN_ON_GPU if device.type == "cuda" and dtype != torch.float32 else on_cpu
+    return replace(eager, per_token=eager.per_token / gain, least_step=least_step)
 
 
 #: A checkpoint pauses or slows training for as long as it takes at so many bytes per second.
 _SAVING_RATE = 1e9
 #: Of a card's published peak, while it multiplies matrices in an eager step.
-_SHARE_IN_PRODUCTS = 0.48
+_SHARE_IN_PRODUCTS = 0.4
 
 
 @dataclass(frozen=True)
@@ -143,7 +145,7 @@ class Hardware(ABC):
     def _speed_of_all(self, config: Config) -> Speed:
         alone = self._eager_speed(config)
         if self.compiles:
-            alone = when_compiled(alone, config)
+            alone = when_compiled(alone, config, self.device, self.dtype)
         return replace(alone, per_token=alone.per_token / self.ranks)
 
     @property

@@ -1,27 +1,30 @@
 """ARPA n-gram models, through the KenLM that flashlight-text's wheel holds.
 
-KenLM accepts fewer layouts than other toolkits write, so a file is rewritten before it is loaded.
+KenLM accepts fewer layouts than other toolkits write, so a file that it cannot take as it is gets rewritten first.
 """
 
 import codecs
 import math
+import mmap
 import os
 import re
+import shutil
 import tempfile
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from itertools import dropwhile, islice
+from itertools import dropwhile, islice, takewhile
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xopen import xopen
 
 from hvdlm.common.errors import UserError, require
 from hvdlm.scoring.context import Ids
 from hvdlm.scoring.token_model import Scores, TokenModel
 from hvdlm.text.form import Form
-from hvdlm.text.reading import read_lines
+from hvdlm.text.reading import open_bytes, read_lines
 from hvdlm.text.tokenizer import UNKNOWN_WORDS, Specials, Tokenizer
 from hvdlm.text.vocabularies import Words
 
@@ -41,6 +44,8 @@ _HIGHEST_ORDER = 6
 _NATS_PER_LOG10 = np.float32(math.log(10))
 _HEADER = b"\\data\\"
 _COUNT = re.compile(rb"ngram\s*(\d+)\s*=\s*(\d+)")
+#: The start of a line that KenLM might take with a probability of zero, or with one that is no number.
+_ODD_LINE = re.compile(rb"\n(?!-?\d\d?[.\te]|\r?\n|\\|ngram |\Z)")
 _SECTION = re.compile(rb"\\(\d+)-grams:")
 
 
@@ -63,21 +68,10 @@ class ArpaModel(TokenModel[Ids]):
 
     def __init__(self, path: str, tokenizer: Tokenizer | None = None, named: bool = False) -> None:
         """`tokenizer` is used if it covers the model's words, and the user `named` it or they look like pieces."""
-        kenlm = require("flashlight.lib.text.decoder.kenlm", "arpa", package="flashlight-text")
-        dictionary = require("flashlight.lib.text.dictionary", "arpa", package="flashlight-text").Dictionary
-        with tempfile.NamedTemporaryFile(prefix="hvdlm-", suffix=".arpa") as plain:
-            unigrams = write_for_kenlm(path, plain.write)
-            plain.flush()
-            self.tokenizer = _tokenizer(path, list(unigrams), tokenizer, named)
-            ids, pieces = self.tokenizer.ids, self.tokenizer.pieces
-            try:
-                with _without_standard_error():
-                    self._kenlm = kenlm.KenLM(plain.name, dictionary(pieces))
-            except RuntimeError as error:
-                cause = " ".join(str(error).partition("\n")[2].split())[:200].replace(plain.name, path)
-                raise UserError(
-                    f"KenLM cannot read {path} ({cause}); give a complete ARPA model of order 2 to {_HIGHEST_ORDER}"
-                ) from error
+        unigrams = read_unigrams(path)
+        self.tokenizer = _tokenizer(path, list(unigrams), tokenizer, named)
+        ids, pieces = self.tokenizer.ids, self.tokenizer.pieces
+        self._kenlm = _load(path, pieces)
         self.digest = self.tokenizer.fingerprint
         self.closed_vocabulary = all(unigrams.get(word, -math.inf) < _CLOSED for word in UNKNOWN_WORDS)
         special = {ids.bos, ids.eos, ids.unk}
@@ -124,6 +118,31 @@ class ArpaModel(TokenModel[Ids]):
         return history
 
 
+def _load(path: str, pieces: list[str]) -> Any:
+    """Rewriting a file takes ten times as long as loading it, so KenLM first gets it as it is."""
+    kenlm = require("flashlight.lib.text.decoder.kenlm", "arpa", package="flashlight-text")
+    words = require("flashlight.lib.text.dictionary", "arpa", package="flashlight-text").Dictionary(pieces)
+    with tempfile.NamedTemporaryFile(prefix="hvdlm-", suffix=".arpa") as plain:
+        with suppress(Exception), open_bytes(path) as raw, xopen(raw, "rb", threads=0) as file:
+            shutil.copyfileobj(file, plain)  # if anything fails here, the rewriting names the cause
+            plain.flush()
+            with mmap.mmap(plain.fileno(), 0) as content, _without_standard_error():
+                if not _ODD_LINE.search(content):
+                    return kenlm.KenLM(plain.name, words)
+        plain.seek(0)
+        plain.truncate()
+        plain.writelines(line for _, line in _lines_for_kenlm(path))
+        plain.flush()
+        try:
+            with _without_standard_error():
+                return kenlm.KenLM(plain.name, words)
+        except RuntimeError as error:
+            cause = " ".join(str(error).partition("\n")[2].split())[:200].replace(plain.name, path)
+            raise UserError(
+                f"KenLM cannot read {path} ({cause}); give a complete ARPA model of order 2 to {_HIGHEST_ORDER}"
+            ) from error
+
+
 @contextmanager
 def _without_standard_error() -> Iterator[None]:
     """Silence KenLM, which prints a progress bar and recommends a binary format that we do not read."""
@@ -156,26 +175,32 @@ def has_header(path: str) -> bool:
     return any(line == _HEADER for _, line in islice(_lines(path), 1000))
 
 
-def write_for_kenlm(path: str, write: Callable[[bytes], object]) -> dict[str, float]:
-    """Write the model uncompressed and tab-separated, without a preamble, and with blank lines only between sections.
+def read_unigrams(path: str) -> dict[str, float]:
+    """Each word's log probability."""
+    lines = takewhile(lambda entry: entry[0] <= 1, _lines_for_kenlm(path))
+    entries = (line.split()[:2] for order, line in lines if order)
+    return {word.decode(): float(log_prob) for log_prob, word in entries}
 
-    Returns each word's log probability.
+
+def _lines_for_kenlm(path: str) -> Iterator[tuple[int, bytes]]:
+    """Tab-separated, without a preamble, and with blank lines only between sections.
+
+    Each comes with the order of its n-gram, or with 0 if it has none.
     """
-    unigrams, order = {}, 0
+    order = 0
     for number, line in dropwhile(lambda numbered: numbered[1] != _HEADER, _lines(path)):
         if line.startswith(b"\\"):
             section = _SECTION.fullmatch(line)
             order = int(section[1]) if section else 0
-            if line != _HEADER:
-                write(b"\n")
+            yield 0, b"\n" * (line != _HEADER) + line + b"\n"
+            if line == b"\\end\\":
+                return
         elif not line or line.startswith(b"#"):
             continue
         elif order:
             try:
-                line = _entry(line, order)
-                if order == 1:
-                    log_prob, word = line.split(b"\t")[:2]
-                    unigrams[word.decode()] = float(log_prob)
+                line.decode()
+                yield order, _entry(line, order) + b"\n"
             except UnicodeDecodeError as error:
                 raise UserError(
                     f"{path}, line {number}: an ARPA file must be in UTF-8, whatever the encoding of the text; "
@@ -186,11 +211,9 @@ def write_for_kenlm(path: str, write: Callable[[bytes], object]) -> dict[str, fl
                     f"{path}, line {number}: {line.decode(errors='replace')[:60]!r} is not a log probability of 0 or "
                     f"less, {order} word(s) and perhaps a back-off weight; fix it, or copy the file again"
                 ) from error
-        elif count := _COUNT.fullmatch(line):
-            line = b"ngram %s=%s" % count.groups()
-        write(line + b"\n")
-        if line == b"\\end\\":
-            return unigrams
+        else:
+            count = _COUNT.fullmatch(line)
+            yield 0, (b"ngram %s=%s" % count.groups() if count else line) + b"\n"
     raise UserError(f"{path} stops before its \\end\\, so it is cut short; copy it again")
 
 

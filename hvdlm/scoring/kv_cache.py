@@ -101,7 +101,7 @@ class KeyValueCache:
             widen_if_small(self.model, self._precision)
         hidden = self._fill(states)
         with computing_in(self._precision, self.model.device):
-            return self.model.head(hidden).log_softmax(-1, dtype=torch.float32)
+            return self.model.head.all_log_probabilities(hidden)
 
     @torch.inference_mode()
     def target_log_probs(

@@ -216,9 +216,14 @@ def draw(log_probs: Tensor, temperature: float, top_p: float, random: torch.Gene
     if not temperature:
         return log_probs.argmax(-1).tolist()
     scaled = (log_probs.double() - log_probs.amax(-1, keepdim=True)) / temperature
-    probs, ids = scaled.softmax(-1).sort(descending=True)
-    probs[:, 1:][probs.cumsum(-1)[:, :-1] >= top_p] = 0
-    return ids.gather(1, torch.multinomial(probs, 1, generator=random))[:, 0].tolist()
+    probs = scaled.softmax(-1)
+    if top_p < 1:  # the sort takes longer than a small model does
+        falling, ids = probs.sort(descending=True)
+        falling[:, 1:][falling.cumsum(-1)[:, :-1] >= top_p] = 0
+        probs.scatter_(1, ids, falling)
+    sums = probs.cumsum(-1)
+    chances = torch.rand(len(sums), 1, dtype=sums.dtype, generator=random).to(sums.device)
+    return torch.searchsorted(sums, chances * sums[:, -1:], right=True)[:, 0].tolist()
 
 
 def _complete(
@@ -239,7 +244,7 @@ def _complete(
             break
         log_probs, after = model.step(list(states.values()), [texts[i][-1] for i in states])
         log_probs[:, banned] = -torch.inf
-        drawn = draw(log_probs.cpu(), temperature, top_p, random)
+        drawn = draw(log_probs, temperature, top_p, random)
         for i, token in zip(states, drawn, strict=True):
             texts[i].append(token)
         states = {i: state for i, state, token in zip(states, after, drawn, strict=True) if token != ids.eos}

@@ -21,7 +21,7 @@ _WIDE = 384
 _NARROW = 128
 #: In tokens times layers times channels. Compiled bf16 saves 100 ns on each, and compiling takes half a minute.
 _WORTH_BF16 = 8e8
-#: Compiled float32 saves 20 ns on each.
+#: Compiled float32 saves 10 ns on each.
 _WORTH_COMPILING = 5e9
 
 
@@ -65,9 +65,8 @@ def choose_for_cpu(model: ModelConfig, has_bf16: bool, tokens: int, ranks: int =
 
 def agree_on_cpu(config: Config, corpus: CorpusSize, comm: Communicator, ranks: int) -> CpuChoice:
     has_bf16 = all(comm.gather_json(cpu_has_bf16(), "bf16"))
-    choice = choose_for_cpu(
-        config.model, has_bf16, round(config.train.epochs * corpus.tokens), ranks, corpus.vocab_size
-    )
+    tokens, ids = round(config.train.epochs * corpus.tokens), config.train.softmax_ids(corpus.vocab_size)
+    choice = choose_for_cpu(config.model, has_bf16, tokens, ranks, ids)
     if has_bf16 and config.train.budget_minutes:  # whatever its shape, such a run trains on more tokens so
         choice = CpuChoice(bf16=True, compile=True)
     return replace(choice, compile=False) if config.lora.rank else choice  # with adapters, it gains nothing

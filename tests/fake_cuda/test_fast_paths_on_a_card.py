@@ -28,7 +28,7 @@ def replays(steps):
 
 def count_launches(card, words):
     steps, log = three_steps(card, words, "run")
-    assert all(f"{path} is used" in log for path in ("Compiling whole blocks", "A CUDA graph"))
+    assert "inside whole compiled blocks" in log and "A CUDA graph is used" in log
     assert replays(steps) == [2] * 3
     assert all(len(step["launches"]) <= 8 and step["copied"] < 25 * 256 for step in steps), steps
 
@@ -64,12 +64,8 @@ def lose_the_timing(card, words):
     steps, _ = three_steps(card, [*words, "train.cuda_graphs=true"], "asked")
     assert replays(steps) == [2] * 3
 
-    card.costs["flex_attention"] = 1e6
-    steps, log = three_steps(card, words, "attention", flex=False)
-    assert "whole blocks is not used" in log and "Compilation is used" in log and replays(steps) == [0] * 3
 
-
-def test_a_path_that_is_slower_is_not_taken(on, data):
+def test_a_graph_that_is_slower_is_not_taken(on, data):
     assert "warning" not in on(H100, lose_the_timing, data.words).err
 
 
@@ -87,8 +83,9 @@ def fail_the_checks(card, words):
     assert "its update differs" in log and replays(steps) == [0] * 3
 
     flex_module.require_close = differs
-    _, log = three_steps(card, [*words, "model.dropout=0.1"], "attention", flex=False)
-    assert "FlexAttention does not work" in log and "differ from plain" in log and "Compilation is used" in log
+    steps, log = three_steps(card, [*words, "model.dropout=0.1"], "attention", flex=False)
+    assert "FlexAttention does not work" in log and "differ from plain" in log
+    assert all(packed.static for step in steps for packed in step["passes"])
 
     flex_module.require_close, backprop.require_close = lambda *arguments: None, differs
     steps, log = three_steps(card, words, "blocks", flex=False)

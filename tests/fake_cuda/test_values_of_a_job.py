@@ -23,7 +23,7 @@ pytestmark = pytest.mark.slow
 SHORT = ["train.epochs=0.15", "optim.average=null"]
 SHAPE = ["model.dim=32", "model.heads=2", "model.ffn_dim=40"]
 ON_THE_CPU = ["train.precision=fp32", "train.compile=false"]
-FAST_PATHS = ["Compiling whole blocks is used", "A CUDA graph is used"]
+FAST_PATHS = ["inside whole compiled blocks", "A CUDA graph is used"]
 
 
 @pytest.fixture
@@ -68,6 +68,13 @@ def test_the_defaults_with_all_fast_paths_and_a_resume(with_values, data):
     require_the_result_of_the_cpu(words, 0.2)
 
 
+def test_a_graph_reads_each_steps_draw_and_is_recorded_again_for_the_whole_softmax(with_values, data):
+    words = [*data.words, *SHAPE, *SHORT, "train.sampled_softmax=200", "train.bigram_start=true", "optim.name=adamw"]
+    log = with_values("H100", train_on, [*words, "train.precision=fp16"]).err
+    assert log.count("A CUDA graph is used") == 2 and "does not work" not in log
+    require_the_result_of_the_cpu(words, 0.05)
+
+
 def test_a_table_documents_and_a_teacher_in_graphs_in_fp16(with_values, data, documents, run):
     words = [*data.words, *SHAPE, *SHORT, *documents, "model.family=plus", f"train.teacher={run}", "optim.name=adamw"]
     log = with_values("H100", train_on, [*words, "train.precision=fp16"]).err
@@ -78,7 +85,7 @@ def test_a_table_documents_and_a_teacher_in_graphs_in_fp16(with_values, data, do
 def test_adapters_in_several_passes_that_recompute(with_values, data, run):
     words = [*data.words[-3:], *SHORT, f"init_from={run}", "lora.rank=4", "lora.base_dtype=bf16"]
     words += ["train.batch_tokens=256", "train.micro_batch_tokens=128", "train.activation_checkpointing=true"]
-    assert "Compiling whole blocks is used" in with_values("H100", train_on, words).err
+    assert "inside whole compiled blocks" in with_values("H100", train_on, words).err
     require_the_result_of_the_cpu(words, 0.2)
 
 

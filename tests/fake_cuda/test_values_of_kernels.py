@@ -31,7 +31,7 @@ def test_flex_attention_equals_the_plain_one_in_blocks_of_each_size(with_values,
 
 @torch.no_grad()
 def look_ahead_in_one_kernel(card):
-    compiled = compiled_update.fastest_look_ahead(5000, 0.9, CARD)
+    compiled = compiled_update.compiled_look_ahead(0.9, CARD)
     assert compiled is not look_ahead
     expected = [*torch.randn(2, 3, 700).flatten(1).unbind(), torch.tensor(2.0), torch.tensor(True)]
     found = [tensor.to(CARD) for tensor in expected]

@@ -1,4 +1,4 @@
-"""The bigram start: its counts, its factors against a dense decomposition, and the model that it gives."""
+"""The bigram start: its counts, and the model that it gives."""
 
 from collections import Counter
 from itertools import pairwise
@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from hvdlm.data.frequencies import id_counts, pair_counts, sample_of
-from hvdlm.model.bigrams import Bigrams, starting_matrices
+from hvdlm.model.bigrams import Bigrams, starting_weights
 
 
 def bigrams_of(tokens, vocab_size, most_ids=None):
@@ -30,10 +30,10 @@ def chain(size=60, length=60_000):
     return tokens, -np.log(probs[tokens[:-1], tokens[1:]]).mean()
 
 
-def loss_of(matrices, tokens):
-    embedding, head = matrices
+def loss_of(weights, tokens):
+    embedding, gain, head = (weights[f"{name}.weight"] for name in ("embedding", "norm", "head"))
     ids = torch.from_numpy(tokens.astype(np.int64))
-    return F.cross_entropy(F.rms_norm(embedding, embedding.shape[1:])[ids[:-1]] @ head.T, ids[1:]).item()
+    return F.cross_entropy(F.rms_norm(embedding, gain.shape, gain)[ids[:-1]] @ head.T, ids[1:]).item()
 
 
 @pytest.mark.parametrize("dtype", [np.uint16, np.int32])
@@ -56,11 +56,11 @@ def test_the_first_model_has_most_of_what_bigrams_gain_over_unigrams(dim, most_i
     tokens, best = chain()
     counts = np.bincount(tokens)
     unigrams = -np.log(counts / counts.sum())[tokens].mean()
-    loss = loss_of(starting_matrices(bigrams_of(tokens, 64, most_ids), dim, seed=0), tokens)
+    loss = loss_of(starting_weights(bigrams_of(tokens, 64, most_ids), dim, seed=0), tokens)
     assert unigrams - loss > 0.6 * (unigrams - best) > 0.1
 
 
 @pytest.mark.parametrize("tokens", [[3, 0], [3, 3], [1, 2] * 50, list(range(40))])
 def test_a_text_with_next_to_no_pairs_gives_finite_weights(tokens):
-    matrices = starting_matrices(bigrams_of(np.array(tokens, np.uint16), 50), 8, seed=0)
-    assert all(matrix.shape == (50, 8) and matrix.abs().max() < 100 for matrix in matrices)
+    weights = starting_weights(bigrams_of(np.array(tokens, np.uint16), 50), 8, seed=0)
+    assert all(weight.abs().max() < 100 for weight in weights.values())

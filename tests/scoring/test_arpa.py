@@ -1,20 +1,25 @@
+import gzip
 import math
 from pathlib import Path
+from unittest.mock import Mock
 
 import pytest
 
 from hvdlm.cli import score
+from hvdlm.scoring import arpa
 from tests.scoring.ngrams import ARPA, write_arpa
 from tests.support import SHARED, needs_shared
 
+PLAIN = ARPA.format(a="the", b="name").removeprefix("made by a toolkit\n\n")
+
 
 def test_an_arpa_model_is_scored_in_nats_with_our_counting(cli):
-    arpa = write_arpa()
+    path = write_arpa()
     Path("text").write_text("the name\nname the zebra\n")
     by_hand = [-0.1 - 0.2 - 1, (-0.5 - 0.75) - 0.5 + (-0.25 - 2) - 1]
-    scores = [row["log_prob"] for row in cli("score", arpa, "text", "--json").json]
+    scores = [row["log_prob"] for row in cli("score", path, "text", "--json").json]
     assert scores == pytest.approx([math.log(10) * score for score in by_hand])
-    row = cli("ppl", arpa, "text", "--json").json
+    row = cli("ppl", path, "text", "--json").json
     assert (row["tokens"], row["unknown"]) == (7, 1) and row["ppl"] == pytest.approx(10 ** (-sum(by_hand) / 7))
     assert row["word_ppl"] is None
     Path("cut.arpa").write_text(ARPA.format(a="the", b="name")[:-30])
@@ -48,6 +53,27 @@ def test_other_layouts(cli, old, new):
     Path("lm.arpa").write_text(ARPA.format(a="the", b="name").replace(old, new))
     Path("text").write_text("The name.\n")
     assert float(cli("score", "lm.arpa", "text").ok().out) == pytest.approx(-1.3 * math.log(10))
+
+
+@pytest.mark.parametrize("opener", [open, gzip.open])
+def test_a_file_that_kenlm_takes_as_it_is_is_read_no_further_than_its_unigrams(cli, opener, monkeypatch):
+    with opener("lm.arpa", "wt") as file:
+        file.write(PLAIN)
+    Path("text").write_text("the name\n")
+    monkeypatch.setattr(arpa, "_entry", rewritten := Mock(wraps=arpa._entry))
+    assert float(cli("score", "lm.arpa", "text").ok().out) == pytest.approx(-1.3 * math.log(10))
+    assert [call.args[1] for call in rewritten.call_args_list] == [1] * 5 + [2]
+
+
+@pytest.mark.parametrize("number", ["nan", "NaN", "inf", "-inf", "-1000"])
+def test_a_bigrams_odd_probability_never_reaches_a_score(cli, number):
+    Path("lm.arpa").write_text(PLAIN.replace("-0.1\t", f"{number}\t"))
+    Path("text").write_text("the name\n")
+    result = cli("score", "lm.arpa", "text")
+    if number.startswith("-"):
+        assert float(result.ok().out) == pytest.approx(-100.2 * math.log(10))
+    else:
+        result.refused(number)
 
 
 def test_a_probability_above_one_is_no_rounding(cli):

@@ -36,6 +36,7 @@ def assert_same_runs(first, second):
         "optim.name=sgd optim.momentum=0.5",
         "model.family=plus train.epochs=2",
         "train.micro_batch_tokens=100",
+        "train.sampled_softmax=128",
     ],
 )
 def test_it_trains_as_the_plain_step_does_and_its_trial_leaves_no_trace(data, settings):
@@ -83,14 +84,14 @@ def test_a_graph_that_keeps_the_rate_that_it_was_recorded_with_is_not_used(data,
 
 
 @pytest.mark.cuda
-@pytest.mark.parametrize("family", ["llama", "plus"])
-def test_a_cuda_graph_trains_as_the_plain_step_does(data, family, capsys):
-    words = [*data.words, "model.dim=64", f"model.family={family}"]
+@pytest.mark.parametrize("setting", ["model.family=llama", "model.family=plus", "train.sampled_softmax=256"])
+def test_a_cuda_graph_trains_as_the_plain_step_does(data, setting, capsys):
+    words = [*data.words, "model.dim=64", setting]
     for name, graphs in [("plain", "false"), ("recorded", "true")]:
         hvdlm.fit(None, overrides.from_words([*words, f"run_dir={name}", f"train.cuda_graphs={graphs}"]))
     said = capsys.readouterr().err
-    if "Compiling whole blocks is not used" in said:
-        pytest.skip("FlexAttention is slower on this card")
+    if "FlexAttention needs an Ampere card" in said:
+        pytest.skip("FlexAttention needs Ampere or later")
     assert "A CUDA graph is used" in said and "does not work" not in said, said
     assert records("recorded")[0]["tokens"] == data.tokens
     assert records("recorded")[0]["dev_ppl"] == pytest.approx(records("plain")[0]["dev_ppl"], 0.01)

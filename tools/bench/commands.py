@@ -8,7 +8,7 @@ example: python -m tools.bench.commands runs/small novels.txt dev-other.nbest.ts
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
@@ -18,7 +18,7 @@ from hvdlm.speech.nbest import read_nbest
 from hvdlm.text.reading import read_lines
 from tools.bench.common import cpu_name, parser, report, run_together, scratch, script
 
-Command = list[object]
+Command = Sequence[object]
 TRANSFORMERS = [sys.executable, "-m", "tools.bench.hf_peer"]
 
 #: It trains on a sample of the size that the dump takes, and stores the ids.

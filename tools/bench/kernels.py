@@ -35,7 +35,9 @@ _SCORING_SLACK = 4 * group_slack(torch.device("cpu"))
 _attend_in_groups = Grouped.__call__
 
 
-def whole_loss(hidden: Tensor, weight: Tensor, bias: Tensor | None, targets: Tensor, scale: Tensor, *_: Any) -> Tensor:
+def whole_loss(
+    hidden: Tensor, weight: Tensor, bias: Tensor | None, _: None, targets: Tensor, scale: Tensor, *rest: Any
+) -> Tensor:
     loss = F.cross_entropy(linear(hidden, weight, bias), targets, ignore_index=IGNORE, reduction="sum")
     return loss.detach() + scale * (loss - loss.detach())  # only its gradient is scaled
 
@@ -55,7 +57,10 @@ PLAIN_FORMS: dict[str, dict[str, Any]] = {
     "RMSNorm": {"layers.rms_norm": elementwise.plain_rms_norm},
     "RoPE": {"transformer.rotate": elementwise.plain_rotate},
     "oneDNN's products": {"kernels.linear._for_onednn": lambda x: False},
-    "the chunked loss": {"kernels.loss.summed_loss": whole_loss, "kernels.loss.log_probabilities": whole_log_probs},
+    "the chunked loss": {
+        "kernels.loss._ChunkedLoss.apply": whole_loss,
+        "kernels.loss.log_probabilities": whole_log_probs,
+    },
     "grouped attention": {"kernels.attention.Grouped.__call__": one_call_per_sequence},
     "the derivative of its padding": {"kernels.attention._Spread.apply": lambda x, rows, _: x.index_select(0, rows)},
     "the prefix tree": {
@@ -85,6 +90,7 @@ def time_training(shape: Shape, corpus: Path, batch_tokens: int, rounds: int, ru
     settings = {"data.train": corpus, "data.epoch_split": 1, "run_dir": run_dir, **shape.settings}
     settings |= {"train.batch_tokens": batch_tokens, "train.epochs": 10, "train.stop_after_steps": steps + 1}
     settings |= {"train.compile": False, "train.precision": "fp32", "log.every_steps": 1, "log.tensorboard": False}
+    settings["train.sampled_softmax"] = 0  # it has no plain form
     timed_steps = turns("a training step", shape, rounds)
 
     def after_step(record: dict[str, Any]) -> None:

@@ -98,8 +98,8 @@ def arguments() -> argparse.Namespace:
         flags.add_argument(f"--{name}", type=int, required=True)
     flags.add_argument("--epochs", type=float, default=1)
     flags.add_argument("--batch-tokens", type=int, default=4096)
-    flags.add_argument("--pass-tokens", type=int, help="a CPU is faster in small passes")
-    flags.add_argument("--row", type=int, default=128, help="a longer sentence is trained in parts")
+    flags.add_argument("--pass-tokens", type=int, default=1024, help="a CPU is faster in small passes")
+    flags.add_argument("--row", type=int, default=64, help="a longer sentence is trained in parts")
     flags.add_argument("--lr", type=float, default=0.006)
     flags.add_argument("--embedding-lr", type=float, default=6, help="as a multiple of --lr")
     flags.add_argument("--head-lr", type=float, default=1, help="as a multiple of --lr")
@@ -148,7 +148,7 @@ def main() -> None:
         tokens += int((batch[2] >= 0).sum())
         batch = batch.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else batch
         model.zero_grad()
-        for part in batch.split((args.pass_tokens or args.batch_tokens) // args.row, 1):
+        for part in batch.split(args.pass_tokens // args.row, 1):
             with in_precision:
                 loss = loss_of(model, part.contiguous()) / args.batch_tokens
             loss.backward()
@@ -164,9 +164,7 @@ def main() -> None:
     figures = {"tokens_per_second": tokens / (time.perf_counter() - began)}
 
     if not args.steps:
-        whole = batches(
-            dev, Order([dev], [1], 0, 1, 1, dev.longest), args.pass_tokens or args.batch_tokens, dev.longest
-        )
+        whole = batches(dev, Order([dev], [1], 0, 1, 1, dev.longest), args.pass_tokens, dev.longest)
         with torch.no_grad(), in_precision:
             nll = sum(summed_loss(model, batch.to(device)).item() for _, batch in whole)
         figures |= {"dev_ppl": math.exp(nll / len(dev.tokens)), "dev_word_ppl": math.exp(nll / (dev.words + len(dev)))}

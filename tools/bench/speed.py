@@ -1,6 +1,6 @@
 """Training speed and memory on two CPU cores with the defaults: two ranks against two lone jobs, and against a release.
 
-A run is timed for a few steps. With a sampled softmax, steps with the whole one are timed too, and count for their part.
+A run is timed for a few steps. With a sampled softmax, steps with the whole one are timed too, for their part.
 
 example: python -m tools.bench.speed train.h5 --release ../hvdlm-1459f3d
 """

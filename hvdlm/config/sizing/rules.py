@@ -84,8 +84,8 @@ _SHORTEST_AVERAGE = 0.04
 ENDINGS = (1.0, 0.5, 0.0)
 #: The last part of a run with a sampled softmax, which takes the whole one.
 WHOLE_SOFTMAX = 0.02
-#: The distinct tokens from which a model starts with their bigrams.
-ENOUGH_FOR_BIGRAMS = 200_000
+#: The distinct tokens from which a model starts with their bigrams. With 257,000 it gained nothing.
+ENOUGH_FOR_BIGRAMS = 1_000_000
 #: A sampled softmax must save at least this share of a step's matrix products.
 _WORTH_SAMPLING = 0.2
 
@@ -144,7 +144,7 @@ def average(tokens: float, distinct: int) -> float | None:
 def sampled_softmax(weights: int, dim: int, vocab_size: int) -> int:
     """The ids of a sampled softmax, or 0 where the output layer is too small a part of a step."""
     blocks = weights / dim  # as rows of the output layer
-    ids = max(2048, 2 ** round(math.log2(max(blocks / 8, vocab_size / 32))))
+    ids = 2 ** round(math.log2(max(1024, 16 * blocks**0.5, vocab_size / 32)))
     return ids if vocab_size - ids >= _WORTH_SAMPLING * (blocks + vocab_size) else 0
 
 

@@ -25,7 +25,7 @@ def plain_rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
 
 
 def rms_norm(x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
-    if eager_on_cpu(x):
+    if eager_on_cpu(x) and torch.is_grad_enabled():  # its gain is in the derivative
         return _RmsNorm.apply(x, weight, epsilon)
     return plain_rms_norm(x, weight, epsilon)
 

@@ -147,6 +147,15 @@ def gradient_of(loss: Loss, vocab_size: int) -> SoftmaxGradient:
     return gradient
 
 
+def all_log_probabilities(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    """[tokens, vocabulary] in float32. Each chunk's logits are normalised while they are still in the cache."""
+    size = chunk_rows(len(weight), hidden.device)
+    result = hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
+    for chunk, place in zip(hidden.split(size), result.split(size), strict=True):
+        torch.log_softmax(linear(chunk, weight, bias), -1, dtype=torch.float32, out=place)
+    return result
+
+
 def log_probabilities(hidden: Tensor, weight: Tensor, bias: Tensor | None, rows: Tensor, targets: Tensor) -> Tensor:
     """Of `targets[i]` after `hidden[rows[i]]`. Several targets may follow one row."""
     size = chunk_rows(len(weight), hidden.device)
