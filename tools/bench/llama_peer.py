@@ -33,28 +33,32 @@ _WARM_UP = 0.03
 
 
 class Muon(torch.optim.Optimizer):
-    """As torch's with `match_rms_adamw`. That one always takes bf16, which many CPUs have to emulate."""
+    """As torch's with `match_rms_adamw`. That one takes one matrix at a time, and bf16 even where it is emulated."""
 
     def __init__(self, matrices: list[Tensor], lr: float, weight_decay: float, dtype: torch.dtype) -> None:
-        super().__init__(matrices, {"lr": lr, "weight_decay": weight_decay})
+        shapes = dict.fromkeys(matrix.shape for matrix in matrices)
+        groups = [{"params": [matrix for matrix in matrices if matrix.shape == shape]} for shape in shapes]
+        super().__init__(groups, {"lr": lr, "weight_decay": weight_decay})
         self._dtype = dtype
-        self._momenta = [torch.zeros_like(matrix) for matrix in matrices]
+        self._momenta = [torch.zeros_like(torch.stack(group["params"])) for group in groups]
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        (group,) = self.param_groups
-        for matrix, momentum in zip(group["params"], self._momenta, strict=True):
-            ahead = matrix.grad.lerp(momentum.lerp_(matrix.grad, 0.1), 0.9)
-            matrix.mul_(1 - group["lr"] * group["weight_decay"])
-            matrix.sub_(self._orthogonalized(ahead), alpha=0.2 * group["lr"] * max(matrix.shape) ** 0.5)
+        for group, momentum in zip(self.param_groups, self._momenta, strict=True):
+            matrices, size = group["params"], 0.2 * max(momentum.shape[1:]) ** 0.5
+            grads = torch.stack([matrix.grad for matrix in matrices])
+            change = grads.copy_(self._orthogonalized(grads.lerp_(momentum.lerp_(grads, 0.1), 0.9)))
+            torch._foreach_mul_(matrices, 1 - group["lr"] * group["weight_decay"])
+            torch._foreach_sub_(matrices, change.unbind(), alpha=size * group["lr"])
 
-    def _orthogonalized(self, matrix: Tensor) -> Tensor:
-        if len(matrix) > matrix.shape[1]:
-            return self._orthogonalized(matrix.T).T
-        x = (matrix / matrix.norm().clamp(min=1e-7)).to(self._dtype)
+    def _orthogonalized(self, stack: Tensor) -> Tensor:
+        if stack.shape[1] > stack.shape[2]:
+            return self._orthogonalized(stack.mT).mT
+        x = stack.to(self._dtype)
+        x = x / torch.linalg.matrix_norm(x, keepdim=True).clamp(min=1e-7)
         for _ in range(5):
-            gram = x @ x.T
-            x = torch.addmm(x, torch.addmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
+            gram = x @ x.mT
+            x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=-4.775, alpha=2.0315), x, beta=3.4445)
         return x
 
 
@@ -98,7 +102,7 @@ def arguments() -> argparse.Namespace:
         flags.add_argument(f"--{name}", type=int, required=True)
     flags.add_argument("--epochs", type=float, default=1)
     flags.add_argument("--batch-tokens", type=int, default=4096)
-    flags.add_argument("--pass-tokens", type=int, default=1024, help="a CPU is faster in small passes")
+    flags.add_argument("--pass-tokens", type=int, default=1024, help="on a GPU, give --batch-tokens")
     flags.add_argument("--row", type=int, default=64, help="a longer sentence is trained in parts")
     flags.add_argument("--lr", type=float, default=0.006)
     flags.add_argument("--embedding-lr", type=float, default=6, help="as a multiple of --lr")
