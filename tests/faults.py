@@ -56,7 +56,8 @@ def slow_by_token(seconds):
 def simulated_time(begins, step_seconds, later_step_seconds=None, from_step=2, stall=None):
     """For the clock of a budget, only steps and evaluations take time. The job `begins` at that Unix time.
 
-    A `stall` has a step, whether it strikes that step's evaluation, and its seconds.
+    A `stall` has a step, whether it strikes that step's evaluation, and its seconds. A sampled softmax divides a
+    step's time by four.
     """
     now, step, evaluate, init = [begins], Trainer.step, EvaluationHook._evaluate, clock.Clock.__init__
     clock.time = stopping.time = SimpleNamespace(time=lambda: now[0], monotonic=lambda: now[0])
@@ -70,7 +71,7 @@ def simulated_time(begins, step_seconds, later_step_seconds=None, from_step=2, s
             Path("elapsed").write_text(str(now[0] - begins))
         return result
 
-    Trainer.step = lambda self, *arguments: taking(1, self, step(self, *arguments))
+    Trainer.step = lambda self, *arguments: taking(0.25 if self.backprop.sampled else 1, self, step(self, *arguments))
     EvaluationHook._evaluate = lambda self, trainer, *part: taking(2, trainer, evaluate(self, trainer, *part), True)
     clock.Clock.__init__ = lambda self, *arguments: init(self, *arguments[:-1], begins)
 

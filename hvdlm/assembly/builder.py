@@ -70,7 +70,8 @@ def build_trainer(
         backprop.sampled = sampled_softmax(config, corpora, device)  # only now, since the whole one must fit too
     forget_trials(device)
 
-    meter = Meter(comm, device, peak_rate(cluster.device_names, model.flops_per_token))
+    flops = model.flops_per_token(config.train.softmax_ids(model.vocab_size))
+    meter = Meter(comm, device, peak_rate(cluster.device_names, flops))
     hooks = make_hooks(clock, backprop.sampled)
     trainer = Trainer(config, state, comm, loader, backprop, optimizer, sync, average, checkpointer, meter, hooks)
     if state.step or not clock:  # a new run with a budget takes one step first

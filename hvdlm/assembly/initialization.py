@@ -87,7 +87,7 @@ def _starting_weights(
     initial = () if is_drawn else initial_weights(config.model, model.vocab_size, seed, model.block_class)
     adapters = initial_adapters(model, derive("adapters", config.seed))
     if not source:
-        from_counts = _from_bigrams(config, corpora) if config.train.bigram_start else {}
+        from_counts = _from_bigrams(config, corpora) if config.train.bigram_start and config.suits_bigram_start else {}
         drawn = ((name, weight) for name, weight in chain(initial, adapters) if name not in from_counts)
         return chain(from_counts.items(), drawn)
 

@@ -36,8 +36,8 @@ _SPARE = {"cuda": 0.05, "cpu": 0.4}
 _WHOLE_WEIGHTS = 0.95
 #: The dump chooses no more.
 _USUAL_VOCABULARY = 32_000
-#: By default. A larger pass only takes more memory there.
-LARGEST_ON_CPU = 4096
+#: By default. A pass of twice the size is about 1% faster there, and takes far more memory.
+LARGEST_ON_CPU = 2048
 
 
 def capacity(device: torch.device) -> int:

@@ -27,9 +27,6 @@ def refuse_contradictions(asked: Mapping[str, object], changed: Collection[str])
     for key, needed in _NEEDS.items():
         if asked.get(key) is True and asked.get(needed) is False and (key in changed or needed in changed):
             raise UserError(f"{key}=true cannot work with {needed}=false; set {needed}=true, or {key}=false")
-    for key in ("train.teacher", "train.loss"):
-        if asked.get("train.sampled_softmax") and asked.get(key):
-            raise UserError(f"{key} needs the logits of all ids; set train.sampled_softmax=0")
 
 
 def _check_model(model: ModelConfig) -> None:
@@ -68,8 +65,6 @@ def _check_training(config: Config) -> None:
     data, model = config.data, config.model
     if config.train.sampled_softmax == 1:
         raise UserError("train.sampled_softmax is a number of ids, and one has nothing to learn from; give 0 or 1024")
-    if config.train.bigram_start and (obstacle := config.obstacle_to_bigram_start):
-        raise UserError(f"train.bigram_start=true does not work with {obstacle}; drop one of them")
     if data.context > model.max_len:
         raise UserError(f"data.context={data.context} exceeds model.max_len={model.max_len}; change one of them")
     if config.optim.schedule == "newbob" and data.train and not data.dev:

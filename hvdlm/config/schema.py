@@ -207,17 +207,20 @@ class TrainConfig(Section):
     sampled_softmax: int = recipe(
         0,
         "Train with a softmax over this many ids, which are drawn anew in each step, and end on the whole one. 0 "
-        "always takes the whole one. Perplexities are exact either way.",
+        "always takes the whole one, as a teacher and your own loss do. Perplexities are exact either way.",
         chosen=True,
         ge=0,
     )
     bigram_start: bool = fixed(
-        False, "Start the embedding and the output layer as a bigram model of the text, and not at random.", chosen=True
+        False,
+        "Start the embedding and the output layer as a bigram model of the text, and not at random. It does not apply "
+        "with init_from, tied embeddings, model.embed_dim or sinusoidal positions.",
+        chosen=True,
     )
     micro_batch_tokens: Annotated[int, Field(ge=1)] | Literal["auto"] | None = inherited(
         None,
         "The tokens in one forward pass, plus up to 8 if that saves a pass. The rest of a step is accumulated. auto "
-        "takes the most that fit. So does null on a GPU, and on a CPU it takes at most 4,096.",
+        "takes the most that fit. So does null on a GPU, and on a CPU it takes at most 2,048.",
         per_host=True,
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = recipe(
@@ -407,16 +410,10 @@ class Config(Section):
         return f"sync.grad_bits={self.sync.grad_bits}" if self.sync.grad_bits < 16 else None
 
     @property
-    def obstacle_to_bigram_start(self) -> str | None:
-        """The setting with which the first logits are not the output layer times the embedding, if there is one."""
+    def suits_bigram_start(self) -> bool:
+        """Whether the first logits are a new output layer times a new embedding of its own."""
         model = self.model
-        obstacles = {
-            "init_from": self.init_from,
-            "model.tie_embeddings": model.tie_embeddings,
-            "model.embed_dim": model.embed_dim,
-            "model.position=sinusoidal": model.position == "sinusoidal",
-        }
-        return next((name for name, is_set in obstacles.items() if is_set), None)
+        return not (self.init_from or model.tie_embeddings or model.embed_dim or model.position == "sinusoidal")
 
     @property
     def learns_table(self) -> bool:

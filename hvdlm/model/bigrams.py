@@ -55,20 +55,18 @@ def starting_weights(bigrams: Bigrams, dim: int, seed: int) -> dict[str, Tensor]
     stretch = ((1 - _SHARED) * dim / mean_length).sqrt()
     room = torch.full_like(counts, (1 - _SHARED) * dim).index_add(0, bigrams.ids, -lengths * stretch**2).clamp(min=0)
     embedding = torch.randn(len(counts), dim, generator=random).mul_((room[:, None] / dim).sqrt() / 2)
-    head = torch.zeros_like(embedding)
-    embedding[bigrams.ids, 1 : rank + 1] += previous * stretch
-    head[bigrams.ids, 1 : rank + 1] = following / stretch
 
-    shared = (_SHARED * dim) ** 0.5
-    embedding[:, 0] = shared
-    head[:, 0] = (counts.log() - counts.log().mean()) / shared
-
-    # AdamW moves each channel equally fast, so all should be alike.
-    rotation = torch.linalg.qr(torch.randn(dim, dim, generator=random)).Q
+    # The directions are random, since AdamW moves each channel equally fast, and so all should be alike.
+    directions = torch.linalg.qr(torch.randn(dim, 1 + rank, generator=random)).Q.T
+    shared, of_factors, length = directions[0], directions[1:], (_SHARED * dim) ** 0.5
+    embedding.addr_(length - embedding @ shared, shared)
+    embedding.index_add_(0, bigrams.ids, previous @ of_factors, alpha=float(stretch))
+    head = torch.outer((counts.log() - counts.log().mean()) / length, shared)
+    head.index_add_(0, bigrams.ids, following @ of_factors, alpha=1 / float(stretch))
     return {
-        "embedding.weight": embedding @ (rotation * _SIZE),
+        "embedding.weight": embedding.mul_(_SIZE),
         "norm.weight": torch.full([dim], _GAIN),
-        "head.weight": head @ (rotation / _GAIN),
+        "head.weight": head.div_(_GAIN),
     }
 
 

@@ -180,12 +180,12 @@ class Transformer(nn.Module):
             changed -= max(0, rows - REACH * tokens) * width
         return changed
 
-    @property
-    def flops_per_token(self) -> int:
+    def flops_per_token(self, softmax_ids: int) -> int:
         """Of training, by the usual rule: six for each parameter that is not only looked up, or four if frozen."""
         looked_up = 0 if self.config.tie_embeddings else self.embedding.weight.numel()
         looked_up += self.ngrams.weight.numel() if self.ngrams else 0
-        return (6 if self.head.matrix.requires_grad else 4) * (self.parameter_count - looked_up)
+        not_sampled = (self.vocab_size - softmax_ids) * self.config.dim
+        return (6 if self.head.matrix.requires_grad else 4) * (self.parameter_count - looked_up - not_sampled)
 
 
 def _embedding_std(config: ModelConfig) -> float:

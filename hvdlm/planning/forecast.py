@@ -91,7 +91,8 @@ def plan_on_cards(question: Question, card: Card) -> Row:
 
     row = _forecast(inputs, config, seconds, cards, text)
     batch = config.train.batch_tokens
-    flops = batch * model_to_train(config, corpus.vocab_size).flops_per_token / cards.speed(config).step_seconds(batch)
+    per_token = model_to_train(config, corpus.vocab_size).flops_per_token(config.train.softmax_ids(corpus.vocab_size))
+    flops = batch * per_token / cards.speed(config).step_seconds(batch)
     mfu = flops / (ranks * cards.peak_teraflops * 1e12)
     assumptions = [
         f"{ranks} x {card.name} with {card.gigabytes:g} GB, at {100 * mfu:.2g}% of the published peak of "

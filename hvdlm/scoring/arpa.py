@@ -45,7 +45,7 @@ _NATS_PER_LOG10 = np.float32(math.log(10))
 _HEADER = b"\\data\\"
 _COUNT = re.compile(rb"ngram\s*(\d+)\s*=\s*(\d+)")
 #: The start of a line that KenLM might take with a probability of zero, or with one that is no number.
-_ODD_LINE = re.compile(rb"\n(?!-?\d\d?[.\te]|\r?\n|\\|ngram |\Z)")
+_ODD_LINE = re.compile(rb"\n(?!-?[1-8]?\d(?:\.\d*)?(?:e-\d+)?\t|-99(?:\.0*)?\t|\r?\n|\\|ngram |\Z)")
 _SECTION = re.compile(rb"\\(\d+)-grams:")
 
 

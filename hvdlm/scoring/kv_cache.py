@@ -21,6 +21,8 @@ from hvdlm.scoring.token_model import Scores, concatenated
 
 #: The number of states in one attention call.
 _GROUP = {"cpu": 64, "cuda": 1024}
+#: One batch over shared rows has at most so many times the rows of its longest state.
+_MOST_UNSEEN = 32
 
 
 @dataclass(eq=False, slots=True)
@@ -151,12 +153,13 @@ def _latest_tokens(state: CacheState) -> tuple[int, ...]:
 def _visible(states: Sequence[CacheState], device: torch.device) -> tuple[Tensor, Tensor]:
     """The rows to attend over, as [batch, keys], and which of them each state sees, as [batch, 1, states, keys].
 
-    A beam shares most of its rows, so it is one batch over all of them. Unrelated states each take their own.
+    A beam shares most of its rows, so it is one batch over all of them. Unrelated states each take their own, and so
+    do the states of many beams, each of which would see only a sliver of all rows.
     """
     lengths = np.array([len(state.rows) for state in states])
     rows = np.concatenate([state.rows for state in states])
     used = np.bincount(rows) > 0
-    if len(rows) > 1.25 * used.sum():
+    if 1.25 * used.sum() < len(rows) and used.sum() <= _MOST_UNSEEN * lengths.max():
         seen = np.flatnonzero(used)[None]
         mask = np.zeros((1, len(states), seen.size), bool)
         mask[0, np.arange(len(states)).repeat(lengths), (used.cumsum() - 1)[rows]] = True

@@ -24,6 +24,7 @@ from hvdlm.model.kernels.loss import IGNORE, Loss, SoftmaxGradient, gradient_of,
 from hvdlm.model.kernels.sampled import SampledSoftmax
 from hvdlm.model.kernels.trials import falling_back, require_close
 from hvdlm.model.layers import CastWeights
+from hvdlm.model.lora import Adapter
 from hvdlm.model.transformer import Transformer, eagerly
 from hvdlm.optim.parameters import Parameters
 from hvdlm.training.distillation import Teachers, blend
@@ -205,7 +206,8 @@ class Backprop:
         is_taken = False
         weights = [weight for weight in self.model.blocks[0].parameters() if weight.requires_grad]
         matrices = [weight for weight in weights if weight.dim() == 2]
-        with falling_back(what, _COMPILER_NEEDS[self._device.type]), _without_zeros(matrices):
+        scale = max((module.scale for module in self.model.modules() if isinstance(module, Adapter)), default=1)
+        with falling_back(what, _COMPILER_NEEDS[self._device.type]), _without_zeros(matrices, scale):
             expected = self._gradients_by_each_softmax(size, weights)
             self._fast, self._static = self._compile(flex), size
             if self.cast_bytes:
@@ -253,13 +255,16 @@ def _local(tensor: Any) -> Tensor:
 
 
 @contextmanager
-def _without_zeros(matrices: Sequence[Tensor]) -> Iterator[None]:
-    """A new branch or adapter ends in a matrix of zeros, which lets no gradient through to be checked."""
+def _without_zeros(matrices: Sequence[Tensor], scale: float) -> Iterator[None]:
+    """A new branch or adapter ends in a matrix of zeros, which lets no gradient through to be checked.
+
+    What stands in for them undoes an adapter's `scale`, since a swamped layer would magnify the rounding.
+    """
     zeros = [matrix for matrix in map(_local, matrices) if not matrix.any()]
     random = torch.Generator().manual_seed(0)
     try:
         for matrix in zeros:
-            matrix.copy_(torch.randn(matrix.shape, generator=random) * max(matrix.shape) ** -0.5)
+            matrix.copy_(torch.randn(matrix.shape, generator=random) * max(matrix.shape) ** -0.5 / scale)
         yield
     finally:
         for matrix in zeros:

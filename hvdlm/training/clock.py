@@ -65,6 +65,8 @@ class Clock:
         #: The steps and the seconds between the latest reviews, newest first.
         self._laps: deque[tuple[int, float]] = deque(maxlen=20)
         self._step_seconds = 0.0
+        #: Of a step before the latest `restart`, until the pauses have been converted to the new steps.
+        self._seconds_before = 0.0
         self._lap_began: tuple[int, float] | None = None
         self._next_review = 0
         if not state.course:
@@ -125,6 +127,7 @@ class Clock:
         """The steps so far say nothing of the speed to come."""
         self._watch.restart()
         self._laps.clear()
+        self._seconds_before = self._step_seconds
         self._lap_began = None
         self._next_review = 0
 
@@ -156,7 +159,11 @@ class Clock:
 
     def _review(self, number: int, epochs: float) -> None:
         left = self._watch.time_to_finish_in(self.budget_left, self._budget)
-        mine = [left, self._recent_step_seconds(left), median_low(self._pauses), self._watch.save_seconds]
+        step_seconds = self._recent_step_seconds(left)
+        if before := self._seconds_before:
+            self._pauses = deque((steps * before / step_seconds for steps in self._pauses), _FEWEST_TIMES)
+            self._seconds_before = 0.0
+        mine = [left, step_seconds, median_low(self._pauses), self._watch.save_seconds]
         lefts, steps, pauses, saves = zip(*self._comm.gather_json(mine, "clock"), strict=True)
         left, self._step_seconds = min(lefts), max(steps)
 

@@ -186,8 +186,10 @@ class Trainer:
 
     def _record_graphs(self) -> None:
         self.train_step = self._eager_step  # the next graphs need the memory of the last
-        self.train_step = with_cuda_graphs(self.config, self._eager_step, self.loader.balance.fraction(0))
         forget_trials(self.sync.device)
+        self.train_step = with_cuda_graphs(self.config, self._eager_step, self.loader.balance.fraction(0))
+        if self.train_step is self._eager_step:  # a replay allocates nothing, so its peak is that of its recording
+            forget_trials(self.sync.device)
 
     def reconfigure(self, config: Config) -> None:
         """A hook may change the run's length, and its regularisation with that."""

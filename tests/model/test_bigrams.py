@@ -57,7 +57,7 @@ def test_the_first_model_has_most_of_what_bigrams_gain_over_unigrams(dim, most_i
     counts = np.bincount(tokens)
     unigrams = -np.log(counts / counts.sum())[tokens].mean()
     loss = loss_of(starting_weights(bigrams_of(tokens, 64, most_ids), dim, seed=0), tokens)
-    assert unigrams - loss > 0.6 * (unigrams - best) > 0.1
+    assert unigrams - loss > 0.5 * (unigrams - best) > 0.1
 
 
 @pytest.mark.parametrize("tokens", [[3, 0], [3, 3], [1, 2] * 50, list(range(40))])

@@ -65,7 +65,7 @@ def test_a_file_that_kenlm_takes_as_it_is_is_read_no_further_than_its_unigrams(c
     assert [call.args[1] for call in rewritten.call_args_list] == [1] * 5 + [2]
 
 
-@pytest.mark.parametrize("number", ["nan", "NaN", "inf", "-inf", "-1000"])
+@pytest.mark.parametrize("number", ["nan", "NaN", "inf", "-inf", "-1000", "-99.5", "-3.4e+38"])
 def test_a_bigrams_odd_probability_never_reaches_a_score(cli, number):
     Path("lm.arpa").write_text(PLAIN.replace("-0.1\t", f"{number}\t"))
     Path("text").write_text("the name\n")

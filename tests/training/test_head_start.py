@@ -36,16 +36,16 @@ def test_they_are_chosen_where_they_pay(corpus, words, expected):
     assert chosen(corpus, *words.split()) == expected
 
 
-@pytest.mark.parametrize(
-    ("words", "cause"),
-    [
-        ("train.sampled_softmax=1", "number of ids"),
-        ("train.sampled_softmax=100 train.teacher=other", "train.sampled_softmax=0"),
-        ("train.bigram_start=true model.tie_embeddings=true", "model.tie_embeddings"),
-    ],
-)
-def test_what_cannot_work_is_refused(cli, data, words, cause):
-    cli("train", *data.words, *words.split(), "run_dir=run").refused(cause)
+def test_a_softmax_over_one_id_is_refused(cli, data):
+    cli("train", *data.words, "train.sampled_softmax=1", "run_dir=run").refused("number of ids")
+
+
+@pytest.mark.parametrize("change", ["init_from=first", "model.tie_embeddings=true", "train.teacher=first"])
+def test_such_a_runs_config_is_a_template_for_runs_that_cannot_have_them(cli, data, change):
+    cli("train", *data.words, *BOTH, "run_dir=first").ok()
+    said = cli("train", "first/config.yaml", change, "run_dir=second").ok().err
+    assert ("sampled ids" in said) == ("teacher" not in change)
+    assert records("second")[-1]["dev_ppl"] < data.corpus.tokenizer.ids.size / 2
 
 
 def test_the_loss_of_a_sampled_softmax_is_near_the_whole_one(cli, data):

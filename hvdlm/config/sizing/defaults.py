@@ -42,7 +42,7 @@ def defaults(stated: Config, given: Mapping[str, Any], corpus: CorpusSize) -> di
         "train.epochs": epochs,
         "train.batch_tokens": batch,
         "train.sampled_softmax": sampled_softmax(stated, given, shape, corpus),
-        "train.bigram_start": corpus.distinct >= rules.ENOUGH_FOR_BIGRAMS and not stated.obstacle_to_bigram_start,
+        "train.bigram_start": corpus.distinct >= rules.ENOUGH_FOR_BIGRAMS and stated.suits_bigram_start,
         "data.epoch_split": rules.epoch_split(corpus, tokens, batch),
         "optim.name": optimizer,
         "optim.lr": _rate(stated, run),

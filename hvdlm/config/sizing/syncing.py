@@ -7,8 +7,8 @@ from typing import Any
 
 #: The largest share of the time that goes to waiting for the link, and to rounding for it.
 MOST_WAITING = 0.1
-#: Rough guesses of the rise in perplexity, in percent, from rounding to so many bits. They are not measured with the
-#: present optimizer. They rank the exchanges, and are part of the doctor's estimate.
+#: Rough guesses of the rise in perplexity, in percent, from rounding gradients to so many bits. They rank the
+#: exchanges, and are part of the doctor's estimate.
 _COST_OF_BITS = {32: 0.0, 16: 0.01, 8: 0.1, 4: 0.4, 2: 1.5, 1: 3.5}
 _SCALE_BITS = 0.125
 _LONGEST_STRETCHED = 8  # steps
@@ -62,11 +62,12 @@ class Exchange:
         return (rounding + max(0, travel - min(self.overlap, self.period) * step_seconds)) / self.period
 
     def cost(self, ranks: int) -> float:
-        """A rough rise in perplexity, in percent. That of averages grows with the ranks and with their age."""
+        """A rough rise in perplexity, in percent. That of averages is fitted to the novels' runs in docs/benchmarks.md."""
         if not self.period:
             return _COST_OF_BITS[self.bits]
-        age = self.period + 2 * self.overlap
-        return 0.8 * (ranks - 1) ** 0.9 * age**0.55 + _COST_OF_BITS[self.bits] / 2
+        averaging = 1.9 * (ranks - 1) ** 0.7 * (1 + self.period / 100)
+        lateness = (1 + 2 * self.overlap / self.period) ** 0.55  # those runs had none, so this is a guess
+        return averaging * lateness + 0.9 * (ranks - 1) * _COST_OF_BITS[self.bits]
 
 
 def choose_exchange(link: Link, weights: int, step_seconds: float, given: Mapping[str, Any]) -> Exchange:

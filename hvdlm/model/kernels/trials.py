@@ -19,7 +19,7 @@ def falling_back(what: str, remedy: str = "") -> Iterator[None]:
         yield
     except Exception as error:
         cause = " ".join(str(error).split()) or type(error).__name__
-        advice = f". {remedy}" if remedy and not isinstance(error, torch.OutOfMemoryError) else ""
+        advice = f". {remedy}" if remedy and not isinstance(error, torch.OutOfMemoryError | ArithmeticError) else ""
         log.warning("%s does not work here, so training goes on without it (%.200s)%s", what, cause, advice)
 
 
