@@ -53,11 +53,11 @@ lint: install
 	lint-imports
 	shellcheck .ci/run tools/*.sh tools/slurm/*
 
-# make bench TRAIN=train.txt DEV=dev.txt TOKENIZER=bpe.model [NBEST=dev.nbest.tsv]
+# make bench TRAIN=train.txt DEV=dev.txt [NBEST=dev.nbest.tsv]
 $(OUT)/dev.h5: | install
-	@test -n '$(TRAIN)' -a -n '$(DEV)' -a -n '$(TOKENIZER)' || { echo 'set TRAIN, DEV and TOKENIZER; see docs/benchmarks.md'; exit 2; }
-	hvdlm-dump '$(TRAIN)' $(OUT)/train.h5 --tokenizer '$(TOKENIZER)' --force
-	hvdlm-dump '$(DEV)' $@ --tokenizer '$(TOKENIZER)'
+	@test -n '$(TRAIN)' -a -n '$(DEV)' || { echo 'set TRAIN and DEV; see docs/benchmarks.md'; exit 2; }
+	hvdlm-dump '$(TRAIN)' $(OUT)/train.h5 $(if $(TOKENIZER),--tokenizer '$(TOKENIZER)') --force
+	hvdlm-dump '$(DEV)' $@ --tokenizer $(OUT)/train.h5
 
 bench: $(OUT)/dev.h5
 	python -m tools.bench.speed $(OUT)/train.h5
@@ -65,10 +65,12 @@ bench: $(OUT)/dev.h5
 	python -m tools.bench.sharding $(OUT)/train.h5
 	python -m tools.bench.adapting $(OUT)/train.h5
 	python -m tools.bench.saving
-	python -m tools.bench.dump '$(TRAIN)' '$(TOKENIZER)'
+	hvdlm-export $(OUT)/train.h5 $(OUT)/pieces.model --format tokenizer --force
+	python -m tools.bench.dump '$(TRAIN)' $(OUT)/pieces.model
 ifdef NBEST
-	hvdlm-train configs/small.yaml data.train=$(OUT)/train.h5 run_dir=$(OUT)/small
+	hvdlm-train data.train=$(OUT)/train.h5 train.budget_minutes=10 run_dir=$(OUT)/small
 	python -m tools.bench.scoring $(OUT)/small '$(NBEST)'
+	python -m tools.bench.commands $(OUT)/small '$(TRAIN)' '$(NBEST)'
 endif
 
 # Needs root, for a host for each rank.

@@ -28,10 +28,10 @@ from hvdlm.training.distillation import find_teacher
 _IDS_PER_CHANNEL = 16
 #: Muon's Newton-Schulz steps take about so many FLOPs for each weight and each channel of the width.
 _MUON = 4
-#: The host's seconds for launching one layer's kernels on a CPU, on a GPU, and as a part of a CUDA graph.
-_LAUNCHING_ON_CPU, _LAUNCHING, _LAUNCHING_A_GRAPH = 2e-3, 4e-3, 4e-4
-#: Compiling makes a token about this much cheaper on an H100, and on a CPU in 16 and in 32 bits.
-_GAIN_ON_GPU, _GAIN_IN_16_BITS, _GAIN_IN_32_BITS = 1.9, 1.25, 1.03
+#: The host's seconds for launching one layer's kernels on a CPU, and on a GPU without a CUDA graph.
+_LAUNCHING_ON_CPU, _LAUNCHING = 2e-3, 4e-3
+#: A GPU's own seconds for one layer's kernels, however small they are.
+_STARTING_KERNELS = 4e-4
 
 
 @dataclass(frozen=True)
@@ -40,16 +40,19 @@ class DeviceCosts:
     flops: float
     per_channel: float
     per_weight: float
+    #: Compiling makes the work for each channel so many times cheaper.
+    fusion: float
     #: A GPU works while its host launches kernels.
     overlaps: bool = False
 
     @classmethod
     def of(cls, device: torch.device, dtype: torch.dtype, flops: float) -> "DeviceCosts":
-        """The figures for a CPU are fitted on a Zen 5 core. Those for a GPU are from an H100's bytes and bandwidth."""
+        """The figures for a CPU are fitted on Zen cores, and those for a GPU on an H100 in bf16."""
         in_float32 = dtype == torch.float32
         if device.type == "cuda":
-            return cls(flops, 7_500, 1_300, overlaps=True) if in_float32 else cls(flops, 56_000, 20_000, overlaps=True)
-        return cls(flops, 5_000, 500) if in_float32 else cls(flops, 18_000, 2_000)
+            per_channel, per_weight = (19_000, 1_300) if in_float32 else (140_000, 20_000)
+            return cls(flops, per_channel, per_weight, fusion=4, overlaps=True)
+        return cls(flops, 5_000, 500, fusion=1.2) if in_float32 else cls(flops, 18_000, 2_000, fusion=1.55)
 
     def speed(self, config: Config, vocab_size: int, teachers: Sequence[ModelConfig] = ()) -> Speed:
         """Of one device, and eager. A pass has three parts of equal cost: one forward, and two backward."""
@@ -61,30 +64,26 @@ class DeviceCosts:
         per_step = self.per_weight * Weights.of(config, vocab_size).changed(train.batch_tokens)
         if config.optim.name == "muon" and not config.lora.rank:
             per_step += _MUON * model.dim * Shape.of(model).weights(model)
-        launching = (_LAUNCHING if self.overlaps else _LAUNCHING_ON_CPU) * (model.layers + 1)
-        if self.overlaps:
-            return Speed(per_step / self.flops, per_token / self.flops, least_step=launching)
-        return Speed(per_step / self.flops + launching, per_token / self.flops)
+        layers = model.layers + 1
+        per_layer, launching = (_STARTING_KERNELS, _LAUNCHING) if self.overlaps else (_LAUNCHING_ON_CPU, 0)
+        return Speed(per_step / self.flops + layers * per_layer, per_token / self.flops, least_step=layers * launching)
+
+    def when_compiled(self, eager: Speed, config: Config, vocab_size: int) -> Speed:
+        """Compiling takes too long to be timed. A GPU that would wait for its host also gets a CUDA graph."""
+        fused = replace(self, per_channel=self.per_channel / self.fusion)
+        share = fused.speed(config, vocab_size).per_token / self.speed(config, vocab_size).per_token
+        least_step = eager.least_step if config.train.cuda_graphs is False else 0
+        return replace(eager, per_token=share * eager.per_token, least_step=least_step)
 
     def _forward(self, model: ModelConfig, vocab_size: int) -> float:
         channels = model.layers * model.dim + vocab_size / _IDS_PER_CHANNEL
         return 2 * Shape.of(model).multiplied(model, vocab_size) + self.per_channel * channels / 3
 
 
-def when_compiled(eager: Speed, config: Config, device: torch.device, dtype: torch.dtype) -> Speed:
-    """Compiling takes too long to be timed. A GPU that would wait for its host also gets a CUDA graph."""
-    least_step = eager.least_step
-    if config.train.cuda_graphs is not False:
-        least_step = min(least_step, _LAUNCHING_A_GRAPH * (config.model.layers + 1))
-    on_cpu = _GAIN_IN_32_BITS if dtype == torch.float32 else _GAIN_IN_16_BITS
-    gain = _GAIN_ON_GPU if device.type == "cuda" and dtype != torch.float32 else on_cpu
-    return replace(eager, per_token=eager.per_token / gain, least_step=least_step)
-
-
 #: A checkpoint pauses or slows training for as long as it takes at so many bytes per second.
 _SAVING_RATE = 1e9
-#: Of a card's published peak, while it multiplies matrices in an eager step.
-_SHARE_IN_PRODUCTS = 0.4
+#: Of a card's published peak, while it multiplies matrices.
+_SHARE_IN_PRODUCTS = 0.66
 
 
 @dataclass(frozen=True)
@@ -129,6 +128,10 @@ class Hardware(ABC):
     def measure(self, config: Config, seconds: float) -> bool:
         """Spend at most about so many `seconds` on a better `speed` for this config. Returns whether it did."""
 
+    @property
+    @abstractmethod
+    def _costs(self) -> DeviceCosts: ...
+
     @abstractmethod
     def _eager_speed(self, config: Config) -> Speed:
         """Of one rank."""
@@ -145,7 +148,7 @@ class Hardware(ABC):
     def _speed_of_all(self, config: Config) -> Speed:
         alone = self._eager_speed(config)
         if self.compiles:
-            alone = when_compiled(alone, config, self.device, self.dtype)
+            alone = self._costs.when_compiled(alone, config, self.text.train.vocab_size)
         return replace(alone, per_token=alone.per_token / self.ranks)
 
     @property
@@ -191,6 +194,9 @@ class AbsentCards(Hardware):
     def measure(self, config: Config, seconds: float) -> bool:
         return False
 
+    @property
+    def _costs(self) -> DeviceCosts:
+        return DeviceCosts.of(self.device, self.dtype, _SHARE_IN_PRODUCTS * self.peak_teraflops * 1e12)
+
     def _eager_speed(self, config: Config) -> Speed:
-        costs = DeviceCosts.of(self.device, self.dtype, _SHARE_IN_PRODUCTS * self.peak_teraflops * 1e12)
-        return costs.speed(config, self.text.train.vocab_size, self.teachers)
+        return self._costs.speed(config, self.text.train.vocab_size, self.teachers)

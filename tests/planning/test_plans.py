@@ -34,7 +34,7 @@ def test_the_hours_follow_from_the_stated_share_of_the_peak(plan, words, peak):
     row = plan("--tokens", "900M", "--gpu", "h100", "--ranks", 2, *words).json
     multiplied = row["parameters"] - row["vocab_size"] * row["dim"]
     seconds = 6 * multiplied * row["tokens"] / (2 * peak * row["mfu"])
-    assert row["hours"] == pytest.approx(seconds / 3600, rel=0.1) and 0.2 < row["mfu"] < 0.6
+    assert row["hours"] == pytest.approx(seconds / 3600, rel=0.1) and 0.2 < row["mfu"] < 0.66
     assert f"{100 * row['mfu']:.0f}% of the published peak of {peak / 1e12:.0f} TFLOP/s" in row["assumed"]
 
 

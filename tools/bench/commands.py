@@ -1,8 +1,8 @@
 """Each command's whole time on a small and a large input, beside the best that we know of for the same job.
 
-TEXT is a large text, of which the other inputs are cut. LARGE is a folder of transformers, to import and export.
+TEXT is a large text, of which the other inputs are cut.
 
-example: python -m tools.bench.commands runs/small novels.txt dev-other.nbest.tsv.gz SmolLM2-135M
+example: python -m tools.bench.commands runs/small novels.txt dev-other.nbest.tsv.gz --large SmolLM2-135M
 """
 
 import re
@@ -69,7 +69,7 @@ class Inputs:
     model: str
     lines: list[str]
     nbest: str
-    large: Path
+    large: Path | None
     folder: Path
 
     def text(self, lines: list[str]) -> Path:
@@ -129,7 +129,7 @@ class Inputs:
             yield f"{ngrams:,} n-grams", [script("hvdlm-ppl"), path, text], [sys.executable, "-c", _KENLM, path, text]
 
     def convert(self) -> Iterator[tuple[str, Command, Command]]:
-        for name, source in [("small", self.exported), ("large", self.large)]:
+        for name, source in [("small", self.exported), *([("large", self.large)] if self.large else [])]:
             ours, theirs = self.folder / name, [*TRANSFORMERS, "copy", source, self.folder / "copy"]
             yield f"import, {name}", [script("hvdlm-import"), source, ours], theirs
             yield f"export, {name}", [script("hvdlm-export"), ours, ours.with_suffix(".hf")], theirs
@@ -137,14 +137,15 @@ class Inputs:
 
 def main() -> None:
     flags = parser(__doc__)
-    for name in ("model", "text", "nbest", "large"):
+    for name in ("model", "text", "nbest"):
         flags.add_argument(name)
+    flags.add_argument("--large", type=Path, help="a folder of transformers, to import and export")
     flags.add_argument("--only", default="", help="a regular expression on the jobs' names")
     args = flags.parse_args()
     report("cpu", model=cpu_name())
     lines = [line.strip() for line in read_lines(args.text) if line.strip()]
     with scratch() as folder:
-        inputs = Inputs(args.model, lines, args.nbest, Path(args.large), folder)
+        inputs = Inputs(args.model, lines, args.nbest, args.large, folder)
         for job in ("start", "dump", "ppl", "score", "rescore", "sample", "arpa", "convert"):
             for name, *commands in getattr(inputs, job)() if re.search(args.only, job) else []:
                 ours, theirs = (run_together(command, threads=None)[0] for command in commands)

@@ -62,7 +62,7 @@ class Exchange:
         return (rounding + max(0, travel - min(self.overlap, self.period) * step_seconds)) / self.period
 
     def cost(self, ranks: int) -> float:
-        """A rough rise in perplexity, in percent. That of averages is fitted to the novels' runs in docs/benchmarks.md."""
+        """A rough rise in perplexity, in percent. That of averages is fitted to the runs in docs/benchmarks.md."""
         if not self.period:
             return _COST_OF_BITS[self.bits]
         averaging = 1.9 * (ranks - 1) ** 0.7 * (1 + self.period / 100)
