@@ -124,11 +124,11 @@ class Clock:
         return replace(step, progress=progress, done=done)
 
     def restart(self) -> None:
-        """The steps so far say nothing of the speed to come."""
+        """The steps so far say nothing of the speed to come. A course that rests on them is reviewed after one step."""
         self._watch.restart()
         self._laps.clear()
         self._seconds_before = self._step_seconds
-        self._lap_began = None
+        self._lap_began = (self._state.step, time.monotonic()) if self._step_seconds else None
         self._next_review = 0
 
     def after_step(self, number: int, step: Step) -> None:
@@ -139,7 +139,7 @@ class Clock:
         if self._lap_began:
             self._laps.appendleft((number - self._lap_began[0], now - self._lap_began[1]))
         self._lap_began = number, now
-        if len(self._laps) >= _FEWEST_TIMES:
+        if len(self._laps) >= _FEWEST_TIMES or self._step_seconds:
             self._review(number, step.epochs[1])
 
     @contextmanager

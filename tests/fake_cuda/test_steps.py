@@ -31,7 +31,7 @@ pytestmark = pytest.mark.slow
 def train_evaluate_save_and_resume(card, words, dtype, flex):
     words = [*words, *SHAPE, "run_dir=run", "data.epoch_split=12"]
     train_without_waiting(card, [*words, "train.stop_after_steps=4"], flex)
-    assert len(card.graphs) == 3, "a block and Muon, or a block's halves; and the loss"
+    assert len(card.graphs) == (2 if flex else 3), "a block or its halves, and the loss"
     assert (dtype, False) in card.products
     assert "dev_ppl" in records("run")[0]
     train_without_waiting(card, ["run_dir=run", "train.stop_after_steps=7", "train.compile=false"], flex=False)
@@ -63,7 +63,7 @@ def test_a_table_and_teachers_make_no_step_wait(on, data, run):
 def train_to_a_budget(card, words):
     with watching_steps(card) as steps:
         assert command("train", *words, "train.budget_minutes=10", "run_dir=run", "train.stop_after_steps=2") == 0
-    assert len(card.graphs) == 3, "only the run compiles, and not its timing"
+    assert len(card.graphs) == 2, "only the run compiles, and not its timing"
     assert len(steps) == 2 and "synchronize" in [wait.split()[0] for wait in card.waits]
 
 

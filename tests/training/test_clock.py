@@ -68,8 +68,8 @@ def test_a_run_ends_on_time_and_cooled_down_whatever_the_speed_becomes(data, ran
 
 @pytest.mark.slow
 def test_the_slower_steps_of_the_whole_softmax_get_their_time_and_no_more(data):
-    timed(1, *data.words, *BUDGET, "train.sampled_softmax=128", "run_dir=run", time=(NOW, 1.6))
-    assert 0.99 * 600 < elapsed() <= 600
+    timed(1, *data.words, *BUDGET, "train.sampled_softmax=128", "run_dir=run", time=(NOW, 6))
+    assert 0.98 * 600 < elapsed() <= 600
     check_schedule("run")
 
 

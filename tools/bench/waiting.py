@@ -53,8 +53,8 @@ def main() -> None:
     flags.add_argument("train", type=Path)
     flags.add_argument("dev", type=Path)
     flags.add_argument("--epochs", type=float, default=0.333, help="of the other trainers")
-    flags.add_argument("--llama-shares", type=float, nargs="+", default=[0.4, 0.5, 0.6, 0.7, 1])
-    flags.add_argument("--returnn-shares", type=float, nargs="+", default=[0.1, 0.15, 0.2, 0.3, 0.5, 1])
+    flags.add_argument("--llama-shares", type=float, nargs="+", default=[0.45, 0.55, 0.7, 1])
+    flags.add_argument("--returnn-shares", type=float, nargs="+", default=[0.02, 0.03, 0.05, 0.1, 0.2, 0.5, 1])
     flags.add_argument("--returnn-lr", type=float, default=0.002)
     args = flags.parse_args()
     if len(os.sched_getaffinity(0)) < 2:
