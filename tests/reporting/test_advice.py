@@ -36,7 +36,7 @@ def test_known_gpus(name, peak):
         (10_000, {"reduce_type": "grad", "grad_bits": 32, "expected_extra_ppl_percent": 0}),
         (500, {"reduce_type": "grad", "grad_bits": 16}),
         (60, {"reduce_type": "grad", "grad_bits": 2}),
-        (1, {"reduce_type": "param", "compress_bits": 2}),
+        (1, {"reduce_type": "param", "compress_bits": 4}),
     ],
 )
 def test_the_doctor_gives_up_exactness_step_by_step(mbit, expected):
