@@ -132,9 +132,9 @@ class Hardware(ABC):
     @abstractmethod
     def _costs(self) -> DeviceCosts: ...
 
-    @abstractmethod
     def _eager_speed(self, config: Config) -> Speed:
         """Of one rank."""
+        return self._costs.speed(config, self.text.train.vocab_size, self.teachers)
 
     def speed(self, config: Config) -> Speed:
         """Of all ranks together, if they never wait for the link."""
@@ -197,6 +197,3 @@ class AbsentCards(Hardware):
     @property
     def _costs(self) -> DeviceCosts:
         return DeviceCosts.of(self.device, self.dtype, _SHARE_IN_PRODUCTS * self.peak_teraflops * 1e12)
-
-    def _eager_speed(self, config: Config) -> Speed:
-        return self._costs.speed(config, self.text.train.vocab_size, self.teachers)

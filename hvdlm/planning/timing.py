@@ -258,7 +258,7 @@ class Timer(Hardware):
         return True
 
     def _eager_speed(self, config: Config) -> Speed:
-        return self._corrected(self._costs.speed(config, self.text.train.vocab_size, self.teachers))
+        return self._corrected(super()._eager_speed(config))
 
     def _corrected(self, speed: Speed) -> Speed:
         nearest = min(self.timings, key=lambda timing: timing.distance(speed), default=None)

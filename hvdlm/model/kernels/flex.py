@@ -1,7 +1,7 @@
 """FlexAttention (Dong et al. 2024) on the packed rows, under a mask of sequences. It is one kernel for any lengths.
 
 It needs a compiler. Its tensors have the same shapes for all passes of one size, so it can be part of a compiled block
-and of a CUDA graph. A start checks and times it as a part of those whole blocks, so that it is compiled only once.
+and of a CUDA graph. A start checks it as a part of those whole blocks, so that it is compiled only once.
 """
 
 import logging

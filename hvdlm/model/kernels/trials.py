@@ -1,4 +1,4 @@
-"""What every fast path goes through at the start of a job: a check of its results, and on a GPU a timing."""
+"""The trials at the start of a job: a check of each fast path's results, and a timing for CUDA graphs."""
 
 import logging
 from collections.abc import Callable, Iterator
