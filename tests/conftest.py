@@ -15,7 +15,7 @@ from hvdlm.data import builtin
 from hvdlm.data.corpus import Corpus
 from hvdlm.data.dumping import Recipe, dump
 from hvdlm.text.formats import TextFormat
-from tests.support import TINY, Result, preload, train
+from tests.support import TINY, Rank, Result, preload, train
 
 
 def pytest_addoption(parser):
@@ -92,6 +92,14 @@ def plus_run(data, tmp_path_factory):
     """The same with `model.family=plus`."""
     path = tmp_path_factory.mktemp("plus") / "run"
     train(1, *data.words, f"run_dir={path}", "model.family=plus", "optim.lr=0.02")
+    return path
+
+
+@pytest.fixture(scope="session")
+def mixture(data, run, tmp_path_factory):
+    """`run` with the counts of its text."""
+    path = tmp_path_factory.mktemp("mixed") / "mixture"
+    Rank([run, data.train, "--dev", data.dev, "--output", path], command="mix").wait().ok()
     return path
 
 

@@ -29,6 +29,7 @@ OUTPUTS = {
     "pdf": ("info {run} --plot {out}", "fig.pdf", "fig.pdf"),
     "tokenizer": ("export {run} {out} --format tokenizer", "out.model", "out.model"),
     "average": ("average {run} {run} {out}", "mean", "mean/model.safetensors"),
+    "mixture": ("mix {text} --tokenizer {run} --output {out}", "ngram", "ngram/tokenizer.bin"),
     "text": ("builtin_text {out}", "text", "text/dev.txt"),
     "kaldi": ("rescore {run} nbest.tsv --lm-weight 0 --output {out}", "best", "best"),
     "trn": ("rescore {run} nbest.tsv --lm-weight 0 --output {out}", "best.trn", "best.trn"),

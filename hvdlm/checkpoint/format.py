@@ -116,10 +116,10 @@ def write(path: Path | Output, contents: Contents) -> None:
             "parts": list(contents.parts),
             "files": {file.name: files.sha256(file) for file in sorted(folder.iterdir())},
         }
-        (folder / MANIFEST).write_text(json.dumps({**manifest, "checksum": _checksum(manifest)}, indent=1))
+        (folder / MANIFEST).write_text(json.dumps({**manifest, "checksum": manifest_checksum(manifest)}, indent=1))
 
 
-def _checksum(manifest: Mapping[str, Any]) -> str:
+def manifest_checksum(manifest: Mapping[str, Any]) -> str:
     return hashlib.sha256(json.dumps(manifest, sort_keys=True).encode()).hexdigest()
 
 
@@ -138,7 +138,7 @@ class Checkpoint:
             raise Damaged(path, f"{MANIFEST} is not hvdlm's")
         if isinstance(version := manifest.get("format_version"), int) and version > VERSION:
             raise UserError(f"{path} has format version {version}, and this hvdlm reads up to {VERSION}; upgrade hvdlm")
-        if manifest.pop("checksum", None) != _checksum(manifest):
+        if manifest.pop("checksum", None) != manifest_checksum(manifest):
             raise Damaged(path, f"{MANIFEST} fails its checksum")
         if unknown := manifest["config"].keys() - FIELDS.keys() if version == VERSION else None:
             writer = manifest["hvdlm_version"]

@@ -2,6 +2,7 @@
 
 import statistics
 from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
 
 import torch
 import torch.nn.functional as F
@@ -114,7 +115,7 @@ def average(models: Sequence[str], output: Output) -> list[Checkpoint]:
             raise UserError(
                 f"{other.path} and {first.path} have no common ancestor that their weights still resemble, so their "
                 "average would be far worse than either; average checkpoints of one run, or fine-tunings of one "
-                "model. To combine other models, give them to hvdlm-rescore with --lm"
+                "model. To combine other models, give them to hvdlm-mix"
             )
         tokenizer = tokenizer.in_form(tokenizer.form.joined(other.tokenizer().form))
     each = [merged_weights(checkpoint) for checkpoint in checkpoints]
@@ -125,6 +126,13 @@ def average(models: Sequence[str], output: Output) -> list[Checkpoint]:
     parts = [ancestor for checkpoint in checkpoints for ancestor in lineage.through(checkpoint, "part")]
     format.write(output, Contents(without_adapters(first.config), tokenizer, weights, step, parts=parts))
     return checkpoints
+
+
+def copy_weights(checkpoint: Checkpoint, path: Path) -> None:
+    """Write a checkpoint that needs nothing else. It has no training state, and any adapters are merged."""
+    parts = lineage.through(checkpoint, "part") if checkpoint.run_summary else checkpoint.parts
+    config, weights = without_adapters(checkpoint.config), merged_weights(checkpoint)
+    format.write(path, Contents(config, checkpoint.tokenizer(), weights, checkpoint.step, parts=parts))
 
 
 def _mean(tensors: Sequence[Tensor]) -> Tensor:

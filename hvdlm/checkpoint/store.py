@@ -18,6 +18,8 @@ from hvdlm.common.errors import UserError
 log = logging.getLogger(__name__)
 
 RUN_HEADER = "# An hvdlm run."
+#: The manifest of what `hvdlm-mix` writes, which is a MODEL but no checkpoint.
+MIXTURE = "mixture.json"
 
 Candidate = TypeVar("Candidate")
 Whole = TypeVar("Whole")
@@ -124,6 +126,8 @@ def find(model: str | Path) -> Checkpoint:
     path = Path(model).expanduser()
     if path.name in (MANIFEST, WEIGHTS) and path.is_file():
         path = path.parent
+    if is_mixture(path):
+        raise _not_a_network(path)
     if (path / MANIFEST).exists() or (path / TOKENIZER).exists():
         return Checkpoint(path)
     if not path.exists():
@@ -140,6 +144,16 @@ def find(model: str | Path) -> Checkpoint:
     raise UserError(
         foreign.advice(path) or f"{model} is not an hvdlm run or checkpoint; give the run_dir of a training run"
     )
+
+
+def is_mixture(model: str | Path) -> bool:
+    return (Path(model).expanduser() / MIXTURE).is_file()
+
+
+def _not_a_network(mixture: Path) -> UserError:
+    if networks := " or ".join(map(str, sorted(mixture.glob("network-*")))):
+        return UserError(f"{mixture} is a mixture, and this needs a single network; give its part {networks}")
+    return UserError(f"{mixture} has only n-gram counts, and this needs a network; give a run or an import")
 
 
 def is_run(path: Path) -> bool:

@@ -10,8 +10,8 @@ import signal
 import sys
 import textwrap
 import time
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -53,8 +53,11 @@ class Parser(argparse.ArgumentParser):
             "--force", action="store_true", help=f"replace {output} if it exists, and is of the same kind"
         )
 
-    def add_model(self, help: str = MODEL_HELP) -> None:
+    def add_model(self, help: str = f"a mixture, {MODEL_HELP}") -> None:
         self.add_argument("model", metavar="MODEL", help=help)
+        self.add_device()
+
+    def add_device(self) -> None:
         self.add_argument("--device", help="cpu, cuda or cuda:N (default: a GPU if there is one)")
         self.add_argument(
             "--precision",
@@ -65,11 +68,11 @@ class Parser(argparse.ArgumentParser):
 
     def add_scored_model(self, default_context: int | None = 0) -> None:
         """With no `default_context`, a model gets the one that it was trained with."""
-        self.add_model(f"{MODEL_HELP}, or an ARPA file")
+        self.add_model(f"a mixture, an ARPA file, {MODEL_HELP}")
         add = self.add_argument
         add("--tokenizer", type=Path, metavar="FILE", help="the tokenizer of an ARPA model over subword units")
         add("--keep-case", action="store_true", help="do not recase text in one case for a model that knows both")
-        usual = "all, if the model was trained with data.context" if default_context is None else default_context
+        usual = "all, for a mixture or a run with data.context" if default_context is None else default_context
         add(
             "--context",
             type=_context,
@@ -156,6 +159,8 @@ def _cell(value: Any) -> str:
         return f"{value:,}"
     if isinstance(value, float):
         return f"{value:,.3f}" if 0.1 <= abs(value) < 1e12 else f"{value:.4g}"
+    if isinstance(value, list) and all(isinstance(item, str) for item in value):
+        return ", ".join(value)
     return "-" if value is None else str(value)
 
 
@@ -194,6 +199,16 @@ def command(body: Callable[[Sequence[str] | None], int | None]) -> Callable[...,
             return 128 + signal.SIGINT
 
     return main
+
+
+@contextmanager
+def cleaning_up_when_terminated() -> Iterator[None]:
+    """SIGTERM unwinds the stack, as Ctrl-C does, so that temporary files are removed."""
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _report(error: Error) -> None:

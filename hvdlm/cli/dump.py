@@ -9,12 +9,10 @@ A new document begins after a blank line, with each file, with each record of --
 
 import argparse
 import logging
-import signal
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from hvdlm.cli.common import Parser, command, number, print_rows, text_format
+from hvdlm.cli.common import Parser, cleaning_up_when_terminated, command, number, print_rows, text_format
 from hvdlm.cli.opening import holds_tokenizer, open_tokenizer
 from hvdlm.cluster.cores import usable_cores
 from hvdlm.common.errors import UserError
@@ -68,13 +66,10 @@ def main(argv: Sequence[str] | None) -> None:
     if args.document and not form.names_documents:
         flag = "--kaldi or --trn" if form.field is None else "--document-field, with the field that holds them"
         raise UserError(f"--document finds documents in ids; add {flag}, or drop it")
-    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))  # remove temporary files
-    try:
+    with cleaning_up_when_terminated():
         totals, tokenizer = dump(
             args.text, output, _tokenizer(args), form, workers, str(args.tokenizer), args.dedup, args.exclude, rule
         )
-    finally:
-        signal.signal(signal.SIGTERM, before)
     _show_what_was_read(Corpus(output.path), tokenizer, totals)
     dropped = ["skipped_empty", "duplicates", *(["excluded"] if args.json or args.dedup or args.exclude else [])]
     counts = "documents", "sentences", "words", "tokens", "distinct_tokens", *dropped, "unknown"

@@ -1,4 +1,7 @@
-"""Export a model for transformers, PEFT or sherpa-onnx, or export the tokenizer of a model or an .h5 corpus."""
+"""Export a network for transformers, PEFT or sherpa-onnx, an n-gram model as ARPA, or a tokenizer.
+
+The n-gram model comes from hvdlm-mix. The tokenizer may be that of a model or of an .h5 corpus.
+"""
 
 import logging
 import shlex
@@ -6,13 +9,18 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from xopen import xopen
+
 from hvdlm.checkpoint import store
 from hvdlm.checkpoint.format import MANIFEST
 from hvdlm.checkpoint.unfinished import find_and_warn, is_run_finished
 from hvdlm.cli.common import MODEL_HELP, Parser, command, import_torch, print_rows
+from hvdlm.cli.opening import model_tokenizer
 from hvdlm.common.errors import UserError
 from hvdlm.common.outputs import Kind, Output
 from hvdlm.data.corpus import Corpus, is_hdf5
+from hvdlm.scoring.arpa import looks_like_arpa
+from hvdlm.scoring.mixing.folder import StoredMixture
 from hvdlm.text.loading import from_file, header, is_stored_tokenizer
 from hvdlm.text.reading import read_lines
 from hvdlm.text.tokenizer import Specials, Tokenizer
@@ -25,18 +33,21 @@ _TORCH_NAMES = {"float32": "fp32", "bfloat16": "bf16", "float16": "fp16"}
 _TOKENIZER = Kind(
     "an exported tokenizer", lambda path: is_stored_tokenizer(path) and not (path.resolve().parent / MANIFEST).exists()
 )
+_ARPA = Kind("an ARPA file", lambda path: looks_like_arpa(str(path)))
 
 
 def parser() -> Parser:
     result = Parser("hvdlm-export", __doc__, "hvdlm-export runs/small small-hf --format hf")
-    result.add_argument("model", metavar="MODEL", help=f"{MODEL_HELP}; with --format tokenizer, also an .h5")
+    result.add_argument(
+        "model", metavar="MODEL", help=f"an n-gram model, {MODEL_HELP}; with --format tokenizer, also an .h5"
+    )
     result.add_argument(
         "output", type=Path, metavar="OUT", help="the directory (for hf and peft) or the file to create"
     )
     result.add_argument(
         "--format",
-        choices=["hf", "peft", "onnx", "tokenizer"],
-        help="hf merges any adapters, and peft writes them alone (default: onnx for OUT.onnx, else hf)",
+        choices=["hf", "peft", "onnx", "arpa", "tokenizer"],
+        help="hf merges any adapters, and peft writes them alone (default: by the suffix .onnx or .arpa, else hf)",
     )
     result.add_argument(
         "--dtype",
@@ -53,7 +64,8 @@ def parser() -> Parser:
 @command
 def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
-    args.format = args.format or ("onnx" if args.output.suffix == ".onnx" else "hf")
+    by_suffix = (name for name in ("onnx", "arpa") if f".{name}" in args.output.suffixes[-2:])
+    args.format = args.format or next(by_suffix, "hf")
     if args.tokens and args.format != "onnx":
         raise UserError("--tokens is for --format onnx; drop --tokens, or add --format onnx")
     if args.dtype and args.format not in ("hf", "peft"):
@@ -62,6 +74,10 @@ def main(argv: Sequence[str] | None) -> None:
     inputs = [*store.own_files(args.model), args.tokens]
     if args.format == "tokenizer":
         row.update(_export_tokenizer(args.model, Output(args.output, args.force, inputs, _TOKENIZER)))
+        print_rows([row], args.json)
+        return
+    if args.format == "arpa":
+        row.update(_export_arpa(args.model, Output(args.output, args.force, inputs, _ARPA)))
         print_rows([row], args.json)
         return
     import_torch()
@@ -82,8 +98,24 @@ def main(argv: Sequence[str] | None) -> None:
     print_rows([{**row, "step": checkpoint.step, "finished": finished}], args.json)
 
 
+def _export_arpa(model: str, output: Output) -> dict[str, Any]:
+    from hvdlm.counts.arpa_writer import ArpaWriter
+
+    stored = StoredMixture(model) if store.is_mixture(model) else None
+    if not stored or stored.has_gates:
+        raise UserError(
+            f"{model} is not an n-gram model alone, and ARPA can hold nothing else; make one of its corpus with "
+            "`hvdlm-mix CORPUS --output OUT`, and export that"
+        )
+    (counts,) = stored.corpora()
+    compression = {".gz": "gz", ".bz2": "bz2", ".xz": "xz", ".zst": "zst"}.get(output.path.suffix)
+    with output.written() as temporary, xopen(temporary, "wb", format=compression, threads=0) as file:
+        ngrams = ArpaWriter(counts, stored.tokenizer()).write(file)
+    return {"order": counts.order, "ngrams": sum(ngrams)}
+
+
 def _export_tokenizer(model: str, output: Output) -> dict[str, Any]:
-    tokenizer = Corpus(model).tokenizer if is_hdf5(model) else store.find(model).tokenizer()
+    tokenizer = Corpus(model).tokenizer if is_hdf5(model) else model_tokenizer(Path(model))
     with output.written() as temporary:
         temporary.write_bytes(tokenizer.data)
     if not _reads_back(output.path, tokenizer):

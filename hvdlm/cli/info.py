@@ -1,4 +1,4 @@
-"""Describe .h5 corpora, checkpoints, runs or configs. Plan a run, or compare several.
+"""Describe .h5 corpora, checkpoints, runs, mixtures or configs. Plan a run, or compare several.
 
 A config may be followed by key=value overrides, as in hvdlm-train.
 """
@@ -27,6 +27,7 @@ from hvdlm.reporting import metrics
 from hvdlm.reporting.cards import CARDS, Card, card_like, card_named
 from hvdlm.reporting.comparison import Comparison, dev_figures
 from hvdlm.runs.stored import config_to_describe, vocabulary_size
+from hvdlm.scoring.mixing.folder import StoredMixture
 
 log = logging.getLogger(__name__)
 
@@ -107,6 +108,8 @@ def _with_short_corpora(row: Row) -> Row:
 def _describe(path: Path, settings: Settings, vocab_size: int | None) -> Row:
     if is_hdf5(path) or path.suffix in (".h5", ".hdf", ".hdf5"):
         return _corpus(Corpus(path))
+    if store.is_mixture(path):
+        return _mixture(StoredMixture(path))
     if store.is_run(path):
         return _run(path, vocab_size)
     if path.is_file() and path.suffix not in (".json", ".safetensors"):
@@ -142,6 +145,22 @@ def _corpus(corpus: Corpus) -> Row:
     row.update(words=corpus.words, tokens=len(corpus.tokens))
     row.update(unknown=corpus.unknown, length_max=corpus.longest, vocab_size=corpus.tokenizer.ids.size)
     return {**row, "tokenizer": str(corpus.tokenizer), "fingerprint": corpus.fingerprint}
+
+
+def _mixture(stored: StoredMixture) -> Row:
+    stored.verify()
+    headers = [part.header for part in stored.parts if part.header]
+    return {
+        "kind": "mixture",
+        "parts": [part.name for part in stored.parts],
+        "parameters": sum(_stored_model(checkpoint)["parameters"] for checkpoint in stored.checkpoints()),
+        "order": max((header.order for header in headers), default=None),
+        "ngrams": sum(header.ngrams for header in headers),
+        "reads_document": stored.has_gates,
+        "finished": stored.finished,
+        "tokenizer": str(stored.tokenizer()),
+        "hvdlm_version": stored.hvdlm_version,
+    }
 
 
 def _model(config: Config, vocab_size: int) -> Row:

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 log = logging.getLogger(__name__)
 
 
-def _start_torch() -> None:
+def start_torch() -> None:
     """Import torch, and tune memory and threads. Only commands do this: `hvdlm.load` leaves the process alone."""
     import_torch()
     from hvdlm.cluster import hosts, threads
@@ -37,7 +37,7 @@ def _start_torch() -> None:
 
 def load_lm(args: argparse.Namespace) -> "LanguageModel":
     """Load the model named by the arguments of `Parser.add_model`."""
-    _start_torch()
+    start_torch()
     from hvdlm.scoring.lm import load
 
     return load(args.model, args.device, args.precision)
@@ -47,7 +47,7 @@ def load_scorers(args: argparse.Namespace, names: Sequence[str], device: "torch.
     """Load the named models. A subword ARPA model uses --tokenizer, or else the first neural model's tokenizer."""
     models: dict[str, TokenModel] = {}
     for name in (name for name in names if not is_arpa(name)):
-        _start_torch()
+        start_torch()
         from hvdlm.scoring.lm import load
 
         models[name] = load(name, device or args.device, args.precision).model
@@ -64,7 +64,7 @@ def _require_context(models: dict[str, TokenModel]) -> None:
     if not any(model.known_context for model in models.values()):
         raise UserError(
             f"--context needs a model that was trained on running text, but {without} saw single sentences only; "
-            "drop the flag, train with data.context, or use a pretrained model from hvdlm-import"
+            "drop the flag, train with data.context, mix it with hvdlm-mix, or use a pretrained model from hvdlm-import"
         )
     if without:
         log.info("Scoring without --context for %s, which was trained on single sentences only", without)
@@ -90,9 +90,14 @@ def open_tokenizer(path: Path, specials: Specials | None = None, codes: Path | N
     if not path.is_dir():
         corpus = Corpus(path)
         return corpus.tokenizer.in_form(corpus.form)
-    from hvdlm.checkpoint import store  # importing it takes as long as a small dump
+    return model_tokenizer(path)
 
-    return store.find(path).tokenizer()
+
+def model_tokenizer(path: Path) -> Tokenizer:
+    from hvdlm.checkpoint import store  # importing these takes as long as a small dump
+    from hvdlm.scoring.mixing.folder import StoredMixture
+
+    return (StoredMixture(path) if store.is_mixture(path) else store.find(path)).tokenizer()
 
 
 def report_coverage(scorer: Scorer, name: str, texts: Sequence[str]) -> None:

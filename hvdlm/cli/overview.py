@@ -17,6 +17,7 @@ COMMANDS_BY_TASK = {
         "hvdlm-install-horovod": "build Horovod for this environment's PyTorch",
     },
     "adapt": {
+        "hvdlm-mix": "mix networks with n-gram counts, or make an n-gram model",
         "hvdlm-import": "import a Hugging Face model",
         "hvdlm-average": "average the weights of checkpoints",
     },

@@ -20,12 +20,12 @@ _LFS_POINTER = b"version https://git-lfs."
 
 @contextmanager
 def atomic(path: Path, before_rename: Callable[[], None] = lambda: None) -> Iterator[Path]:
-    """Yield a temporary name beside `path`. The file or flat directory made there is synced, then renamed."""
+    """Yield a temporary name beside `path`. The file or directory made there is synced, then renamed."""
     path = path.resolve()  # a link is written through, not replaced
     temporary, old = partial_name(path), partial_name(path)
     try:
         yield temporary
-        for part in [*temporary.iterdir(), temporary] if temporary.is_dir() else [temporary]:
+        for part in [*temporary.rglob("*"), temporary] if temporary.is_dir() else [temporary]:
             _sync(part)
         before_rename()
         _copy_permissions(path, temporary)
@@ -43,7 +43,7 @@ def atomic(path: Path, before_rename: Callable[[], None] = lambda: None) -> Iter
 
 
 def _copy_permissions(old: Path, new: Path) -> None:
-    """Give `new` the group and the mode of the file or flat directory that it replaces, if there is one."""
+    """Give `new` the group and the mode of the file or directory that it replaces, if there is one."""
     if not old.exists() or old.is_dir() != new.is_dir():
         return
     for part in new.iterdir() if new.is_dir() else []:

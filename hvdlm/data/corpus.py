@@ -251,12 +251,15 @@ class Corpus:
             return None
         return (self.documents[slice(*np.searchsorted(self.documents, [first, end]))] - first).tolist()
 
+    def is_in_form_of(self, tokenizer: Tokenizer) -> bool:
+        as_stored = self.tokenizer.in_form(Form())
+        return all(tokenizer.words(text) == as_stored.words(text) for text in self.sample)
+
     def blocks_for(
         self, tokenizer: Tokenizer, part: int = 0, parts: int = 1, tokens: int = 1 << 16
     ) -> Iterator[Encoded]:
         """Like `blocks`, but decoded and encoded again if `tokenizer` uses another case or punctuation."""
-        as_stored = self.tokenizer.in_form(Form())
-        if all(tokenizer.words(text) == as_stored.words(text) for text in self.sample):
+        if self.is_in_form_of(tokenizer):
             return self.blocks(part, parts, tokens)
         return (_encoded_again(block, tokenizer) for block in self.blocks(part, parts, tokens))
 

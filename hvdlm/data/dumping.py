@@ -4,7 +4,6 @@ import json
 import logging
 import os
 import tempfile
-import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
@@ -12,9 +11,7 @@ from functools import cache, partial
 from itertools import chain, groupby
 from pathlib import Path
 
-from tqdm import tqdm
-
-from hvdlm.common.console import LONGEST_SILENCE, activity
+from hvdlm.common.console import activity, progress_bar
 from hvdlm.common.errors import UserError, describe, remedy
 from hvdlm.common.outputs import Output
 from hvdlm.config.sizing import rules
@@ -141,19 +138,17 @@ def _read_all(inputs: Iterable[_Input], action: str) -> Iterator[Chunk]:
 
 def _read(path: str, form: TextFormat, rule: DocumentRule, warn: Note, explain: Note, action: str) -> Iterator[Chunk]:
     size = os.path.getsize(path) if os.path.isfile(path) else None
-    name, last_note = f"{action} {Path(display_name(path)).name}", time.monotonic()
-    with tqdm(desc=name, total=size, unit="B", unit_scale=True, disable=None, leave=False) as bar:
+    shown = 0
+    with progress_bar(f"{action} {Path(display_name(path)).name}", size, "B") as advance:
 
         def progress(done: int) -> None:
-            nonlocal last_note
-            bar.update(done - bar.n)
-            if bar.disable and size and time.monotonic() - last_note > LONGEST_SILENCE:
-                log.info("%s: %d%%", name, 100 * done // size)
-                last_note = time.monotonic()
+            nonlocal shown
+            advance(done - shown)
+            shown = done
 
         for chunk in chunks(read_documents(path, form, rule, progress, warn, explain)):
             if not size:
-                bar.update(sum(map(len, chunk)))
+                advance(sum(map(len, chunk)))
             yield chunk
 
 

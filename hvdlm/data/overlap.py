@@ -4,19 +4,24 @@ import os
 from base64 import b64decode, b64encode
 from collections import defaultdict
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from hashlib import blake2b
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from hvdlm.common.errors import UserError
 from hvdlm.data.corpus import Corpus
 from hvdlm.text.form import Form
 from hvdlm.text.tokenizer import Encoded
 
 Trace = dict[str, Any]
 
+#: A leak of this share of a dev set is no chance.
+NOTABLE = 0.02
 _BLOCK = 1 << 16  # sentences
 _PROBES = 6
 _MIXER = np.uint64(0x9E3779B97F4A7C15)
@@ -78,6 +83,22 @@ class Search:
     def long(self, numbers: set[int]) -> set[int]:
         """Those that are too long to recur by chance."""
         return {number for number in numbers if len(self._texts[number].encode()) >= _SHORT}
+
+    def is_notable(self, found: set[int], share: float = 1) -> bool:
+        """Whether finding these in a `share` of the training text is more than chance."""
+        size = len(self._dev)
+        return len(self.long(found)) / share >= NOTABLE * size or len(found) / share > size / 2
+
+
+def locate(fingerprint: str, places: Sequence[str], at_hand: Sequence[Corpus]) -> Corpus | None:
+    """A corpus where it was, or under its name beside those at hand, since they may have moved together."""
+    paths = [Path(place).expanduser() for place in places]
+    folders = {Path(corpus.path).parent for corpus in at_hand}
+    candidates = list(at_hand)
+    for path in {*paths, *(folder / path.name for folder in folders for path in paths)}:
+        with suppress(UserError, OSError):
+            candidates.append(Corpus(path))
+    return next((corpus for corpus in candidates if corpus.fingerprint == fingerprint), None)
 
 
 def leaked(dev: Corpus, corpora: Sequence[Corpus]) -> set[int]:

@@ -109,7 +109,7 @@ class ModelFiles:
 
 
 def _require_model_folder(path: Path) -> None:
-    if (path / MANIFEST).exists() or store.is_run(path):
+    if (path / MANIFEST).exists() or store.is_run(path) or store.is_mixture(path):
         raise UserError(
             f"{path} is hvdlm's own model; give it to any command as it is, or convert it with hvdlm-export"
         )

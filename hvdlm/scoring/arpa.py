@@ -61,6 +61,13 @@ def is_arpa(path: str) -> bool:
         ) from error
 
 
+def looks_like_arpa(path: str) -> bool:
+    """For a file that may as well be text in any encoding."""
+    with suppress(UserError):
+        return is_arpa(path)
+    return False
+
+
 class ArpaModel(TokenModel[Ids]):
     """A state is the tokens so far, from the start symbol on. KenLM's own states would keep all their successors."""
 
@@ -77,10 +84,7 @@ class ArpaModel(TokenModel[Ids]):
         special = {ids.bos, ids.eos, ids.unk}
         self.absent = tuple(i for i, piece in enumerate(pieces) if piece not in unigrams and i not in special)
 
-    def log_probs(
-        self, tokens: NDArray[np.int32], lengths: NDArray[np.int64], unscored: NDArray[np.int64] | None = None
-    ) -> Scores:
-        assert unscored is None, "an ARPA model reads no context"
+    def log_probs(self, tokens: NDArray[np.int32], lengths: NDArray[np.int64]) -> Scores:
         kenlm, scores = self._kenlm, []
         for sentence in np.split(tokens, lengths.cumsum())[:-1]:
             state = kenlm.start(False)

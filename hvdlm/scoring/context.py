@@ -67,6 +67,18 @@ class DocumentContext:
         return sentences[first:]
 
 
+def latest_part(context: Ids, limit: int, eos: int) -> Ids:
+    """The sentences of a longer context that a model with this `limit` reads. As in `then`, they change in leaps."""
+    full = int(_FULL * limit)
+    if len(context) <= full:
+        return context
+    leap = int((_FULL - _KEPT) * limit)
+    if not leap:
+        return ()
+    cut = -((full - len(context)) // leap) * leap
+    return context[context.index(eos, cut - 1) + 1 :]
+
+
 def _joined(sentences: tuple[Sentence, ...]) -> Ids:
     return (*sentences[0].alone, *chain.from_iterable(each.following for each in sentences[1:])) if sentences else ()
 

@@ -66,12 +66,7 @@ class KeyValueCache:
         self._rows: Tensor | None = None
         self._lock = threading.RLock()
 
-    def step(self, states: Sequence[CacheState], tokens: Sequence[int]) -> tuple[Tensor, list[CacheState]]:
-        """Read one token in each state. Returns [states, vocabulary] for the next token, and the new states."""
-        after = [self.extended(self._slid(state), token) for state, token in zip(states, tokens, strict=True)]
-        return self.log_probs(after), after
-
-    def _slid(self, state: CacheState) -> CacheState:
+    def slid(self, state: CacheState) -> CacheState:
         """At `max_len`, drop the older half and read the rest again, as scoring a whole sentence does."""
         start = window_start(state.start + len(state.tokens), self.model.config.max_len)
         is_ours = state.claim is not None and state.claim.free is self._free

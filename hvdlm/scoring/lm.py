@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from hvdlm.checkpoint.format import Checkpoint
+from hvdlm.checkpoint.store import is_mixture
 from hvdlm.checkpoint.unfinished import find_and_warn, is_run_finished
 from hvdlm.cluster.communicator import Communicator
 from hvdlm.cluster.gpus import gpu_count, require_kernels
@@ -18,6 +21,7 @@ from hvdlm.model.transformer import Block, Transformer
 from hvdlm.scoring import ALL_CONTEXT, perplexity
 from hvdlm.scoring.context import Documents
 from hvdlm.scoring.inference import load_in
+from hvdlm.scoring.mixing.folder import StoredMixture
 from hvdlm.scoring.neural import NeuralModel
 from hvdlm.scoring.perplexity import Perplexity
 from hvdlm.scoring.scorer import Scorer
@@ -33,19 +37,25 @@ def load(
     *,
     block: type[Block] = Block,
 ) -> "LanguageModel":
-    """Load a run directory (its best checkpoint, else its newest) or one checkpoint, on a GPU if there is one.
+    """Load a run (its best checkpoint, else its newest), one checkpoint or a mixture, on a GPU if there is one.
 
     `precision` is fp32, tf32 (which is fp32 on a CPU, or on a GPU before Ampere) or bf16. `block` is for a model that
     was trained with a block of your own.
     """
-    place = choose_device(device)
-    checkpoint = find_and_warn(os.fspath(model))
-    transformer = load_in(precision, checkpoint, block, place)
-    require_causal(block, checkpoint.config.model, place, torch.bfloat16 if precision == "bf16" else torch.float32)
+    name, place = os.fspath(model), choose_device(device)
+    opened = partial(open_network, device=place, precision=precision, block=block)
+    return LanguageModel(name, StoredMixture(name).model(opened) if is_mixture(name) else opened(find_and_warn(name)))
+
+
+def open_network(
+    checkpoint: Checkpoint, device: torch.device, precision: str, block: type[Block] = Block
+) -> NeuralModel:
+    transformer = load_in(precision, checkpoint, block, device)
+    require_causal(block, checkpoint.config.model, device, torch.bfloat16 if precision == "bf16" else torch.float32)
     network = NeuralModel(transformer, checkpoint.tokenizer(), checkpoint.config, precision)
     network.digest = checkpoint.weights_digest
     network.finished = is_run_finished(checkpoint)
-    return LanguageModel(os.fspath(model), network)
+    return network
 
 
 def choose_device(name: str | torch.device | None) -> torch.device:
@@ -88,7 +98,10 @@ class LanguageModel:
     def module(self) -> Transformer:
         """The `torch.nn.Module`."""
         if not isinstance(self.model, NeuralModel):
-            raise UserError(f"{self.scorer.name} is not a network, so it has no module; load a run or a checkpoint")
+            raise UserError(
+                f"{self.scorer.name} is not a network, so it has no module; load a run, a checkpoint, or a mixture's "
+                "folder network-1"
+            )
         return self.model.module
 
     def encode(self, text: str) -> list[int]:
@@ -153,7 +166,8 @@ class LanguageModel:
     def _require_context(self) -> None:
         if not self.model.known_context:
             raise UserError(
-                f"{self.scorer.name} saw single sentences only; give no context, or train with data.context"
+                f"{self.scorer.name} saw single sentences only; give no context, train with data.context, or mix it "
+                "with hvdlm-mix"
             )
 
     def step(self, states: Sequence[Any], tokens: Iterable[int]) -> tuple[Tensor, list[Any]]:

@@ -13,7 +13,7 @@ from hvdlm.model.transformer import Transformer
 from hvdlm.scoring.context import Ids
 from hvdlm.scoring.inference import Array, computing_in, token_log_probs, window_start
 from hvdlm.scoring.kv_cache import CacheState, Continuations, KeyValueCache
-from hvdlm.scoring.token_model import Scores, TokenModel
+from hvdlm.scoring.token_model import Scores, TokenModel, concatenated
 from hvdlm.text.tokenizer import Tokenizer
 
 #: Of the tokens that one call puts in the cache, which bounds the memory for very long lists.
@@ -45,35 +45,46 @@ class NeuralModel(TokenModel[CacheState]):
         return self.module.device
 
     def log_probs(self, tokens: NDArray[np.int32], lengths: Array, unscored: Array | None = None) -> Scores:
+        """`unscored` says how many tokens at the start of each sequence are only read."""
         with computing_in(self._precision, self.device):
             return token_log_probs(self.module, tokens, lengths, self.tokenizer.ids.bos, self._batch_tokens, unscored)
 
-    def log_probs_after(self, contexts: Sequence[Ids], sentences: Sequence[Ids]) -> Scores:
+    def log_probs_after(self, contexts: Sequence[Ids], sentences: Sequence[Ids], goes_on: bool = False) -> Scores:
         """The cache spares reading a context again. Very long sentences and lists take the packed passes."""
+        if not goes_on:
+            return self._packed(contexts, sentences)
         lengths = np.array([len(ids) for ids in sentences])
         fits = lengths + [len(context) for context in contexts] <= self.module.config.max_len
         fits &= lengths.cumsum() <= _MOST_CACHED
         scores = np.empty(lengths.sum(), np.float32)
-        for chosen, score in [(fits, self._continuations.log_probs), (~fits, super().log_probs_after)]:
+        for chosen, score in [(fits, self._continuations.log_probs), (~fits, self._packed)]:
             if chosen.any():
                 scores[chosen.repeat(lengths)] = score([*compress(contexts, chosen)], [*compress(sentences, chosen)])
         return scores
+
+    def _packed(self, contexts: Sequence[Ids], sentences: Sequence[Ids]) -> Scores:
+        """A sentence whose context is the one before it with its context goes on in the same sequence."""
+        sequences: list[Ids] = []
+        unscored = []
+        for context, ids in zip(contexts, sentences, strict=True):
+            if sequences and context == sequences[-1]:
+                sequences[-1] += ids
+            else:
+                sequences.append(context + ids)
+                unscored.append(len(context))
+        return self.log_probs(*concatenated(sequences), np.array(unscored))
 
     def start(self, context: Ids = ()) -> CacheState:
         return self._continuations.start(context)
 
     def extended(self, state: CacheState, token: int) -> CacheState:
-        return self.cache.extended(state, self._input(state, token))
+        return self.cache.extended(self.cache.slid(state), self._input(state, token))
 
     def next_log_probs(self, states: Sequence[CacheState]) -> Tensor:
         return self.cache.log_probs(states)
 
     def window_start(self, position: int) -> int:
         return window_start(position, self.module.config.max_len)
-
-    def step(self, states: Sequence[CacheState], tokens: Sequence[int]) -> tuple[Tensor, list[CacheState]]:
-        inputs = [self._input(state, token) for state, token in zip(states, tokens, strict=True)]
-        return self.cache.step(states, inputs)
 
     def read(self, tokens: Sequence[int]) -> CacheState:
         start = self.window_start(len(tokens))

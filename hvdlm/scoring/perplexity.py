@@ -154,8 +154,8 @@ def of_file(
         _explain_unknowns(total.unknown, scorer, name)
         if documents.depth is None and reader.with_context:
             log.info(
-                "%s: %s of %s sentences are scored after those before them, as the model was trained to with "
-                "data.context=%d; pass --context 0 to score each alone",
+                "%s: %s of %s sentences are scored after those before them, of which the model reads up to %d "
+                "tokens; pass --context 0 to score each alone",
                 *(name, f"{reader.with_context:,}", f"{total.sentences:,}", scorer.model.known_context),
             )
     return total

@@ -94,19 +94,9 @@ class Scorer:
     def scored_after(
         self, block: Encoded, sentences: Sequence[Sentence], contexts: Sequence[Ids]
     ) -> tuple[Encoded, Scores]:
-        """A sentence whose context is the one before it with its context goes on in the same sequence."""
         own = [sentence.after(context) for sentence, context in zip(sentences, contexts, strict=True)]
-        sequences: list[Ids] = []
-        unscored = []
-        for context, ids in zip(contexts, own, strict=True):
-            if sequences and context == sequences[-1]:
-                sequences[-1] += ids
-            else:
-                sequences.append(context + ids)
-                unscored.append(len(context))
         tokens, lengths = concatenated(own)
-        scores = self.model.log_probs(*concatenated(sequences), np.array(unscored))
-        return replace(block, tokens=tokens, lengths=lengths), scores
+        return replace(block, tokens=tokens, lengths=lengths), self.model.log_probs_after(contexts, own)
 
     def _with_absent_as_unknown(self, block: Encoded) -> Encoded:
         is_absent, unk = np.isin(block.tokens, self.model.absent), self.tokenizer.ids.unk
@@ -118,7 +108,8 @@ class Scorer:
         if contexts and self.model.known_context:
             sentences = self.sentences(self.tokenizer.encode_all(texts, keep_empty=True), texts)
             own = [sentence.after(context) for sentence, context in zip(sentences, contexts, strict=True)]
-            scores, lengths = self.model.log_probs_after(contexts, own), np.array([len(ids) for ids in own])
+            scores = self.model.log_probs_after(contexts, own, goes_on=True)
+            lengths = np.array([len(ids) for ids in own])
         else:
             block, scores = self.scored(texts)
             lengths = block.lengths

@@ -53,19 +53,16 @@ class TokenModel(ABC, Generic[State]):
     # Whole sentences
 
     @abstractmethod
-    def log_probs(
-        self, tokens: NDArray[np.int32], lengths: NDArray[np.int64], unscored: NDArray[np.int64] | None = None
-    ) -> Scores:
-        """Score sequences that lie end to end, each with its end symbol and without a start symbol.
+    def log_probs(self, tokens: NDArray[np.int32], lengths: NDArray[np.int64]) -> Scores:
+        """Score sentences that lie end to end, each with its end symbol and without a start symbol."""
 
-        `unscored` says how many tokens at the start of each are context, which is read and left out of the result. Only
-        a model with a `known_context` gets it.
+    def log_probs_after(self, contexts: Sequence[Ids], sentences: Sequence[Ids], goes_on: bool = False) -> Scores:
+        """Score each sentence after its context. A model with a `known_context` must implement it.
+
+        `goes_on` says that the next call's contexts are likely to end with these sentences.
         """
-
-    def log_probs_after(self, contexts: Sequence[Ids], sentences: Sequence[Ids]) -> Scores:
-        """Score each sentence after its context. The next call's contexts are likely to end with these sentences."""
-        sequences = [context + sentence for context, sentence in zip(contexts, sentences, strict=True)]
-        return self.log_probs(*concatenated(sequences), np.array([len(context) for context in contexts]))
+        assert not any(contexts), "this model reads no context"
+        return self.log_probs(*concatenated(sentences))
 
     # States
 
@@ -75,7 +72,7 @@ class TokenModel(ABC, Generic[State]):
 
     @abstractmethod
     def extended(self, state: State, token: int) -> State:
-        """The state after one more token of its window. The work may wait for `next_log_probs`."""
+        """The state after one more token. The work may wait for `next_log_probs`."""
 
     @abstractmethod
     def next_log_probs(self, states: Sequence[State]) -> "torch.Tensor":
@@ -90,10 +87,7 @@ class TokenModel(ABC, Generic[State]):
         return 0
 
     def step(self, states: Sequence[State], tokens: Sequence[int]) -> tuple["torch.Tensor", list[State]]:
-        """Read one token in each state. Returns [states, vocabulary] for the next token, and the new states.
-
-        A model with a window must also move it here.
-        """
+        """Read one token in each state. Returns [states, vocabulary] for the next token, and the new states."""
         after = [self.extended(state, token) for state, token in zip(states, tokens, strict=True)]
         return self.next_log_probs(after), after
 

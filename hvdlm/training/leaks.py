@@ -7,21 +7,16 @@ them, so its figures stay comparable whatever files a later start finds.
 import logging
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import cached_property
-from pathlib import Path
 
 from hvdlm.checkpoint.lineage import Ancestor, SeenCorpus, texts_among
 from hvdlm.cluster.connect import Cluster
 from hvdlm.common.errors import UserError
 from hvdlm.data.corpus import Corpus
-from hvdlm.data.overlap import CorpusSubset, Search, share_in_trace
+from hvdlm.data.overlap import NOTABLE, CorpusSubset, Search, locate, share_in_trace
 from hvdlm.runs.run_state import RunState
 
 log = logging.getLogger(__name__)
-
-#: A leak of this share of a dev set is no chance.
-_NOTABLE = 0.02
 
 
 class Leaks:
@@ -44,7 +39,9 @@ class Leaks:
 
         own = {corpus.fingerprint for corpus in train}
         inherited = [text for text in texts_among(state.ancestors) if dev and text["fingerprint"] not in own]
-        located = (_locate(text, [*dev, *train]) for text in inherited if cluster.leads_host)
+        located = (
+            locate(text["fingerprint"], text["paths"], [*dev, *train]) for text in inherited if cluster.leads_host
+        )
         self._inherited = [corpus for corpus in located if corpus]
         by_rank = self._comm.gather_json([corpus.fingerprint for corpus in self._inherited], "inherited")
         self._gone = [text for text in inherited if not any(text["fingerprint"] in theirs for theirs in by_rank)]
@@ -66,7 +63,7 @@ class Leaks:
                 _require_no_new_leak(search, dev, taught.difference(own, self._settled[dev.fingerprint]))
 
             found = own.union(*inherited.values())
-            if not _is_notable(search, dev, found):
+            if not search.is_notable(found):
                 found = search.long(found)  # the short ones belong to any text of this kind
             self._judge(dev, found, is_inherited=not found <= own)
             if len(found) < len(dev):
@@ -86,7 +83,7 @@ class Leaks:
         found, share = search.in_trace(text["trace"]), share_in_trace(text["trace"], text["counts"]["sentences"])
         is_unchecked = dev.fingerprint not in self._settled or text["fingerprint"] in self._of_new_teachers
         if share < 1 and is_unchecked:
-            if _is_notable(search, dev, found, share):
+            if search.is_notable(found, share):
                 raise UserError(
                     f"{dev.path} has sentences of {gone}; put that back, so that they can be left out, or give other "
                     "text in data.dev"
@@ -108,7 +105,7 @@ class Leaks:
         if left_out:
             rest = f"{len(dev) - len(left_out):,}"
             log.info("%s, so its figures are those of %s others. To use all, %s", leak, rest, remedy)
-        if len(found.difference(left_out)) >= _NOTABLE * len(dev):
+        if len(found.difference(left_out)) >= NOTABLE * len(dev):
             log.warning("%s, and its figures include them, so they are not those of held-out text", leak)
 
     def held_out(self, searched: Future[None]) -> list[Corpus]:
@@ -129,25 +126,9 @@ class Leaks:
         return [CorpusSubset(dev, left_out[dev.fingerprint]) if left_out[dev.fingerprint] else dev for dev in self._dev]
 
 
-def _is_notable(search: Search, dev: Corpus, found: set[int], share: float = 1) -> bool:
-    """Whether finding these in a `share` of the training text is more than chance."""
-    return len(search.long(found)) / share >= _NOTABLE * len(dev) or len(found) / share > len(dev) / 2
-
-
 def _require_no_new_leak(search: Search, dev: Corpus, taught: set[int]) -> None:
-    if _is_notable(search, dev, taught):
+    if search.is_notable(taught):
         raise UserError(
             f"a new teacher was trained on {len(taught):,} of {len(dev):,} sentences of {dev.path}, which this run's "
             "figures include; give another train.teacher, or begin a new run_dir with init_from, which leaves them out"
         )
-
-
-def _locate(text: SeenCorpus, at_hand: Sequence[Corpus]) -> Corpus | None:
-    """Where it was, or under its name beside the run's corpora, since they may have moved together."""
-    paths = [Path(path).expanduser() for path in text["paths"]]
-    folders = {Path(corpus.path).parent for corpus in at_hand}
-    candidates = list(at_hand)
-    for path in {*paths, *(folder / path.name for folder in folders for path in paths)}:
-        with suppress(UserError, OSError):
-            candidates.append(Corpus(path))
-    return next((corpus for corpus in candidates if corpus.fingerprint == text["fingerprint"]), None)

@@ -2,6 +2,7 @@
 
 import logging
 import math
+import shlex
 import time
 from collections import deque
 from collections.abc import Collection, Mapping
@@ -67,6 +68,8 @@ def say_farewell(ending: Ending, config: Config, state: RunState, how_to_resume:
                 *(best, config.init_from, state.start_ppl, config.optim.name, config.optim.lr),
             )
         log.info("Finished at step %d%s", state.step, f". {_the_model(config)}" if keeps_run else "")
+        if keeps_run and config.data.train and not config.model.block:
+            log.info("Counts of the text lower its perplexity further: %s", _mixing_command(config))
     elif ending in (Ending.REGROUP, Ending.HAND_OVER):
         log.info("Saved at step %d, since the hosts change; the launcher goes on with those that are left", state.step)
     else:
@@ -81,6 +84,12 @@ def _the_model(config: Config) -> str:
     if not model.dev_results:
         return where
     return f"{where}, with a dev perplexity of {perplexities(model.dev_results[0])}"
+
+
+def _mixing_command(config: Config) -> str:
+    corpora = dict.fromkeys(source.path for source in config.data.train)
+    dev = config.data.dev[0] if config.data.dev else "DEV.txt"
+    return shlex.join(["hvdlm-mix", config.run_dir, *corpora, "--dev", dev, "--output", f"{config.run_path}-mixed"])
 
 
 def deadline(max_minutes: float | None, started: float, env: Mapping[str, str]) -> float | None:

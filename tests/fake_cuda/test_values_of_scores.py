@@ -49,5 +49,5 @@ def compare_scores(card, runs, text):
         assert rescored(run) == expected and len(card.launches) > launches
 
 
-def test_scores_are_those_of_the_cpu(with_values, run, plus_run, data):
-    with_values("H100", compare_scores, [run, plus_run], data.dev_text)
+def test_scores_are_those_of_the_cpu(with_values, run, plus_run, mixture, data):
+    with_values("H100", compare_scores, [run, plus_run, mixture], data.dev_text)

@@ -17,8 +17,13 @@ from tests.scoring.ngrams import ARPA, write_arpa
 SENTENCES = ["the name", "", "name zebra the", "the name " * 5]
 
 
-@pytest.fixture(params=["network", "arpa", "arpa of pieces"])
-def lm(request, run):
+@pytest.fixture(params=["network", "mixture", "counts", "arpa", "arpa of pieces"])
+def lm(request, cli, data, run):
+    if request.param == "mixture":
+        return hvdlm.load(request.getfixturevalue("mixture"))
+    if request.param == "counts":
+        cli("mix", data.train, "--output", "counts").ok()
+        return hvdlm.load("counts")
     if request.param == "network":
         return hvdlm.load(run)
     if request.param == "arpa":
