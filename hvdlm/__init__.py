@@ -9,11 +9,12 @@ from typing import Any
 from hvdlm.common.errors import RunError, UserError
 from hvdlm.version import VERSION as __version__
 
-__all__ = ["Block", "LanguageModel", "RunError", "UserError", "__version__", "fit", "load"]
+__all__ = ["Block", "CtcDecoder", "LanguageModel", "RunError", "UserError", "__version__", "fit", "load"]
 
 # Imported on first use, so that the dump and every --help run without torch.
 _HOMES = {
     "Block": "hvdlm.model.transformer",
+    "CtcDecoder": "hvdlm.speech.decoding.decoder",
     "fit": "hvdlm.job.fit",
     "load": "hvdlm.scoring.lm",
     "LanguageModel": "hvdlm.scoring.lm",

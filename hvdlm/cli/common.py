@@ -66,14 +66,17 @@ class Parser(argparse.ArgumentParser):
             help="tf32 and bf16 trade accuracy for speed (default: fp32)",
         )
 
-    def add_scored_model(self, default_context: int | None = 0) -> None:
-        """With no `default_context`, a model gets the one that it was trained with."""
+    def add_any_model(self) -> None:
         self.add_model(f"a mixture, an ARPA file, {MODEL_HELP}")
         add = self.add_argument
         add("--tokenizer", type=Path, metavar="FILE", help="the tokenizer of an ARPA model over subword units")
         add("--keep-case", action="store_true", help="do not recase text in one case for a model that knows both")
+
+    def add_scored_model(self, default_context: int | None = 0) -> None:
+        """With no `default_context`, a model gets the one that it was trained with."""
+        self.add_any_model()
         usual = "all, for a mixture or a run with data.context" if default_context is None else default_context
-        add(
+        self.add_argument(
             "--context",
             type=_context,
             default=default_context,

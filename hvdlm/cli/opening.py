@@ -2,7 +2,9 @@
 
 import argparse
 import logging
-from collections.abc import Iterable, Sequence
+import os
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,6 +23,7 @@ from hvdlm.text.unknowns import Coverage
 if TYPE_CHECKING:
     import torch
 
+    from hvdlm.cluster.connect import Cluster
     from hvdlm.scoring.lm import LanguageModel
 
 log = logging.getLogger(__name__)
@@ -54,9 +57,34 @@ def load_scorers(args: argparse.Namespace, names: Sequence[str], device: "torch.
     beside = next((model.tokenizer for model in models.values()), None)
     tokenizer = open_tokenizer(args.tokenizer) if args.tokenizer else beside
     models.update({name: ArpaModel(name, tokenizer, bool(args.tokenizer)) for name in names if name not in models})
-    if args.context:
+    if getattr(args, "context", 0):
         _require_context(models)
     return [Scorer(name, models[name], models[name].tokenizer, args.keep_case) for name in names]
+
+
+@contextmanager
+def joined_job(args: argparse.Namespace) -> Iterator["Cluster"]:
+    """For a command whose ranks share the work. Only the first one gives notes, since all would say the same."""
+    import_torch()
+    from hvdlm.cluster.connect import connect
+    from hvdlm.scoring.lm import choose_device
+
+    with connect(os.environ, device=None if args.device in (None, "cuda") else choose_device(args.device)) as cluster:
+        if cluster.comm.rank:
+            logging.getLogger("hvdlm").setLevel(logging.ERROR)
+        with cluster.comm.together():
+            choose_device(args.device)
+        yield cluster
+
+
+def load_shared_scorer(args: argparse.Namespace, cluster: "Cluster") -> Scorer:
+    from hvdlm.cluster.communicator import shared
+
+    with cluster.comm.together():
+        (scorer,) = load_scorers(args, [args.model], cluster.device)
+    if len(set(cluster.comm.gather_json(scorer.model.digest, "model"))) > 1:
+        raise shared(UserError(f"the ranks found different models in {args.model}; name one checkpoint"))
+    return scorer
 
 
 def _require_context(models: dict[str, TokenModel]) -> None:

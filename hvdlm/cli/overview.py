@@ -25,6 +25,7 @@ COMMANDS_BY_TASK = {
         "hvdlm-ppl": "measure perplexity",
         "hvdlm-score": "print the log probability of each line",
         "hvdlm-rescore": "rescore n-best lists, and report error rates",
+        "hvdlm-decode": "transcribe audio or CTC emissions with a language model",
         "hvdlm-sample": "sample sentences",
         "hvdlm-export": "export a model or a tokenizer for other programs",
     },

@@ -4,9 +4,8 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
-from hvdlm.checkpoint import unfinished
-from hvdlm.cli.common import Parser, command, import_torch, print_rows, text_format
-from hvdlm.cli.opening import documents, load_scorers, unfinished_mark
+from hvdlm.cli.common import Parser, command, print_rows, text_format
+from hvdlm.cli.opening import documents, joined_job, load_shared_scorer, unfinished_mark
 from hvdlm.common.errors import UserError
 
 
@@ -23,22 +22,14 @@ def parser() -> Parser:
 def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
     form, contexts = text_format(args), documents(args)
-    import_torch()
-    from hvdlm.cluster.communicator import shared
-    from hvdlm.cluster.connect import connect
-    from hvdlm.scoring import perplexity
-    from hvdlm.scoring.lm import choose_device
+    with joined_job(args) as cluster:
+        from hvdlm.scoring import perplexity
 
-    with connect(os.environ, device=None if args.device in (None, "cuda") else choose_device(args.device)) as cluster:
         comm = cluster.comm
-        unfinished.log.disabled = comm.rank > 0  # all ranks would say the same
         with comm.together():
-            choose_device(args.device)
             if missing := [path for path in args.files if path != "-" and not os.path.exists(path)]:
                 raise UserError(f"{missing[0]} does not exist; check the path")
-            (scorer,) = load_scorers(args, [args.model], cluster.device)
-        if len(set(comm.gather_json(scorer.model.digest, "model"))) > 1:
-            raise shared(UserError(f"the ranks found different models in {args.model}; name one checkpoint"))
+        scorer = load_shared_scorer(args, cluster)
         results = [(path, perplexity.of_file(scorer, path, form, comm, contexts)) for path in args.files]
         if comm.rank == 0:
             mark = unfinished_mark([scorer.model.finished])

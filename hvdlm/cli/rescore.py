@@ -6,25 +6,21 @@ you need --output to get the hypotheses.
 """
 
 import argparse
-import json
 import logging
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
 from hvdlm.checkpoint import store
+from hvdlm.cli import transcripts
 from hvdlm.cli.common import Parser, command, number, print_rows
 from hvdlm.cli.opening import documents, load_scorers, report_coverage, unfinished_mark
+from hvdlm.cli.transcripts import Known, References
 from hvdlm.common.errors import UserError
-from hvdlm.common.outputs import Output
 from hvdlm.speech.error_rates import ErrorCounts
 from hvdlm.speech.nbest import NBest, read_nbest
-from hvdlm.speech.references import read_references
-from hvdlm.speech.rescoring import ScoredLists, Weights, hypotheses_kind, tune
-from hvdlm.text.normalizing import Normalizer, loosely
-from hvdlm.text.units import Units
+from hvdlm.speech.rescoring import ScoredLists, Weights, tune
 
 log = logging.getLogger(__name__)
 
@@ -38,29 +34,9 @@ def parser() -> Parser:
     result.add_scored_model()
     add = result.add_argument
     add("nbest", metavar="NBEST", help="the n-best lists to rescore")
-    add("--lm-weight", type=number(float), help="MODEL's weight, unless it is tuned")
     add("--lm", type=_weighted, action="append", default=[], metavar="MODEL[=WEIGHT]", help="add another model")
-    add("--word-bonus", type=number(float), help="the score added per word (default: 0)")
     add("--scores", choices=["log", "cost"], help="log if higher scores in NBEST are better (default), cost if lower")
-    add("--ref", metavar="TEXT", help="the references, as a Kaldi `text` or a trn file")
-    add("--subset", action="store_true", help="the references may hold more utterances than the lists; ignore those")
-    tuning = result.add_mutually_exclusive_group().add_argument
-    tuning("--tune", action="store_true", help="tune any weights and word bonus that are not given, on NBEST and --ref")
-    tuning("--tune-on", nargs=2, metavar=("NBEST", "REF"), help="like --tune, but on separate dev lists")
-    add(
-        "--unit",
-        choices=["word", "char", "mixed"],
-        default="word",
-        help="the unit of errors; char ignores spaces, and mixed counts characters in scripts without spaces and words "
-        "in the others (default: word)",
-    )
-    result.add_normalize("they are applied to references and hypotheses before errors are counted")
-    add("--verbatim", action="store_true", help="count tags, brackets and differences in case or punctuation as errors")
-    add("--output", type=Path, metavar="FILE", help="write the chosen hypotheses to FILE")
-    add("--trn", action="store_true", help="write sclite's trn format instead of Kaldi's (implied by FILE.trn)")
-    result.add_force("--output")
-    result.add_encoding()
-    result.add_json()
+    transcripts.add_arguments(result, "NBEST")
     return result
 
 
@@ -79,7 +55,7 @@ class _Set:
     """N-best lists, with their references and error counts if references were given."""
 
     nbest: NBest
-    references: list[str]
+    known: Known | None
     errors: ErrorCounts | None
 
 
@@ -91,7 +67,7 @@ def main(argv: Sequence[str] | None) -> None:
     contexts = documents(args)
     test = _read(args, args.nbest, args.ref)
     dev = _read(args, *args.tune_on) if args.tune_on else test if args.tune else None
-    output = _output(args, test.nbest) if args.output else None
+    output = transcripts.output_of(args, test.nbest, _inputs(args))
     names, given = zip(*[(args.model, args.lm_weight), *args.lm], strict=True)
     if not dev:
         _require_weights(args)
@@ -108,18 +84,12 @@ def main(argv: Sequence[str] | None) -> None:
 
     mark = unfinished_mark(scorer.model.finished for scorer in scorers)
     chosen = zip(lists.utterances, lists.choose(weights), strict=True)
-    _write_choice(args, output, {name: lists.texts[index] for name, index in chosen}, mark)
-    if test.errors:
-        if commonest := test.errors.commonest(lists.choose(weights)):
-            log.info("The commonest errors, as reference -> hypothesis: %s", ", ".join(commonest))
-        shared = _shared_utterances(test, dev) if dev else 0
-        if shared:
-            log.info(
-                "These rates are optimistic: the weights were tuned on %s of these utterances. For a paper, use "
-                "--tune-on with other lists",
-                f"{shared:,}",
-            )
-        print_rows([{**_figures(lists, test.errors, weights), "tuned_on_same_lists": shared > 0, **mark}], args.json)
+    transcripts.write_choice(args, output, {name: lists.texts[index] for name, index in chosen}, mark)
+    if test.known and test.errors:
+        choices = lists.first_pass(), lists.choose(weights), lists.best(-test.errors.counts)
+        row = transcripts.figures(test.errors, *choices, weights)
+        same = transcripts.was_tuned_on(test.known, dev.known if dev else None)
+        print_rows([{**row, "tuned_on_same_lists": same, **mark}], args.json)
 
 
 def _require_weights(args: argparse.Namespace) -> None:
@@ -136,17 +106,17 @@ def _require_weights(args: argparse.Namespace) -> None:
 def _read(args: argparse.Namespace, path: str, reference_path: str | None) -> _Set:
     nbest = read_nbest(path, args.encoding, args.scores)
     if not reference_path:
-        return _Set(nbest, [], None)
-    references = read_references(reference_path, args.encoding, nbest, path, args.subset)
-    units = Units(args.unit, args.normalize or Normalizer(), args.verbatim)
-    return _Set(nbest, references, ErrorCounts(nbest, references, reference_path, units))
+        return _Set(nbest, None, None)
+    references = References(args, reference_path, nbest, path)
+    return _Set(
+        nbest, Known({name: tuple(found) for name, found in nbest.items()}, references), references.errors(nbest)
+    )
 
 
-def _output(args: argparse.Namespace, nbest: NBest) -> Output:
+def _inputs(args: argparse.Namespace) -> list[str | Path | None]:
     models = [args.model, *(name for name, _ in args.lm)]
-    inputs = [args.nbest, args.ref, args.tokenizer, *(args.tune_on or [])]
-    inputs += [path for model in models for path in store.own_files(model)]
-    return Output(args.output, args.force, inputs, hypotheses_kind(nbest))
+    own = [path for model in models for path in store.own_files(model)]
+    return [args.nbest, args.ref, args.tokenizer, *(args.tune_on or []), *own]
 
 
 def _tuned(lists: ScoredLists, errors: ErrorCounts, given: Sequence[float | None]) -> Weights:
@@ -155,43 +125,3 @@ def _tuned(lists: ScoredLists, errors: ErrorCounts, given: Sequence[float | None
     weights = tune(lambda trial: int(errors.counts[lists.choose(trial)].sum()), given)
     log.info("Tuned: weights %s, word bonus %g", ", ".join(f"{weight:g}" for weight in weights[:-1]), weights[-1])
     return weights
-
-
-def _shared_utterances(test: _Set, dev: _Set) -> int:
-    """Count the test utterances that were tuned on: those with the same reference, and the same id or hypotheses."""
-
-    def identities(data: _Set) -> Iterator[set[object]]:
-        for (name, hypotheses), reference in zip(data.nbest.items(), data.references, strict=True):
-            words = tuple(loosely(reference))
-            if words:
-                yield {(words, name), (words, tuple(hypotheses))}
-
-    tuned_on = set().union(*identities(dev))
-    return sum(not tuned_on.isdisjoint(identity) for identity in identities(test))
-
-
-def _figures(lists: ScoredLists, errors: ErrorCounts, weights: Weights) -> dict[str, Any]:
-    before, after = lists.first_pass(), lists.choose(weights)
-    return {
-        "utterances": len(lists.utterances),
-        "wer_first_pass": errors.rate(before),
-        "wer": errors.rate(after),
-        "wer_oracle": errors.rate(lists.best(-errors.counts)),
-        "lm_weight": weights[0],
-        "word_bonus": weights[-1],
-        "weights": list(weights[:-1]),
-        **errors.details(before, after),
-    }
-
-
-def _write_choice(args: argparse.Namespace, output: Output | None, best: dict[str, str], mark: dict[str, bool]) -> None:
-    if args.trn or (args.output and args.output.suffix == ".trn"):
-        lines = [f"{words} ({name})".lstrip() for name, words in best.items()]
-    elif args.json and not args.output:
-        lines = [json.dumps({"id": name, "text": words, **mark}, ensure_ascii=False) for name, words in best.items()]
-    else:
-        lines = [f"{name} {words}".rstrip() for name, words in best.items()]
-    if output:
-        output.write_text("".join(f"{line}\n" for line in lines))
-    elif not args.ref:
-        print(*lines, sep="\n")

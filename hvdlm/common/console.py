@@ -98,16 +98,18 @@ def activity(what: str, speaks: bool = True) -> Iterator[None]:
 
 
 @contextmanager
-def progress_bar(action: str, total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
+def progress_bar(action: str, total: int | None, unit: str, speaks: bool = True) -> Iterator[Callable[[int], None]]:
     """Yield a function that takes the further units done. A terminal gets a bar, and a log a line now and then."""
     done, last_note = 0, time.monotonic()
-    with tqdm(desc=action, total=total, unit=unit, unit_scale=True, disable=None, leave=False) as bar:
+    with tqdm(
+        desc=action, total=total, unit=unit, unit_scale=True, disable=None if speaks else True, leave=False
+    ) as bar:
 
         def advance(units: int) -> None:
             nonlocal done, last_note
             done += units
             bar.update(units)
-            if bar.disable and total and time.monotonic() - last_note > LONGEST_SILENCE:
+            if speaks and bar.disable and total and time.monotonic() - last_note > LONGEST_SILENCE:
                 log.info("%s: %d%%", action, 100 * done // total)
                 last_note = time.monotonic()
 

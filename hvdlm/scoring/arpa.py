@@ -10,9 +10,10 @@ import os
 import re
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from functools import cache
 from itertools import dropwhile, islice, takewhile
 from typing import TYPE_CHECKING, Any
 
@@ -75,7 +76,7 @@ class ArpaModel(TokenModel[Ids]):
 
     def __init__(self, path: str, tokenizer: Tokenizer | None = None, named: bool = False) -> None:
         """`tokenizer` is used if it covers the model's words, and the user `named` it or they look like pieces."""
-        unigrams = read_unigrams(path)
+        unigrams = self._unigrams = read_unigrams(path)
         self.tokenizer = _tokenizer(path, list(unigrams), tokenizer, named)
         ids, pieces = self.tokenizer.ids, self.tokenizer.pieces
         self._kenlm = _load(path, pieces)
@@ -113,6 +114,15 @@ class ArpaModel(TokenModel[Ids]):
             row[ids.bos] = _NEVER  # some toolkits write 0 for it
             row[ids.eos] = self._kenlm.finish(history)[1]
         return torch.from_numpy(scores * _NATS_PER_LOG10)
+
+    def unigram_log_probs(self) -> Scores:
+        names = self.tokenizer.pieces
+        names = [*names[: self.tokenizer.ids.eos], "</s>", *names[self.tokenizer.ids.eos + 1 :]]
+        return np.array([self._unigrams.get(name, _NEVER) for name in names], np.float32) * _NATS_PER_LOG10
+
+    def asking(self, state: Ids) -> Callable[[int], float]:
+        history, nats = self._history(state[1:]), float(_NATS_PER_LOG10)
+        return cache(lambda token: nats * self._kenlm.score(history, token)[1])
 
     def _history(self, words: Ids) -> Any:
         """KenLM's state after the first words of a sentence."""

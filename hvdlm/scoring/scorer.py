@@ -69,11 +69,13 @@ class Scorer:
     def in_case(self, case: Case) -> "Scorer":
         return replace(self, tokenizer=self.tokenizer.in_form(replace(self.tokenizer.form, case=case)), recased=True)
 
+    def encoded(self, texts: Sequence[str]) -> Encoded:
+        block = self.tokenizer.encode_all(texts, keep_empty=True)
+        return self._with_absent_as_unknown(block) if self.model.absent else block
+
     def scored(self, texts: Sequence[str]) -> tuple[Encoded, Scores]:
         """Encode and score texts. A blank text counts as an empty sentence."""
-        block = self.tokenizer.encode_all(texts, keep_empty=True)
-        if self.model.absent:
-            block = self._with_absent_as_unknown(block)
+        block = self.encoded(texts)
         return block, self.model.log_probs(block.tokens, block.lengths)
 
     def empty_context(self, depth: int | None) -> DocumentContext:

@@ -5,7 +5,7 @@ users and decoders get. None of them knows which kind it has, so a new kind only
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import chain
 from typing import TYPE_CHECKING, Generic, TypeVar
 
@@ -81,6 +81,14 @@ class TokenModel(ABC, Generic[State]):
         Each state that `extended` made must come here, and no later than those that extend it. A decoder can so have a
         whole tree of prefixes computed in one pass.
         """
+
+    def unigram_log_probs(self) -> Scores | None:
+        """A model whose `next_log_probs` are too slow for a search gives these in their place, and has `asking`."""
+        return None
+
+    def asking(self, state: State) -> Callable[[int], float]:
+        """A function from a single next token to its log probability."""
+        raise NotImplementedError
 
     def window_start(self, position: int) -> int:
         """The first position that the model still reads when it reaches `position`. The start symbol has 0."""

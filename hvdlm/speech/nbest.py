@@ -10,7 +10,9 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from hvdlm.common import files
 from hvdlm.common.errors import UserError
+from hvdlm.common.outputs import Kind
 from hvdlm.speech.pieces import joiner
 from hvdlm.text.formats import peek, split_id
 from hvdlm.text.reading import clean, display_name, read_lines
@@ -69,6 +71,19 @@ def read_nbest(path: str, encoding: str, scores: str | None = None) -> NBest:
             "write their natural logs, or pass --scores log if they are logs already"
         )
     return nbest
+
+
+def nbest_lines(nbest: NBest) -> Iterator[str]:
+    for utterance, hypotheses in nbest.items():
+        for rank, (score, text) in enumerate(hypotheses, 1):
+            yield f"{utterance}\t{rank}\t{score:.4f}\t{text}\n"
+
+
+def _are_lists(path: Path) -> bool:
+    return bool(re.match(rb"\S+\t1\t-?\d+\.\d{4}\t", files.head_of(path)))
+
+
+NBEST = Kind("a file of n-best lists that hvdlm wrote", _are_lists)
 
 
 def _look_like_probabilities(nbest: NBest) -> bool:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 
 from hvdlm.text.reading import clean
+from hvdlm.text.tokenizer import from_byte_level
 from hvdlm.text.words import TAG
 
 #: Symbols that steer a decoder, and never stand for a sound. Whisper's look like `<|en|>`.
@@ -13,9 +14,6 @@ _CONTINUED = re.compile(r"@@(?: |$)| ##(?=\w)")
 #: The first kind of word boundary is never ordinary text. The second is a boundary only among single letters.
 _BOUNDARIES = ("▁", "<space>", "<SPACE>", "</w>")
 _LETTER_BOUNDARIES = ("|", "_")
-#: Byte-level BPE writes the bytes that do not print as the characters from U+0100 on, so a space is `Ġ`.
-_UNPRINTABLE = [*range(33), *range(127, 161), 173]
-_BYTE_LEVEL = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
 _SAMPLE = 2000
 
 
@@ -58,7 +56,7 @@ def _is_spelled(text: str) -> bool:
 
 
 def _from_byte_level(text: str) -> str:
-    return text.replace(" ", "").translate(_BYTE_LEVEL).encode("latin-1", "replace").decode(errors="replace")
+    return from_byte_level(text.replace(" ", "")).decode(errors="replace")
 
 
 def _decoded(pieces: re.Match[str]) -> str:

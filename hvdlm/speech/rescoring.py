@@ -46,6 +46,11 @@ _BONUSES = sorted([0.25 * i for i in range(-8, 17)] + [-8.0, -4.0, 6.0, 8.0, 12.
 _LARGEST = 1 << 28
 
 
+def spoken_units(text: str, unit: Unit) -> int:
+    """How often a text gets the word bonus."""
+    return len(split(_SPOKEN.words(text), unit))
+
+
 def _with_bar(work: Sequence[T]) -> Iterable[T]:
     """Show a progress bar on a terminal, if the work takes more than two seconds."""
     return tqdm(work, desc="Scoring", unit="batch", delay=2, disable=None, leave=False)
@@ -66,7 +71,7 @@ class ScoredLists:
         self._first_pass = np.array([hypothesis.score for hypotheses in nbest.values() for hypothesis in hypotheses])
         #: [models + 1, hypotheses]: each model's scores, then the word counts.
         self._features = np.zeros((len(scorers) + 1, len(self.texts)))
-        self._features[-1] = [len(split(words, unit)) for words in map(_SPOKEN.words, self.texts)]
+        self._features[-1] = [spoken_units(text, unit) for text in self.texts]
         self._scored_after: dict[str, tuple[Ids, ...]] = {}
 
     def score(self, weights: Weights) -> None:
@@ -119,13 +124,17 @@ class ScoredLists:
         return self.best(self._first_pass + np.dot(weights, self._features))
 
     def best(self, values: NDArray[np.float64]) -> Choice:
-        """The index of each utterance's highest value. Ties go to the first."""
-        highest = np.maximum.reduceat(values, self._starts).repeat(self.counts)
-        candidates = np.flatnonzero(~(values < highest))
-        return candidates[np.searchsorted(candidates, self._starts)]
+        return best_of_each(values, self.counts)
 
 
-def tune(errors: Callable[[Weights], int], given: Sequence[float | None]) -> Weights:
+def best_of_each(values: NDArray[np.float64], sizes: NDArray[np.int64]) -> Choice:
+    """The index of each list's highest value. Ties go to the first."""
+    starts = starts_of(sizes)
+    candidates = np.flatnonzero(~(values < np.maximum.reduceat(values, starts).repeat(sizes)))
+    return candidates[np.searchsorted(candidates, starts)]
+
+
+def tune(errors: Callable[[Weights], float], given: Sequence[float | None]) -> Weights:
     """Tune the entries of `given` that are None. Ties go to the smallest weight, so a useless model gets 0.
 
     The grid search covers two values at a time: first each model with the bonus, then all pairs until none improves.

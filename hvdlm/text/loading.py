@@ -103,6 +103,16 @@ def from_file(path: Path, specials: Specials, codes: Path | None = None) -> Toke
     return _from_list(lines, path, specials)
 
 
+def read_pieces(path: Path) -> dict[str, int]:
+    """Only the ids of a sentencepiece model or a vocabulary file, which need not say how to split words."""
+    if not path.is_file():
+        raise UserError(f"{path} is not a file; give a vocab.json, a tokens.txt or a sentencepiece model")
+    files.refuse_lfs_pointer(path)
+    if _SENTENCEPIECE.match(files.head_of(path)):
+        return from_file(path, Specials()).table
+    return parse_vocabulary(_text_lines(path), str(path)).table
+
+
 def _with_codes(path: Path, codes: Path, specials: Specials) -> Tokenizer:
     lines = _text_lines(path)
     if lines and lines[0].startswith("#version:"):

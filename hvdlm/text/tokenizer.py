@@ -3,6 +3,7 @@
 import copy
 import hashlib
 import json
+import re
 from abc import ABC, abstractmethod
 from array import array
 from collections import Counter
@@ -24,6 +25,14 @@ from hvdlm.text.words import TAG
 UNKNOWN_WORDS = frozenset({"<unk>", "<UNK>"})
 END_NAMES = ("</s>", "<sos/eos>", "<sb>")
 UNKNOWN_NAMES = ("<unk>", "<UNK>", "[UNK]")
+#: Byte-level BPE writes the bytes that do not print as the characters from U+0100 on, so a space is `Ġ`.
+_UNPRINTABLE = [*range(33), *range(127, 161), 173]
+_BYTE_LEVEL = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
+_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+
+
+def from_byte_level(text: str) -> bytes:
+    return text.translate(_BYTE_LEVEL).encode("latin-1", "replace")
 
 
 @dataclass(frozen=True)
@@ -207,6 +216,21 @@ class Tokenizer(ABC):
         names = {self.ids.unk: "<unk>", self.ids.eos: "</s>"}
         names.update((i, piece) for piece, i in self.table.items())
         return [names.get(i, f"<unused{i}>") for i in range(self.ids.size)]
+
+    def spellings(self) -> dict[int, bytes]:
+        """The UTF-8 that each ordinary id adds to a text, with its spaces. A piece may hold a part of a character."""
+        special = {self.ids.bos, self.ids.eos, self.ids.unk}
+        ordinary = {i: piece for piece, i in self.table.items() if i not in special}
+        anchor = next((i for i in ordinary if self._decode([i]).isalpha()), self.ids.eos)
+        skipped = len(self._decode([anchor]))  # a first piece would lose its space
+        spellings, fallback = {}, {}
+        for i, piece in ordinary.items():
+            if byte := _BYTE_PIECE.fullmatch(piece):
+                fallback[bytes.fromhex(byte[1])] = i
+            elif text := self._decode([anchor, i])[skipped:]:
+                spellings[i] = from_byte_level(piece) if "\ufffd" in text else text.encode()
+        taken = set(spellings.values())
+        return {**spellings, **{i: byte for byte, i in fallback.items() if byte not in taken}}
 
     @cached_property
     def fingerprint(self) -> str:

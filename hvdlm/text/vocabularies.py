@@ -286,6 +286,10 @@ class SubwordNmt(Tokenizer):
     def _decode(self, ids: list[int]) -> str:
         return re.sub(r"@@( |$)", "", " ".join(self.pieces[i] for i in ids))
 
+    def spellings(self) -> dict[int, bytes]:
+        pieces = {i: self.pieces[i] for i in super().spellings()}
+        return {i: (piece[:-2] if piece.endswith("@@") else f"{piece} ").encode() for i, piece in pieces.items()}
+
 
 def _subword_piece(symbol: str) -> str:
     return symbol.removesuffix("</w>") if symbol.endswith("</w>") else symbol + "@@"

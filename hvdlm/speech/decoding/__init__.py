@@ -1,0 +1,3 @@
+"""From audio or CTC emissions to hypotheses."""
+
+DEFAULT_BEAM = 32

@@ -1,0 +1,122 @@
+"""CTC prefix beam search (Hannun and others, 2014, arXiv:1408.2873), for one stretch of audio.
+
+A search is a generator. It pauses when the model must read something, so that many searches can share one pass.
+"""
+
+import heapq
+import math
+from collections.abc import Generator, Iterator, Sequence
+from operator import itemgetter
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hvdlm.speech.decoding.alphabet import BLANK
+from hvdlm.speech.decoding.piece_tree import Node, Unread
+from hvdlm.speech.decoding.prefixes import Prefix, Prefixes, Trail
+
+#: The units that are worth trying in a frame, with their probabilities and the logarithms of those. The best is first.
+Frame = list[tuple[int, float, float]]
+#: The recogniser's probability of all paths that spell a prefix and end in a unit.
+Beam = dict[tuple[Prefix, int], float]
+Search = Generator[list[tuple[Node, Unread]], None, list[tuple[Trail, float, float, float]]]
+
+_PATHS_PER_PREFIX = 2
+
+
+def margin_for(beam: int) -> float:
+    """How many nats a hypothesis may be behind the best. It grows with the beam, so one number sets the effort."""
+    return 2 * math.log2(2 * beam)
+
+
+def _frames(log_probs: NDArray[np.float32], beam: int) -> Iterator[Frame]:
+    floors = log_probs.max(1, keepdims=True) - margin_for(beam)
+    units = np.argsort(-log_probs, 1)[:, : max(8, beam)]
+    values = np.take_along_axis(log_probs, units, 1).astype(np.float64)
+    for count, own_units, own_values in zip((values >= floors).sum(1).tolist(), units, values, strict=True):
+        logs = own_values[:count].tolist()
+        yield list(zip(own_units[:count].tolist(), map(math.exp, logs), logs, strict=True))
+
+
+def search(log_probs: NDArray[np.float32], texts: Sequence[str], prefixes: Prefixes, start: Node, width: int) -> Search:
+    """`log_probs` is [frames, units], and `texts` spells the units. Returns the ends that `best_paths` takes."""
+    beam: Beam = {(prefixes.start(start), BLANK): 1.0}
+    del start  # it would keep all that follows it in memory
+    #: The logarithm of what the beam's probabilities were divided by.
+    scale, is_silent = 0.0, False
+    for frame in _frames(log_probs, width):
+        was_silent, is_silent = is_silent, len(frame) == 1 and frame[0][0] == BLANK
+        if is_silent and was_silent:
+            scale += frame[0][2]
+            continue
+        grown = _grown(beam, frame, texts, prefixes, width)
+        survivors = _survivors(grown, prefixes, width)
+        largest = max(survivors.values())
+        scale += math.log(largest)
+        beam = {path: chance / largest for path, chance in grown.items() if path[0] in survivors and chance}
+        if waiting := [prefix for prefix in survivors if prefix.beginning.wanted]:
+            yield [path for prefix in waiting for path in prefix.beginning.wanted]
+            for prefix in waiting:
+                prefixes.judge_again(prefix)
+
+    ends: dict[Prefix, float] = {}
+    for (prefix, _), probability in beam.items():
+        whole = prefixes.extended(prefix, " ")
+        prefixes.settle(whole)
+        ends[whole] = ends.get(whole, 0.0) + probability
+    acoustic = {prefix: scale + math.log(probability) for prefix, probability in ends.items()}
+    return [(prefix.trail, own + prefix.score, own, prefix.matches.earned) for prefix, own in acoustic.items()]
+
+
+def _grown(beam: Beam, frame: Frame, texts: Sequence[str], prefixes: Prefixes, width: int) -> Beam:
+    """Another letter cannot make a prefix likelier, so most extensions are ruled out before they are scored."""
+    paths = [(math.log(chance) + prefix.score, prefix, last, chance) for (prefix, last), chance in beam.items()]
+    paths.sort(key=itemgetter(0), reverse=True)
+    margin, slack = margin_for(width), max(0.0, prefixes.word_bonus)
+    grown: Beam = {}
+    #: A heap of the best scores so far. Several paths may lead to one prefix.
+    best, floor = [-math.inf] * (_PATHS_PER_PREFIX * width), -math.inf
+    for unit, unit_chance, log_chance in frame:
+        text = texts[unit]
+        for score, prefix, last, chance in paths:
+            score += log_chance
+            if score + slack < floor:
+                break
+            child = prefix
+            if text and unit != last:
+                if score + slack * (prefix.tail[-1] == " " or len(text) > 1) < floor:
+                    continue
+                child = prefixes.extended(prefix, text)
+                score += child.score - prefix.score
+            if score > floor:
+                grown[child, unit] = grown.get((child, unit), 0.0) + chance * unit_chance
+                heapq.heapreplace(best, score)
+                floor = max(floor, best[0], score - margin)
+    return grown
+
+
+def _survivors(grown: Beam, prefixes: Prefixes, width: int) -> dict[Prefix, float]:
+    """The best prefixes, with their probabilities. Of those with one tail, the others become the best one's rivals."""
+    totals: dict[Prefix, float] = {}
+    for (prefix, _), probability in grown.items():
+        totals[prefix] = totals.get(prefix, 0.0) + probability
+    ranked = [(math.log(probability) + prefix.score, prefix) for prefix, probability in totals.items()]
+    ranked.sort(key=itemgetter(0), reverse=True)
+    by_tail: dict[str, tuple[float, Prefix]] = {}
+    floor = ranked[0][0] - margin_for(width)
+    for score, prefix in ranked:
+        if score < floor:
+            break
+        prefixes.settle(prefix)
+        best_score, best = by_tail.setdefault(prefix.tail, (score, prefix))
+        if best is not prefix:
+            rivals = best.trail.rivals = best.trail.rivals or {}
+            gaps = (
+                best_score - score,
+                math.log(totals[best] / totals[prefix]),
+                best.matches.earned - prefix.matches.earned,
+            )
+            rivals.setdefault(prefix.trail, gaps)
+        elif len(by_tail) == width:
+            break
+    return {prefix: totals[prefix] for _, prefix in by_tail.values()}

@@ -1,0 +1,66 @@
+"""Tuning a decoder's weights in a few decodings, as in minimum error rate training (Och, 2003).
+
+Each decoding adds its n-best lists to a pool, on which trying weights needs no search. The errors are those expected
+under a soft choice (Smith and Eisner, 2006), since the plain count of a small dev set is mostly noise near its minimum.
+"""
+
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+from numpy.typing import NDArray
+
+from hvdlm.common.lengths import starts_of
+from hvdlm.speech.decoding.segments import Candidate
+from hvdlm.speech.error_rates import ErrorCounts
+from hvdlm.speech.nbest import Hypothesis, NBest
+from hvdlm.speech.rescoring import Weights, tune
+
+log = logging.getLogger(__name__)
+
+Lists = Mapping[str, Sequence[Candidate]]
+
+FIRST_GUESS = 0.6, 1.0
+LIST_SIZE = 100
+_MOST_ROUNDS = 4
+#: Weights that move by less than these would find the same lists again.
+_SETTLED = 0.11, 0.6
+#: In nats.
+_TEMPERATURE = 1.0
+
+
+def as_nbest(lists: Lists, weights: Weights) -> NBest:
+    return {name: [Hypothesis(each.total(*weights), each.text) for each in found] for name, found in lists.items()}
+
+
+def tuned(
+    decode: Callable[[Weights], Lists], count_errors: Callable[[NBest], ErrorCounts], given: Sequence[float | None]
+) -> Weights:
+    """The model's weight and the word bonus, for those of `given` that are None."""
+    weights: Weights = [guess if value is None else value for guess, value in zip(FIRST_GUESS, given, strict=True)]
+    pool: dict[str, dict[str, Candidate]] = {}
+    for _ in range(_MOST_ROUNDS if None in given else 0):
+        for name, found in decode(weights).items():
+            known = pool.setdefault(name, {})
+            for each in found:  # a search that has lost some of a text's paths underrates it
+                known[each.text] = max(each, known.get(each.text, each), key=lambda candidate: candidate.acoustic)
+        lists = {name: list(known.values()) for name, known in pool.items()}
+        features = np.array([each[1:] for found in lists.values() for each in found])
+        sizes = np.array([len(found) for found in lists.values()])
+        errors = count_errors(as_nbest(lists, weights)).counts
+        before, weights = weights, tune(partial(_expected_errors, features, sizes, errors), given)
+        log.info("Tuning: %s hypotheses favour the weight %g and the word bonus %g", f"{len(features):,}", *weights)
+        if all(abs(new - old) < limit for new, old, limit in zip(weights, before, _SETTLED, strict=True)):
+            break
+    return weights
+
+
+def _expected_errors(
+    features: NDArray[np.float64], sizes: NDArray[np.int64], errors: NDArray[np.int64], weights: Weights
+) -> float:
+    """Larger weights must not win just by making the choice harder, so the temperature grows with them."""
+    starts = starts_of(sizes)
+    totals = features @ [1, *weights] / (_TEMPERATURE * np.hypot(1, weights[0]))
+    chances = np.exp(totals - np.maximum.reduceat(totals, starts).repeat(sizes))
+    return float((np.add.reduceat(chances * errors, starts) / np.add.reduceat(chances, starts)).sum())
