@@ -1,4 +1,4 @@
-"""Transcribe CTC emissions or audio with a language model: a beam search for acoustic + lm_weight * lm + word_bonus * words.
+"""Transcribe audio or CTC emissions, by a search for the best acoustic score + lm_weight * lm + word_bonus * words.
 
 INPUT is emissions (.npz, safetensors or a folder of .npy) with --tokens, or audio (a folder or one file) with
 --recogniser. For Whisper, n-best lists are made and rescored. Give the weights, or tune them. The transcripts are
@@ -10,10 +10,9 @@ Under a launcher, the ranks share the work.
 import argparse
 import logging
 import os
-import tempfile
 from collections.abc import Mapping, Sequence
-from contextlib import ExitStack
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -86,6 +85,8 @@ class _Input:
         self.path = path
         self.audio = audio_files(path) if args.recogniser else {}
         self.stored = {} if self.audio else Emissions(path)
+        #: Where the audio's emissions are kept.
+        self.saved: Output | None = None
         self.names = list(self.audio or self.stored)
         self.references = References(args, reference_path, dict.fromkeys(self.names), path) if reference_path else None
 
@@ -103,14 +104,14 @@ class _Outputs:
             raise UserError("two outputs have the same name; give each its own")
         self.best = transcripts.output_of(args, set(test.names), inputs)
         self.lists = args.nbest_output and Output(args.nbest_output, args.force, inputs, NBEST)
-        self.emissions = args.save_emissions and Output(args.save_emissions, args.force, inputs, EMISSIONS)
+        test.saved = args.save_emissions and Output(args.save_emissions, args.force, inputs, EMISSIONS)
 
 
 @command
 def main(argv: Sequence[str] | None) -> None:
     args = parser().parse_intermixed_args(argv)
     _check(args)
-    with cleaning_up_when_terminated(), joined_job(args) as cluster, ExitStack() as stack:
+    with cleaning_up_when_terminated(), joined_job(args) as cluster, TemporaryDirectory(prefix="hvdlm-") as scratch:
         with cluster.comm.together():
             test = _Input(args, args.input, args.ref)
             dev = _Input(args, *args.tune_on) if args.tune_on else test if args.tune else None
@@ -119,27 +120,18 @@ def main(argv: Sequence[str] | None) -> None:
             outputs = _Outputs(args, test) if cluster.comm.rank == 0 else None
         scorer = load_shared_scorer(args, cluster)
         with cluster.comm.together():
-            opener = _Opener(
-                args, scorer, cluster, Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="hvdlm-")))
-            )
-            tuned_on = opener.opened(dev, None) if dev and dev is not test else None
-            if not tuned_on:
-                utterances = opener.opened(test, outputs and outputs.emissions)
+            opener = _Opener(args, scorer, cluster, Path(scratch))
 
         weights: Weights = args.lm_weight, args.word_bonus or 0.0
-        known = None
+        tuned_on = None
         if dev:
-            weights, known = _tuned(args, dev, tuned_on or utterances)
-        if tuned_on:
-            with cluster.comm.together():
-                utterances = opener.opened(test, outputs and outputs.emissions)
+            weights, tuned_on = _tuned(args, dev, opener.opened(dev))
+        utterances = opener.opened(test)
         decoded = utterances.decoded(weights, args.nbest if args.nbest_output or args.ref else 1, "decoding")
         if outputs:
             report_coverage(opener.scorer, "the transcript", [each.candidates[0].text for each in decoded.values()])
-            speed = {
-                "real_time_factor": utterances.decoding_seconds / utterances.seconds if utterances.seconds else None
-            }
-            _report(args, outputs, test, known, decoded, weights, {**speed, **unfinished_mark([scorer.model.finished])})
+            further = {"real_time_factor": utterances.real_time_factor, **unfinished_mark([scorer.model.finished])}
+            _report(args, outputs, test, tuned_on, decoded, weights, further)
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -163,6 +155,7 @@ class _Opener:
         from hvdlm.speech.decoding.recognisers import Recogniser
 
         self._args, self._scorer, self._comm, self._scratch = args, scorer, cluster.comm, scratch
+        self._opened: dict[_Input, Utterances] = {}
         self._recogniser: Recogniser | None = Recogniser(args.recogniser, cluster.device) if args.recogniser else None
         self._decoder = None if self._recogniser and self._recogniser.is_whisper else self._ctc_decoder()
         unused = [args.language] if self._decoder else [args.hotwords, args.save_emissions, args.blank]
@@ -193,7 +186,13 @@ class _Opener:
             unit=args.unit,
         )
 
-    def opened(self, source: _Input, saved: Output | None) -> "Utterances":
+    def opened(self, source: _Input) -> "Utterances":
+        if source not in self._opened:
+            with self._comm.together():
+                self._opened[source] = self._open(source)
+        return self._opened[source]
+
+    def _open(self, source: _Input) -> "Utterances":
         from hvdlm.speech.decoding.passes import CtcUtterances, WhisperUtterances
 
         args, recogniser = self._args, self._recogniser
@@ -208,11 +207,11 @@ class _Opener:
         utterances = CtcUtterances(source.names, self._comm, self._decoder, args.frame_seconds)
         if not (source.audio and recogniser):
             utterances.read(source.stored)
-        elif saved:
-            with saved.written() as file:
+        elif source.saved:
+            with source.saved.written() as file:
                 utterances.recognise(source.audio, recogniser, file)
         else:
-            utterances.recognise(source.audio, recogniser, self._scratch / f"{id(source)}.npz")
+            utterances.recognise(source.audio, recogniser, self._scratch / f"{len(self._opened)}.npz")
         return utterances
 
 

@@ -95,8 +95,8 @@ class Head(nn.Module):
         """From [tokens, dim] to the logits, [tokens, vocabulary]."""
         return linear(hidden, self.matrix, self.bias)
 
-    def all_log_probabilities(self, hidden: Tensor) -> Tensor:
-        return loss.all_log_probabilities(hidden, self.matrix, self.bias)
+    def distributions(self, hidden: Tensor, as_logs: bool = True) -> Tensor:
+        return loss.distributions(hidden, self.matrix, self.bias, as_logs)
 
     def log_probabilities(self, hidden: Tensor, rows: Tensor, targets: Tensor) -> Tensor:
         return loss.log_probabilities(hidden, self.matrix, self.bias, rows, targets)

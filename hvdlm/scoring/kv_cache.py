@@ -82,7 +82,7 @@ class KeyValueCache:
         return state
 
     def extended(self, state: CacheState, token: int) -> CacheState:
-        """Append a token to a state. Its cache row stays empty until the state is passed to `log_probs`."""
+        """Append a token to a state. Its cache row stays empty until the state is passed to `distributions`."""
         with self._lock:
             if not self._free:
                 before, self._size = self._size, self._size + max(256, self._size // 2)
@@ -91,14 +91,14 @@ class KeyValueCache:
         return CacheState((*state.tokens, token), state.start, np.concatenate([state.rows, [claim.row]]), claim)
 
     @torch.no_grad()
-    def log_probs(self, states: Sequence[CacheState]) -> Tensor:
+    def distributions(self, states: Sequence[CacheState], as_logs: bool) -> Tensor:
         """Fill the last row of each state, all in one pass. Returns [states, vocabulary] for the next token."""
         if self._has_16_bits:
             self._has_16_bits = False
             widen_if_small(self.model, self._precision)
         hidden = self._fill(states)
         with computing_in(self._precision, self.model.device):
-            return self.model.head.all_log_probabilities(hidden)
+            return self.model.head.distributions(hidden, as_logs)
 
     @torch.inference_mode()
     def target_log_probs(

@@ -81,7 +81,10 @@ class NeuralModel(TokenModel[CacheState]):
         return self.cache.extended(self.cache.slid(state), self._input(state, token))
 
     def next_log_probs(self, states: Sequence[CacheState]) -> Tensor:
-        return self.cache.log_probs(states)
+        return self.cache.distributions(states, as_logs=True)
+
+    def next_probs(self, states: Sequence[CacheState]) -> Tensor:
+        return self.cache.distributions(states, as_logs=False)
 
     def window_start(self, position: int) -> int:
         return window_start(position, self.module.config.max_len)

@@ -82,6 +82,10 @@ class TokenModel(ABC, Generic[State]):
         whole tree of prefixes computed in one pass.
         """
 
+    def next_probs(self, states: Sequence[State]) -> "torch.Tensor":
+        """The same without the logarithm, for whatever adds them up."""
+        return self.next_log_probs(states).exp_()
+
     def unigram_log_probs(self) -> Scores | None:
         """A model whose `next_log_probs` are too slow for a search gives these in their place, and has `asking`."""
         return None

@@ -10,6 +10,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
+from numpy.typing import NDArray
 
 import hvdlm
 from hvdlm.common.lengths import positions_of
@@ -73,25 +74,27 @@ def against_lmplz(train: Corpus, dev: Corpus, lmplz: str, order: int, rounds: in
     )
 
 
-def real_steps(lm: LanguageModel, texts: list[str], states: int, steps: int) -> None:
+def real_steps(lm: LanguageModel, text: NDArray[np.int32], states: int, steps: int, repeats: int = 1) -> None:
     """Beams of real words, since those have contexts with many followers."""
-    tokens = np.resize([token for text in texts[:3000] for token in lm.encode(text)], (states, steps))
-    tokens[:, 0] = lm.bos_id
-    beam = [lm.start()] * states
-    for (parents, _), column in zip(made_up_search(lm, states, steps), tokens.T, strict=True):
-        log_probs, beam = lm.step([beam[parent] for parent in parents.tolist()], column.tolist())
-        log_probs.amax(1).cpu()
+    search = made_up_search(lm, states, steps)
+    for tokens in np.resize(text, (repeats, states, steps)):
+        tokens[:, 0] = lm.bos_id
+        beam = [lm.start()] * states
+        for (parents, _), column in zip(search, tokens.T, strict=True):
+            log_probs, beam = lm.step([beam[parent] for parent in parents.tolist()], column.tolist())
+            log_probs.amax(1).cpu()
 
 
 def against_its_network(path: Path, dev: Corpus, rounds: int) -> None:
     models, texts = [hvdlm.load(path), hvdlm.load(path / "network-1")], texts_of(dev)
+    words = dev.tokens[dev.tokens != dev.tokenizer.ids.eos].astype(np.int32)
     actions = {
         "lm.score": lambda lm: lm.score(texts),
         "lm.perplexity, in documents": lambda lm: lm.perplexity(dev.path),
-        "lm.step of 10 states": lambda lm: [real_steps(lm, texts[n : n + 50], 10, 30) for n in range(10)],
-        "lm.step of 1,000 states": lambda lm: real_steps(lm, texts, 1000, 20),
+        "lm.step of 10 states": lambda lm: real_steps(lm, words, 10, 30, repeats=10),
+        "lm.step of 1,000 states": lambda lm: real_steps(lm, words, 1000, 20),
     }
-    real_steps(models[0], texts, 10, 2)
+    real_steps(models[0], words, 10, 2)
     for name, action in actions.items():
         mixed, alone = zip(*([timed(action, lm)[0] for lm in models] for _ in range(rounds)), strict=True)
         report(name, seconds=min(mixed), against_the_network=ratio(mixed, alone))

@@ -147,12 +147,13 @@ def gradient_of(loss: Loss, vocab_size: int) -> SoftmaxGradient:
     return gradient
 
 
-def all_log_probabilities(hidden: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+def distributions(hidden: Tensor, weight: Tensor, bias: Tensor | None, as_logs: bool = True) -> Tensor:
     """[tokens, vocabulary] in float32. Each chunk's logits are normalised while they are still in the cache."""
     size = chunk_rows(len(weight), hidden.device)
+    normalise = torch.log_softmax if as_logs else torch.softmax
     result = hidden.new_empty(len(hidden), len(weight), dtype=torch.float32)
     for chunk, place in zip(hidden.split(size), result.split(size), strict=True):
-        torch.log_softmax(linear(chunk, weight, bias), -1, dtype=torch.float32, out=place)
+        normalise(linear(chunk, weight, bias), -1, dtype=torch.float32, out=place)
     return result
 
 

@@ -24,7 +24,7 @@ if TYPE_CHECKING:  # counts alone score sentences without torch
 _PADDING = 2
 _TOKEN_BYTES = 4
 #: A CPU mixes so many probabilities at a time, which then stay in its cache.
-_CACHED_PROBABILITIES = 1 << 19
+_CACHED_PROBABILITIES = 1 << 20
 
 
 class MixtureState(NamedTuple):
@@ -129,15 +129,23 @@ class Mixture(TokenModel[MixtureState]):
         return MixtureState(networks, (state.text + _packed((token,)))[-_TOKEN_BYTES * (_PADDING + WINDOW) :], True)
 
     def next_log_probs(self, states: Sequence[MixtureState]) -> "torch.Tensor":
+        return self._distributions(states, as_logs=True)
+
+    def next_probs(self, states: Sequence[MixtureState]) -> "torch.Tensor":
+        return self._distributions(states, as_logs=False)
+
+    def _distributions(self, states: Sequence[MixtureState], as_logs: bool) -> "torch.Tensor":
         import torch
 
         own_states = zip(*(state.networks for state in states), strict=True)
-        predicted = [network.next_log_probs(own) for network, own in zip(self.networks, own_states, strict=True)]
+        predicted = [network.next_probs(own) for network, own in zip(self.networks, own_states, strict=True)]
         result = predicted[0] if predicted else torch.zeros(len(states), self.tokenizer.ids.size)
         size = len(states) if result.is_cuda else max(16, _CACHED_PROBABILITIES // result.shape[1])
         for first in range(0, len(states), size):
             rows = slice(first, first + size)
             self._mix_into(result[rows], [each[rows] for each in predicted], [state.text for state in states[rows]])
+            if as_logs:
+                result[rows].clamp_(min=torch.finfo(result.dtype).tiny).log_()
         return result
 
     def _mix_into(self, result: "torch.Tensor", predicted: list["torch.Tensor"], texts: list[bytes]) -> None:
@@ -147,10 +155,10 @@ class Mixture(TokenModel[MixtureState]):
         counts = self._counts_at(_places_after(texts))
         weights = weights_of(self._gates, len(predicted), counts)
         shares = torch.from_numpy(weights[: len(predicted), :, None].astype(np.float32)).to(result.device)
-        for number, log_probs in enumerate(predicted):
-            log_probs.exp_().mul_(shares[number])
+        for number, probs in enumerate(predicted):
+            probs *= shares[number]
             if number:
-                result += log_probs
+                result += probs
         on_host = torch.zeros(result.shape) if result.is_cuda else result
         weights = weights[len(predicted) :]
         for each in counts:
@@ -158,7 +166,6 @@ class Mixture(TokenModel[MixtureState]):
             weights = weights[each.depths :]
         if result.is_cuda:
             result += on_host.to(result.device)
-        result.clamp_(min=torch.finfo(result.dtype).tiny).log_()
 
 
 def _packed(ids: Ids) -> bytes:

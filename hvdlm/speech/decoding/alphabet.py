@@ -1,6 +1,6 @@
 """A recogniser's units: what each column of its emissions spells, and which is the blank.
 
-All symbols that spell nothing, such as `<s>` and `<unk>`, act as the blank does, so their probabilities are added to it.
+All symbols that spell nothing, such as `<s>` and `<unk>`, act as the blank does, so they are counted as one with it.
 """
 
 import os
@@ -86,7 +86,8 @@ class Alphabet:
         if needed <= frames <= count + 1:
             raise _transposed(name, table)
         raise UserError(
-            f"{name} has {width} columns, but there are {count} tokens; give the vocabulary of the recogniser that made it"
+            f"{name} has {width} columns, but there are {count} tokens; give the vocabulary of the recogniser "
+            "that made it"
         )
 
     def _with_blank(self, wins: NDArray[np.int64], blank: int | None) -> list[str]:
@@ -112,9 +113,9 @@ class Alphabet:
         blanks = list(filter(is_blank, range(width)))
         if is_telling and spellings[commonest] != " " and wins[blanks].sum() < wins[commonest] / 10:
             raise UserError(
-                f"the blank is unclear: column {commonest} wins {wins[commonest] / wins.sum():.0%} of the frames, but the "
-                f"tokens call it {names[commonest]!r}; give the recogniser's own list of tokens, in the order of its "
-                f"columns, or pass --blank {commonest} if they are right otherwise"
+                f"the blank is unclear: column {commonest} wins {wins[commonest] / wins.sum():.0%} of the frames, "
+                f"but the tokens call it {names[commonest]!r}; give the recogniser's own list of tokens, in the order "
+                f"of its columns, or pass --blank {commonest} if they are right otherwise"
             )
         if not blanks:
             raise UserError(

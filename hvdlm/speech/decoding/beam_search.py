@@ -13,15 +13,17 @@ from numpy.typing import NDArray
 
 from hvdlm.speech.decoding.alphabet import BLANK
 from hvdlm.speech.decoding.piece_tree import Node, Unread
-from hvdlm.speech.decoding.prefixes import Prefix, Prefixes, Trail
+from hvdlm.speech.decoding.prefixes import Prefix, Prefixes, Scores, Trail
 
 #: The units that are worth trying in a frame, with their probabilities and the logarithms of those. The best is first.
 Frame = list[tuple[int, float, float]]
 #: The recogniser's probability of all paths that spell a prefix and end in a unit.
 Beam = dict[tuple[Prefix, int], float]
-Search = Generator[list[tuple[Node, Unread]], None, list[tuple[Trail, float, float, float]]]
+Search = Generator[list[tuple[Node, Unread]], None, list[tuple[Trail, Scores]]]
 
+#: A prefix is usually reached by a blank and by its last unit.
 _PATHS_PER_PREFIX = 2
+_FEWEST_UNITS = 8
 
 
 def margin_for(beam: int) -> float:
@@ -29,22 +31,27 @@ def margin_for(beam: int) -> float:
     return 2 * math.log2(2 * beam)
 
 
-def _frames(log_probs: NDArray[np.float32], beam: int) -> Iterator[Frame]:
-    floors = log_probs.max(1, keepdims=True) - margin_for(beam)
-    units = np.argsort(-log_probs, 1)[:, : max(8, beam)]
-    values = np.take_along_axis(log_probs, units, 1).astype(np.float64)
-    for count, own_units, own_values in zip((values >= floors).sum(1).tolist(), units, values, strict=True):
-        logs = own_values[:count].tolist()
-        yield list(zip(own_units[:count].tolist(), map(math.exp, logs), logs, strict=True))
+def frames_of(log_probs: NDArray[np.float32], beam: int) -> Iterator[Frame]:
+    """From [frames, units]. It keeps only the likeliest units, so that a large vocabulary's emissions can be freed."""
+    most = min(max(_FEWEST_UNITS, beam), log_probs.shape[1])
+    units = np.argpartition(-log_probs, most - 1, 1)[:, :most]
+    units = np.take_along_axis(units, np.argsort(-np.take_along_axis(log_probs, units, 1), 1), 1)
+    values = np.take_along_axis(log_probs, units, 1)
+    counts = (values >= values[:, :1] - margin_for(beam)).sum(1)
+    return map(_frame, units, values, counts.tolist())
 
 
-def search(log_probs: NDArray[np.float32], texts: Sequence[str], prefixes: Prefixes, start: Node, width: int) -> Search:
-    """`log_probs` is [frames, units], and `texts` spells the units. Returns the ends that `best_paths` takes."""
-    beam: Beam = {(prefixes.start(start), BLANK): 1.0}
-    del start  # it would keep all that follows it in memory
+def _frame(units: NDArray[np.intp], log_probs: NDArray[np.float32], count: int) -> Frame:
+    logs = log_probs[:count].tolist()
+    return list(zip(units[:count].tolist(), map(math.exp, logs), logs, strict=True))
+
+
+def search(frames: Iterator[Frame], texts: Sequence[str], prefixes: Prefixes, width: int) -> Search:
+    """`texts` spells the units."""
+    beam: Beam = {(prefixes.start(), BLANK): 1.0}
     #: The logarithm of what the beam's probabilities were divided by.
     scale, is_silent = 0.0, False
-    for frame in _frames(log_probs, width):
+    for frame in frames:
         was_silent, is_silent = is_silent, len(frame) == 1 and frame[0][0] == BLANK
         if is_silent and was_silent:
             scale += frame[0][2]
@@ -65,7 +72,7 @@ def search(log_probs: NDArray[np.float32], texts: Sequence[str], prefixes: Prefi
         prefixes.settle(whole)
         ends[whole] = ends.get(whole, 0.0) + probability
     acoustic = {prefix: scale + math.log(probability) for prefix, probability in ends.items()}
-    return [(prefix.trail, own + prefix.score, own, prefix.matches.earned) for prefix, own in acoustic.items()]
+    return [(prefix.trail, Scores(own + prefix.score, own, prefix.matches.earned)) for prefix, own in acoustic.items()]
 
 
 def _grown(beam: Beam, frame: Frame, texts: Sequence[str], prefixes: Prefixes, width: int) -> Beam:
@@ -74,7 +81,7 @@ def _grown(beam: Beam, frame: Frame, texts: Sequence[str], prefixes: Prefixes, w
     paths.sort(key=itemgetter(0), reverse=True)
     margin, slack = margin_for(width), max(0.0, prefixes.word_bonus)
     grown: Beam = {}
-    #: A heap of the best scores so far. Several paths may lead to one prefix.
+    #: A heap of the best scores so far.
     best, floor = [-math.inf] * (_PATHS_PER_PREFIX * width), -math.inf
     for unit, unit_chance, log_chance in frame:
         text = texts[unit]
@@ -111,12 +118,8 @@ def _survivors(grown: Beam, prefixes: Prefixes, width: int) -> dict[Prefix, floa
         best_score, best = by_tail.setdefault(prefix.tail, (score, prefix))
         if best is not prefix:
             rivals = best.trail.rivals = best.trail.rivals or {}
-            gaps = (
-                best_score - score,
-                math.log(totals[best] / totals[prefix]),
-                best.matches.earned - prefix.matches.earned,
-            )
-            rivals.setdefault(prefix.trail, gaps)
+            acoustic, gain = math.log(totals[best] / totals[prefix]), best.matches.earned - prefix.matches.earned
+            rivals.setdefault(prefix.trail, Scores(best_score - score, acoustic, gain))
         elif len(by_tail) == width:
             break
     return {prefix: totals[prefix] for _, prefix in by_tail.values()}

@@ -3,10 +3,11 @@
 import gc
 import math
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import chain, islice
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
@@ -17,11 +18,11 @@ from hvdlm.scoring.lm import LanguageModel
 from hvdlm.scoring.scorer import Scorer
 from hvdlm.speech.decoding import DEFAULT_BEAM
 from hvdlm.speech.decoding.alphabet import Alphabet, Tokens, names_of
-from hvdlm.speech.decoding.beam_search import Search, margin_for, search
+from hvdlm.speech.decoding.beam_search import Search, frames_of, margin_for, search
 from hvdlm.speech.decoding.hotwords import Hotwords
 from hvdlm.speech.decoding.look_ahead import UNKNOWN_LETTER, UNKNOWN_WORD
 from hvdlm.speech.decoding.piece_tree import PieceTree
-from hvdlm.speech.decoding.prefixes import Prefixes, best_paths
+from hvdlm.speech.decoding.prefixes import Prefixes, Scores, best_paths
 from hvdlm.speech.decoding.segments import Candidate, cuts, joined
 from hvdlm.speech.rescoring import spoken_units
 from hvdlm.text.units import Unit
@@ -33,6 +34,8 @@ _MEMORY, _MOST_SEARCHES = 1 << 29, 128
 _NODES_PER_HYPOTHESIS = 2
 #: So many texts get their exact scores in one pass.
 _SCORED_AT_ONCE = 1024
+#: A narrower beam scores only the texts within a part of its margin, since each costs a pass over a sentence.
+_BEAM_OF_FULL_MARGIN = 128
 
 
 @dataclass
@@ -48,8 +51,19 @@ class Decoded:
 class _Utterance:
     decoded: Decoded
     joints: Sequence[str]
-    #: For each segment whose search has ended: texts, with their acoustic scores and their hotwords' gains.
-    found: dict[int, list[tuple[str, float, float]]] = field(default_factory=dict)
+    #: The texts of each segment whose search has ended.
+    found: dict[int, dict[str, Scores]] = field(default_factory=dict)
+
+    @property
+    def is_searched(self) -> bool:
+        return len(self.found) == len(self.joints)
+
+    @property
+    def texts(self) -> list[str]:
+        return [text for found in self.found.values() for text in found]
+
+
+_Segment = tuple[_Utterance, int]
 
 
 class CtcDecoder:
@@ -94,86 +108,87 @@ class CtcDecoder:
         self.scorer = self.scorer.suited_to([alphabet.greedy(alphabet.log_probs(*each)) for each in sample])
         return alphabet
 
-    def lists(self, emissions: Iterable[tuple[str, ArrayLike]], size: int = 1) -> Iterator[Decoded]:
-        """In the given order. Each has up to `size` candidates, and any further ones that came close to the best."""
+    def lists(
+        self, emissions: Iterable[tuple[str, ArrayLike]], size: int = 1, advance: Callable[[int], Any] = int
+    ) -> Iterator[Decoded]:
+        """In the given order, with up to `size` candidates each. `advance` hears of each utterance that is searched."""
         emissions = iter(emissions)
         if not (sample := list(islice(emissions, 1 if self.alphabet else SAMPLE_UTTERANCES))):
             return
         alphabet = self.alphabet or self.prepare(sample)
-        utterances: deque[_Utterance] = deque()
-
-        def segments() -> Iterator[tuple[_Utterance, int, NDArray[np.float32]]]:
-            for name, table in chain(sample, emissions):
-                log_probs = alphabet.log_probs(name, table)
-                starts, joints = zip(*cuts(log_probs, alphabet.texts), strict=True)
-                utterances.append(_Utterance(Decoded(name, len(log_probs), alphabet.greedy(log_probs), []), joints))
-                for number, part in enumerate(np.split(log_probs, starts[1:])):
-                    yield utterances[-1], number, part
-
+        waiting: deque[_Utterance] = deque()
         ended: list[_Utterance] = []
         texts = 0
-        for _ in self._searched(segments(), alphabet.texts, size):
-            while utterances and len(utterances[0].found) == len(utterances[0].joints):
-                ended.append(utterances.popleft())
-                texts += sum(map(len, ended[-1].found.values()))
+        for utterance in self._searched(self._searches(chain(sample, emissions), alphabet, waiting), size):
+            advance(utterance.is_searched)
+            while waiting and waiting[0].is_searched:
+                ended.append(waiting.popleft())
+                texts += len(ended[-1].texts)
             if texts >= _SCORED_AT_ONCE:
                 yield from self._scored(ended, size)
                 ended, texts = [], 0
         yield from self._scored(ended, size)
 
-    def _searched(
-        self, segments: Iterator[tuple[_Utterance, int, NDArray[np.float32]]], texts: Sequence[str], size: int
-    ) -> Iterator[None]:
-        """Yields after each pass of the model. A search that has ended makes room for the next."""
-        pieces = self._pieces
-        prefixes = Prefixes(pieces, self.scorer.tokenizer, self._hotwords, self._unit, self.lm_weight, self.word_bonus)
-        room = min(_MOST_SEARCHES, 1 + _MEMORY // (1 + _NODES_PER_HYPOTHESIS * self.beam * pieces.bytes_per_node))
-        running: dict[Search, tuple[_Utterance, int]] = {}
-        while (fresh := list(islice(segments, room - len(running)))) or running:
-            starts = pieces.starts(len(fresh))
-            for utterance, number, log_probs in fresh:
-                running[search(log_probs, texts, prefixes, starts.pop(), self.beam)] = utterance, number
-            paths = []
-            with _without_garbage_collection():
-                for each in list(running):
-                    try:
-                        paths += next(each)
-                    except StopIteration as end:
-                        utterance, number = running.pop(each)
-                        utterance.found[number] = self._worth_scoring(best_paths(end.value, max(size, self.beam)), size)
-            pieces.read(paths)
-            yield
+    def _searches(
+        self, emissions: Iterable[tuple[str, ArrayLike]], alphabet: Alphabet, waiting: deque[_Utterance]
+    ) -> Iterator[tuple[Search, _Segment]]:
+        """One for each segment. An utterance is added to `waiting` when its first is taken."""
+        weights = self.lm_weight, self.word_bonus
+        prefixes = Prefixes(self._pieces, self.scorer.tokenizer, self._hotwords, self._unit, *weights)
+        for name, table in emissions:
+            log_probs = alphabet.log_probs(name, table)
+            starts, joints = zip(*cuts(log_probs, alphabet.texts), strict=True)
+            utterance = _Utterance(Decoded(name, len(log_probs), alphabet.greedy(log_probs), []), joints)
+            waiting.append(utterance)
+            for number, part in enumerate(np.split(log_probs, starts[1:])):
+                yield search(frames_of(part, self.beam), alphabet.texts, prefixes, self.beam), (utterance, number)
 
-    def _worth_scoring(
-        self, paths: Iterator[tuple[str, float, float, float]], size: int
-    ) -> list[tuple[str, float, float]]:
+    def _searched(self, searches: Iterator[tuple[Search, _Segment]], size: int) -> Iterator[_Utterance]:
+        """Yields a segment's utterance when its search has ended, and has made room for the next."""
+        per_search = _NODES_PER_HYPOTHESIS * self.beam * self._pieces.bytes_per_node
+        room = min(_MOST_SEARCHES, 1 + _MEMORY // (1 + per_search))
+        running = dict(islice(searches, room))
+        while running:
+            wanted, ends = [], {}
+            with _without_garbage_collection():
+                for each in running:
+                    try:
+                        wanted += next(each)
+                    except StopIteration as end:
+                        ends[each] = self._worth_scoring(best_paths(end.value, max(size, self.beam)), size)
+            self._pieces.read(wanted)
+            for each, found in ends.items():
+                utterance, number = running.pop(each)
+                utterance.found[number] = found
+                yield utterance
+            running.update(islice(searches, len(ends)))
+
+    def _worth_scoring(self, paths: Iterator[tuple[str, Scores]], size: int) -> dict[str, Scores]:
         """The search's scores lack the sentence's end, and count all splits, so a close second may yet win."""
-        found, floor = [], -math.inf
-        for text, score, acoustic, gain in paths:
-            floor = max(floor, score - margin_for(self.beam) * min(1, self.beam / 128))
-            if score < floor and len(found) >= size:
+        found: dict[str, Scores] = {}
+        floor, margin = -math.inf, margin_for(self.beam) * min(1, self.beam / _BEAM_OF_FULL_MARGIN)
+        for text, scores in paths:
+            floor = max(floor, scores.total - margin)
+            if scores.total < floor and len(found) >= size:
                 break
-            found.append((text, acoustic, gain))
+            found[text] = scores
         return found
 
     def _scored(self, utterances: list[_Utterance], size: int) -> Iterator[Decoded]:
         weights = self.lm_weight, self.word_bonus
-        texts = [
-            text for utterance in utterances for _, found in sorted(utterance.found.items()) for text, _, _ in found
-        ]
-        log_probs = iter(_log_probs(self.scorer, texts).tolist() if texts else [])
-        for utterance in utterances:
-            segments = [
-                [
-                    Candidate(text, acoustic, next(log_probs) + gain, spoken_units(text, self._unit))
-                    for text, acoustic, gain in found
-                ]
-                for _, found in sorted(utterance.found.items())
+        texts = list(dict.fromkeys(text for utterance in utterances for text in utterance.texts))
+        log_probs = dict(zip(texts, _log_probs(self.scorer, texts).tolist(), strict=True)) if texts else {}
+
+        def ranked(found: dict[str, Scores]) -> list[Candidate]:
+            candidates = [
+                Candidate(text, scores.acoustic, log_probs[text] + scores.gain, spoken_units(text, self._unit))
+                for text, scores in found.items()
             ]
-            for candidates in segments:
-                candidates.sort(key=lambda candidate: -candidate.total(*weights))
-            utterance.decoded.candidates = joined(segments, utterance.joints, weights, size)
-            yield utterance.decoded
+            return sorted(candidates, key=lambda candidate: -candidate.total(*weights))[:size]
+
+        for utterance in utterances:
+            segments = [ranked(utterance.found[number]) for number in range(len(utterance.joints))]
+            yield replace(utterance.decoded, candidates=joined(segments, utterance.joints, weights, size))
 
 
 @contextmanager

@@ -16,7 +16,6 @@ UNKNOWN_WORD, UNKNOWN_LETTER = math.log(0.003), math.log(0.08)
 _MOST_SPLITS = 4
 #: Of the whole probability: a split with less is dropped, and one with more is read.
 _KEPT_SHARE, _READ_SHARE = 1e-4, 0.2
-_EAGER = False
 
 #: Tokens that were read, tokens that were not, and the beginning of the next.
 Split = tuple[Node, Unread, Stem]
@@ -51,8 +50,8 @@ class LookAhead:
     def __init__(self, pieces: PieceTree) -> None:
         self._pieces = pieces
 
-    def start(self, node: Node) -> Beginning:
-        split = node, (), self._pieces.before_first_word
+    def start(self) -> Beginning:
+        split = self._pieces.start(), (), self._pieces.before_first_word
         beginning = Beginning([split], 0.0, split, 0)
         self.judge(beginning)
         return beginning
@@ -112,7 +111,8 @@ class LookAhead:
             if stem.token is not None:
                 sums = predictor.children.get(stem, guess).sums
                 beginning.terms.append((so_far / total * predictor.probability(stem), sums, self._pieces.root))
-            if unread and mass >= _READ_SHARE * total and (beginning.word_letters or _EAGER):
+            # After a space, the guess is good enough until the next letter comes, and many prefixes end before that.
+            if unread and mass >= _READ_SHARE * total and beginning.word_letters:
                 beginning.wanted.append((node, unread))
         if not beginning.word_letters:
             beginning.word_start = beginning.splits[0]

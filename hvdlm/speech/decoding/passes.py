@@ -2,7 +2,8 @@
 
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
@@ -11,12 +12,14 @@ from hvdlm.common.console import progress_bar
 from hvdlm.common.lengths import sums_of
 from hvdlm.scoring.scorer import Scorer
 from hvdlm.speech.decoding import emissions
-from hvdlm.speech.decoding.audio import read_audio, seconds_of
+from hvdlm.speech.decoding.audio import Samples, read_audio, seconds_of
 from hvdlm.speech.decoding.decoder import SAMPLE_UTTERANCES, CtcDecoder, Decoded
 from hvdlm.speech.decoding.recognisers import Recogniser
 from hvdlm.speech.decoding.segments import Candidate, joined
 from hvdlm.speech.rescoring import Weights, spoken_units
 from hvdlm.text.units import Unit
+
+Advance = Callable[[int], None]
 
 
 class Utterances(ABC):
@@ -27,29 +30,38 @@ class Utterances(ABC):
     def __init__(self, names: Iterable[str], comm: Communicator) -> None:
         self.names, self._comm = list(names), comm
         self._own = self.names[comm.rank :: comm.size]
+        self._audio_seconds = self._frame_seconds = 0.0
 
     @abstractmethod
-    def _decoded(self, weights: Weights, size: int) -> Iterable[Decoded]:
+    def _decoded(self, weights: Weights, size: int, advance: Advance) -> Iterable[Decoded]:
         """This rank's share."""
-
-    @abstractmethod
-    def _seconds(self, decoded: Decoded) -> float: ...
 
     def decoded(self, weights: Weights, size: int, action: str) -> dict[str, Decoded]:
         """All ranks get all utterances, with up to `size` candidates each."""
-        began, own = time.perf_counter(), []
-        with self._comm.together():
-            for each in self._shown(self._decoded(weights, size), action):
-                own.append((each.name, each.frames, each.greedy, each.candidates[:size], self._seconds(each)))
-        rows = {row[0]: row for theirs in self._comm.gather_json(own, "hypotheses") for row in theirs}
+        began = time.perf_counter()
+        with self._comm.together(), self._progress(action) as advance:
+            own = [vars(each) for each in self._decoded(weights, size, advance)]
+        rows = {row["name"]: row for theirs in self._comm.gather_json(own, "hypotheses") for row in theirs}
         self.decoding_seconds = time.perf_counter() - began
-        self.seconds = sum(row[-1] for row in rows.values())
-        return {name: Decoded(*rows[name][:3], [Candidate(*each) for each in rows[name][3]]) for name in self.names}
+        stored_seconds = sum(row["frames"] for row in own) * self._frame_seconds
+        self.seconds = sum(self._comm.gather_json(self._audio_seconds or stored_seconds, "seconds"))
+        for row in rows.values():
+            row["candidates"] = [Candidate(*each) for each in row["candidates"]]
+        return {name: Decoded(**rows[name]) for name in self.names}
 
-    def _shown(self, work: Iterable[Any], action: str) -> Iterator[Any]:
-        with progress_bar(action, len(self._own), "utterance", speaks=self._comm.rank == 0) as advance:
-            for item in work:
-                yield item
+    @property
+    def real_time_factor(self) -> float | None:
+        """Of the latest decoding, without the recogniser."""
+        return self.decoding_seconds / self.seconds if self.seconds else None
+
+    def _progress(self, action: str) -> AbstractContextManager[Advance]:
+        return progress_bar(action, len(self._own), "utterance", speaks=self._comm.rank == 0)
+
+    def _heard(self, audio: Mapping[str, Path], rate: int) -> Iterator[tuple[str, Samples]]:
+        self._audio_seconds = sum(seconds_of(audio[name]) for name in self._own)
+        with self._progress("recognising") as advance:
+            for name in self._own:
+                yield name, read_audio(audio[name], rate)
                 advance(1)
 
 
@@ -58,7 +70,6 @@ class CtcUtterances(Utterances):
         super().__init__(names, comm)
         self._decoder, self._frame_seconds = decoder, frame_seconds
         self._emissions: Mapping[str, Any] = {}
-        self._audio_seconds: dict[str, float] = {}
 
     def read(self, stored: Mapping[str, Any]) -> None:
         """All ranks look at the same sample, so they find the same blank and the same case."""
@@ -68,18 +79,14 @@ class CtcUtterances(Utterances):
 
     def recognise(self, audio: Mapping[str, Path], recogniser: Recogniser, file: Path) -> None:
         """Save this rank's emissions in `file`, so that each decoding reads them again."""
-        self._audio_seconds = {name: seconds_of(audio[name]) for name in self._own}
-        heard = ((name, recogniser.emissions(read_audio(audio[name], recogniser.rate))) for name in self._own)
-        emissions.save(file, self._shown(heard, "recognising"))
+        heard = self._heard(audio, recogniser.rate)
+        emissions.save(file, ((name, recogniser.emissions(samples)) for name, samples in heard))
         if self._own:
             self.read(emissions.Emissions(str(file)))
 
-    def _decoded(self, weights: Weights, size: int) -> Iterable[Decoded]:
+    def _decoded(self, weights: Weights, size: int, advance: Advance) -> Iterable[Decoded]:
         self._decoder.lm_weight, self._decoder.word_bonus = weights
-        return self._decoder.lists(((name, self._emissions[name]) for name in self._own), size)
-
-    def _seconds(self, decoded: Decoded) -> float:
-        return self._audio_seconds.get(decoded.name, decoded.frames * self._frame_seconds)
+        return self._decoder.lists(((name, self._emissions[name]) for name in self._own), size, advance)
 
 
 class WhisperUtterances(Utterances):
@@ -88,16 +95,13 @@ class WhisperUtterances(Utterances):
     def __init__(self, audio: Mapping[str, Path], comm: Communicator) -> None:
         super().__init__(audio, comm)
         self._audio = audio
-        self._audio_seconds: dict[str, float] = {}
         #: For each chunk of each utterance, its greedy text and its list.
         self._chunks: dict[str, list[tuple[str, list[Candidate]]]] = {}
         self._scoring_seconds = 0.0
 
     def recognise(self, recogniser: Recogniser, beam: int, language: str | None) -> None:
-        self._audio_seconds = {name: seconds_of(self._audio[name]) for name in self._own}
-        for name in self._shown(self._own, "recognising"):
-            chunks = recogniser.chunks(read_audio(self._audio[name], recogniser.rate))
-            self._chunks[name] = [recogniser.hypotheses(chunk, beam, language) for chunk in chunks]
+        for name, samples in self._heard(self._audio, recogniser.rate):
+            self._chunks[name] = [recogniser.hypotheses(chunk, beam, language) for chunk in recogniser.chunks(samples)]
 
     def score(self, scorer: Scorer, unit: Unit) -> None:
         began = time.perf_counter()
@@ -117,11 +121,8 @@ class WhisperUtterances(Utterances):
         self.decoding_seconds += self._scoring_seconds
         return found
 
-    def _decoded(self, weights: Weights, size: int) -> Iterator[Decoded]:
+    def _decoded(self, weights: Weights, size: int, advance: Advance) -> Iterator[Decoded]:
         for name, chunks in self._chunks.items():
-            ranked = [sorted(candidates, key=lambda each: -each.total(*weights)) for _, candidates in chunks]
+            ranked = [sorted(candidates, key=lambda each: -each.total(*weights))[:size] for _, candidates in chunks]
             greedy = " ".join(text for text, _ in chunks).strip()
             yield Decoded(name, 0, greedy, joined(ranked, [" "] * len(ranked), weights, size))
-
-    def _seconds(self, decoded: Decoded) -> float:
-        return self._audio_seconds[decoded.name]

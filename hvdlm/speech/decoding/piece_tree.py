@@ -7,6 +7,7 @@ order then gives the probability that the next piece begins with any given bytes
 import math
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping
+from copy import copy
 from typing import Any
 
 import numpy as np
@@ -102,16 +103,18 @@ class PieceTree:
         self._asks_singly = unigrams is not None
         usual = np.full(ids.size, 1 / ids.size) if unigrams is None else np.exp(unigrams)
         self.guess.sums = _running_sums(usual.astype(np.float32), self._order).data
+        self._start = Node(model.extended(model.start(), ids.bos), 0.0)
+        self._predict([self._start])
 
     @property
     def bytes_per_node(self) -> int:
         return 0 if self._asks_singly else 8 * len(self._order)
 
-    def starts(self, count: int) -> list[Node]:
-        model = self._model
-        nodes = [Node(model.extended(model.start(), model.tokenizer.ids.bos), 0.0) for _ in range(count)]
-        self._predict(nodes)
-        return nodes
+    def start(self) -> Node:
+        """Each search has its own, so that what it finds does not depend on what others have read."""
+        node = copy(self._start)
+        node.children = {}
+        return node
 
     def read(self, paths: Iterable[tuple[Node, Unread]]) -> None:
         """Add these continuations to their nodes, in one pass of the model."""
@@ -132,7 +135,7 @@ class PieceTree:
             for node in nodes:
                 node.sums, node.exact = self.guess.sums, self._model.asking(node.state)
         elif nodes:
-            probabilities = self._model.next_log_probs([node.state for node in nodes]).exp_().cpu().numpy()
+            probabilities = self._model.next_probs([node.state for node in nodes]).cpu().numpy()
             for node, row in zip(nodes, probabilities, strict=True):
                 node.sums = _running_sums(row, self._order).data
 

@@ -5,17 +5,26 @@ import math
 from collections.abc import Iterator
 from functools import cache
 from itertools import count
+from operator import sub
+from typing import NamedTuple
 
 from hvdlm.speech.decoding.hotwords import Hotwords, Matches
 from hvdlm.speech.decoding.look_ahead import Beginning, LookAhead
-from hvdlm.speech.decoding.piece_tree import Node, PieceTree
+from hvdlm.speech.decoding.piece_tree import PieceTree
 from hvdlm.text.tokenizer import Tokenizer
 from hvdlm.text.units import Unit, split
 
 #: Prefixes that end with so many equal letters will fare almost alike, so only the best goes on.
-_TAIL = 10
+_TAIL = 9
 #: Most paths through a lattice spell something new, but a search for them must end.
 _PATHS_PER_TEXT = 4
+
+
+class Scores(NamedTuple):
+    total: float
+    acoustic: float
+    #: The nats that hotwords have added to the model's.
+    gain: float
 
 
 class Trail:
@@ -25,8 +34,8 @@ class Trail:
 
     def __init__(self, before: "Trail | None", letter: str) -> None:
         self.before, self.letter = before, letter
-        #: Those that it replaced, with how far they were behind: in all, in acoustic score, and in hotwords' gains.
-        self.rivals: dict[Trail, tuple[float, float, float]] | None = None
+        #: Those that it replaced, with how far they were behind.
+        self.rivals: dict[Trail, Scores] | None = None
 
 
 class Prefix:
@@ -61,8 +70,8 @@ class Prefixes:
         self.lm_weight, self.word_bonus = lm_weight, word_bonus
         self._letters = cache(lambda letter: _as_read(letter, tokenizer, pieces.has_spaces, unit))
 
-    def start(self, node: Node) -> Prefix:
-        prefix = Prefix(Trail(None, ""), self._look_ahead.start(node), " ", 0, Matches(), 0.0)
+    def start(self) -> Prefix:
+        prefix = Prefix(Trail(None, ""), self._look_ahead.start(), " ", 0, Matches(), 0.0)
         prefix.children = {}
         self._score(prefix)
         return prefix
@@ -120,25 +129,22 @@ def _as_read(letter: str, tokenizer: Tokenizer, has_spaces: bool, unit: Unit) ->
     return spelled[len(before) : -len(before)].encode(), len(split([f"a{letter}"], unit)) > 1
 
 
-def best_paths(ends: list[tuple[Trail, float, float, float]], most: int) -> Iterator[tuple[str, float, float, float]]:
-    """The lattice's distinct texts, the best first. Ends and results have a score, an acoustic score and a gain.
-
-    Any rival of a path's trail may take the place of that path's beginning.
-    """
-    numbers, seen = count(), set()
-    heap = [(-score, next(numbers), trail, "", acoustic, gain) for trail, score, acoustic, gain in ends]
+def best_paths(ends: list[tuple[Trail, Scores]], most: int) -> Iterator[tuple[str, Scores]]:
+    """The lattice's distinct texts, the best first. Any rival on a path's trail may replace that path's beginning."""
+    numbers, seen = count(), set[str]()
+    heap = [(-scores.total, next(numbers), trail, "", scores) for trail, scores in ends]
     heapq.heapify(heap)
     for _ in range(_PATHS_PER_TEXT * most):
         if not heap or len(seen) == most:
             return
-        cost, _, first, text, acoustic, gain = heapq.heappop(heap)
-        trail: Trail | None = first
+        _, _, last, text, scores = heapq.heappop(heap)
+        trail: Trail | None = last
         while trail:
-            for rival, (behind, in_acoustic, in_gain) in (trail.rivals or {}).items():
-                heapq.heappush(
-                    heap, (cost + behind, next(numbers), rival, text, acoustic - in_acoustic, gain - in_gain)
-                )
-            trail, text = trail.before, trail.letter + text
+            for rival, behind in (trail.rivals or {}).items():
+                theirs = Scores(*map(sub, scores, behind))
+                heapq.heappush(heap, (-theirs.total, next(numbers), rival, text, theirs))
+            text = trail.letter + text
+            trail = trail.before
         if (text := text.strip()) not in seen:
             seen.add(text)
-            yield text, -cost, acoustic, gain
+            yield text, scores

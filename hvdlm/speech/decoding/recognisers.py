@@ -84,7 +84,8 @@ class Recogniser:
     @torch.inference_mode()
     def emissions(self, samples: Samples) -> NDArray[np.float16]:
         """[frames, tokens] as log probabilities. Long audio is heard in chunks that overlap."""
-        overlap, parts, done = _OVERLAP * self.rate, [], 0
+        overlap, done = _OVERLAP * self.rate, 0
+        parts: list[NDArray[np.float16]] = []
         while not parts or done < len(samples):
             first = max(0, done - overlap)
             chunk = samples[first : first + _CHUNK * self.rate]

@@ -5,6 +5,7 @@ under a soft choice (Smith and Eisner, 2006), since the plain count of a small d
 """
 
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -26,6 +27,8 @@ LIST_SIZE = 100
 _MOST_ROUNDS = 4
 #: Weights that move by less than these would find the same lists again.
 _SETTLED = 0.11, 0.6
+#: The pool lacks the hypotheses that a far larger weight would wrongly prefer.
+_MOST_GROWTH = 2.1
 #: In nats.
 _TEMPERATURE = 1.0
 
@@ -49,7 +52,7 @@ def tuned(
         features = np.array([each[1:] for found in lists.values() for each in found])
         sizes = np.array([len(found) for found in lists.values()])
         errors = count_errors(as_nbest(lists, weights)).counts
-        before, weights = weights, tune(partial(_expected_errors, features, sizes, errors), given)
+        before, weights = weights, tune(partial(_expected_errors, features, sizes, errors, weights), given)
         log.info("Tuning: %s hypotheses favour the weight %g and the word bonus %g", f"{len(features):,}", *weights)
         if all(abs(new - old) < limit for new, old, limit in zip(weights, before, _SETTLED, strict=True)):
             break
@@ -57,9 +60,15 @@ def tuned(
 
 
 def _expected_errors(
-    features: NDArray[np.float64], sizes: NDArray[np.int64], errors: NDArray[np.int64], weights: Weights
+    features: NDArray[np.float64],
+    sizes: NDArray[np.int64],
+    errors: NDArray[np.int64],
+    searched: Weights,
+    weights: Weights,
 ) -> float:
     """Larger weights must not win just by making the choice harder, so the temperature grows with them."""
+    if weights[0] > _MOST_GROWTH * max(searched[0], FIRST_GUESS[0] / 2):
+        return math.inf
     starts = starts_of(sizes)
     totals = features @ [1, *weights] / (_TEMPERATURE * np.hypot(1, weights[0]))
     chances = np.exp(totals - np.maximum.reduceat(totals, starts).repeat(sizes))
