@@ -28,7 +28,7 @@ from hvdlm.common.outputs import Output
 from hvdlm.speech.decoding import DEFAULT_BEAM, tuning
 from hvdlm.speech.decoding.audio import audio_files
 from hvdlm.speech.decoding.emissions import EMISSIONS, Emissions
-from hvdlm.speech.nbest import NBEST, Hypothesis, nbest_lines
+from hvdlm.speech.nbest import NBEST, Hypothesis, NBest, nbest_lines
 from hvdlm.speech.rescoring import Weights, best_of_each
 from hvdlm.text.reading import read_lines
 
@@ -104,7 +104,7 @@ class _Outputs:
             raise UserError("two outputs have the same name; give each its own")
         self.best = transcripts.output_of(args, set(test.names), inputs)
         self.lists = args.nbest_output and Output(args.nbest_output, args.force, inputs, NBEST)
-        test.saved = args.save_emissions and Output(args.save_emissions, args.force, inputs, EMISSIONS)
+        self.emissions = args.save_emissions and Output(args.save_emissions, args.force, inputs, EMISSIONS)
 
 
 @command
@@ -118,6 +118,7 @@ def main(argv: Sequence[str] | None) -> None:
             if args.save_emissions and (not test.audio or cluster.comm.size > 1):
                 raise UserError("--save-emissions is for audio with --recogniser, in a single process; drop it")
             outputs = _Outputs(args, test) if cluster.comm.rank == 0 else None
+            test.saved = outputs.emissions if outputs else None
         scorer = load_shared_scorer(args, cluster)
         with cluster.comm.together():
             opener = _Opener(args, scorer, cluster, Path(scratch))
@@ -126,12 +127,22 @@ def main(argv: Sequence[str] | None) -> None:
         tuned_on = None
         if dev:
             weights, tuned_on = _tuned(args, dev, opener.opened(dev))
-        utterances = opener.opened(test)
-        decoded = utterances.decoded(weights, args.nbest if args.nbest_output or args.ref else 1, "decoding")
+        has_lists = args.nbest_output or opener.has_lists
+        last = opener.opened(test).decode(test.names, weights, args.nbest if has_lists else 1, "decoding")
         if outputs:
-            report_coverage(opener.scorer, "the transcript", [each.candidates[0].text for each in decoded.values()])
-            further = {"real_time_factor": utterances.real_time_factor, **unfinished_mark([scorer.model.finished])}
-            _report(args, outputs, test, tuned_on, decoded, weights, further)
+            best = {name: each.candidates[0].text for name, each in last.decoded.items()}
+            report_coverage(opener.scorer, "the transcript", list(best.values()))
+            nbest = tuning.as_nbest({name: each.candidates for name, each in last.decoded.items()}, weights)
+            if outputs.lists:
+                outputs.lists.write_text("".join(nbest_lines(nbest)))
+            mark = unfinished_mark([scorer.model.finished])
+            transcripts.write_choice(args, outputs.best, best, mark)
+            row: dict[str, Any] = {"utterances": len(best), "lm_weight": weights[0], "word_bonus": weights[1]}
+            if test.references:
+                row = _error_rates(test.references, nbest, last.decoded, weights, bool(has_lists))
+                row["tuned_on_same_lists"] = transcripts.was_tuned_on(test.known(last.decoded), tuned_on)
+            if test.references or outputs.best:
+                _print({**row, "real_time_factor": last.real_time_factor, **mark}, args.json)
 
 
 def _check(args: argparse.Namespace) -> None:
@@ -152,18 +163,20 @@ class _Opener:
     """Makes inputs ready to be decoded, which for audio runs the recogniser."""
 
     def __init__(self, args: argparse.Namespace, scorer: "Scorer", cluster: "Cluster", scratch: Path) -> None:
-        from hvdlm.speech.decoding.recognisers import Recogniser
+        from hvdlm.speech.decoding.recognisers import CtcRecogniser, Whisper, open_recogniser
 
         self._args, self._scorer, self._comm, self._scratch = args, scorer, cluster.comm, scratch
         self._opened: dict[_Input, Utterances] = {}
-        self._recogniser: Recogniser | None = Recogniser(args.recogniser, cluster.device) if args.recogniser else None
-        self._decoder = None if self._recogniser and self._recogniser.is_whisper else self._ctc_decoder()
-        unused = [args.language] if self._decoder else [args.hotwords, args.save_emissions, args.blank]
-        if any(value is not None for value in unused):
-            flags = (
-                "--language is for Whisper" if self._decoder else "--hotwords, --save-emissions and --blank are for CTC"
-            )
-            raise UserError(f"{flags}; drop that, or give such a --recogniser")
+        recogniser = open_recogniser(args.recogniser, cluster.device) if args.recogniser else None
+        self._ctc = recogniser if isinstance(recogniser, CtcRecogniser) else None
+        self._whisper = recogniser if isinstance(recogniser, Whisper) else None
+        if self._whisper and (args.hotwords or args.save_emissions or args.blank is not None):
+            raise UserError("--hotwords, --save-emissions and --blank are for CTC models; drop them for Whisper")
+        if args.language and not self._whisper:
+            raise UserError("--language is for Whisper; drop it")
+        self._decoder = None if self._whisper else self._ctc_decoder()
+        #: Whether n-best lists come at no cost.
+        self.has_lists = bool(self._whisper)
 
     @property
     def scorer(self) -> "Scorer":
@@ -173,86 +186,75 @@ class _Opener:
         from hvdlm.scoring.lm import LanguageModel
         from hvdlm.speech.decoding.decoder import CtcDecoder
 
-        args, recogniser = self._args, self._recogniser
-        lm = LanguageModel(self._scorer.name, self._scorer.model)
-        lm.scorer = self._scorer
+        args, ctc = self._args, self._ctc
         return CtcDecoder(
-            lm,
-            recogniser.tokens if recogniser else args.tokens,
+            LanguageModel(self._scorer.name, self._scorer.model, args.keep_case),
+            ctc.tokens if ctc else args.tokens,
             lm_weight=0,
             beam=args.beam or DEFAULT_BEAM,
             hotwords=read_lines(args.hotwords, args.encoding) if args.hotwords else (),
-            blank=recogniser.blank if recogniser and args.blank is None else args.blank,
+            blank=ctc.blank if ctc and args.blank is None else args.blank,
             unit=args.unit,
         )
 
     def opened(self, source: _Input) -> "Utterances":
         if source not in self._opened:
             with self._comm.together():
-                self._opened[source] = self._open(source)
+                self._opened[source] = self._with_whisper(source) if self._whisper else self._with_ctc(source)
         return self._opened[source]
 
-    def _open(self, source: _Input) -> "Utterances":
-        from hvdlm.speech.decoding.passes import CtcUtterances, WhisperUtterances
+    def _with_whisper(self, source: _Input) -> "Utterances":
+        from hvdlm.speech.decoding.passes import WhisperUtterances
 
-        args, recogniser = self._args, self._recogniser
-        if not self._decoder:
-            assert recogniser
-            if not source.audio:
-                raise UserError(f"Whisper needs audio, and {source.path} holds emissions; give the audio")
-            lists = WhisperUtterances(source.audio, self._comm)
-            lists.recognise(recogniser, args.beam or _WHISPER_BEAM, args.language)
-            lists.score(self._scorer, args.unit)
-            return lists
-        utterances = CtcUtterances(source.names, self._comm, self._decoder, args.frame_seconds)
-        if not (source.audio and recogniser):
+        assert self._whisper
+        if not source.audio:
+            raise UserError(f"Whisper needs audio, and {source.path} holds emissions; give the audio")
+        args = self._args
+        lists = WhisperUtterances(source.audio, self._comm, self._whisper, args.beam or _WHISPER_BEAM, args.language)
+        lists.score(self._scorer, args.unit)
+        return lists
+
+    def _with_ctc(self, source: _Input) -> "Utterances":
+        from hvdlm.speech.decoding.passes import CtcUtterances
+
+        assert self._decoder
+        utterances = CtcUtterances(source.names, self._comm, self._decoder, self._args.frame_seconds)
+        if not (source.audio and self._ctc):
             utterances.read(source.stored)
-        elif source.saved:
-            with source.saved.written() as file:
-                utterances.recognise(source.audio, recogniser, file)
-        else:
-            utterances.recognise(source.audio, recogniser, self._scratch / f"{len(self._opened)}.npz")
+        elif self._comm.rank < len(source.audio):
+            output = source.saved or Output(self._scratch / f"{len(self._opened)}.npz")
+            with output.written() as file:
+                utterances.recognise(source.audio, self._ctc, file)
+            utterances.read(Emissions(str(output.path)))
         return utterances
 
 
 def _tuned(args: argparse.Namespace, dev: _Input, utterances: "Utterances") -> tuple[Weights, Known | None]:
     assert dev.references
+    names = tuning.sample_of(dev.names)
     latest: dict[str, Decoded] = {}
 
     def lists(weights: Weights) -> tuning.Lists:
-        latest.update(utterances.decoded(weights, tuning.LIST_SIZE, "tuning"))
+        latest.update(utterances.decode(names, weights, tuning.LIST_SIZE, "tuning").decoded)
         return {name: each.candidates for name, each in latest.items()}
 
     weights = tuning.tuned(lists, dev.references.errors, [args.lm_weight, args.word_bonus])
     return weights, dev.known(latest) if latest else None
 
 
-def _report(
-    args: argparse.Namespace,
-    outputs: _Outputs,
-    test: _Input,
-    dev: Known | None,
-    decoded: Mapping[str, "Decoded"],
-    weights: Weights,
-    further: dict[str, Any],
-) -> None:
-    nbest = tuning.as_nbest({name: each.candidates for name, each in decoded.items()}, weights)
-    if outputs.lists:
-        outputs.lists.write_text("".join(nbest_lines(nbest)))
-    mark = {name: value for name, value in further.items() if name == "finished"}
-    transcripts.write_choice(args, outputs.best, {name: found[0].text for name, found in nbest.items()}, mark)
-    if not test.references:
-        if outputs.best:
-            print_rows(
-                [{"utterances": len(nbest), "lm_weight": weights[0], "word_bonus": weights[1], **further}], args.json
-            )
-        return
+def _error_rates(
+    references: References, nbest: NBest, decoded: Mapping[str, "Decoded"], weights: Weights, has_lists: bool
+) -> dict[str, Any]:
+    """Greedy decoding is the first pass, and joins each list at its end."""
     with_greedy = {name: [*found, Hypothesis(0, decoded[name].greedy)] for name, found in nbest.items()}
-    errors, sizes = test.references.errors(with_greedy), np.array([len(found) for found in with_greedy.values()])
+    errors, sizes = references.errors(with_greedy), np.array([len(found) for found in with_greedy.values()])
     chosen = starts_of(sizes)
     row = transcripts.figures(errors, chosen + sizes - 1, chosen, best_of_each(-errors.counts, sizes), weights)
-    same = transcripts.was_tuned_on(test.known(decoded), dev)
-    shown = {"utterances": len(nbest), "wer_greedy": row["wer_first_pass"], **row}
-    if not args.json:
-        del shown["wer_first_pass"], shown["weights"]
-    print_rows([{**shown, "tuned_on_same_lists": same, **further}], args.json)
+    if not has_lists:
+        row["wer_oracle"] = None
+    return {"utterances": len(nbest), "wer_greedy": row["wer_first_pass"], **row}
+
+
+def _print(row: dict[str, Any], as_json: bool) -> None:
+    repeated = () if as_json else ("wer_first_pass", "weights")
+    print_rows([{name: value for name, value in row.items() if name not in repeated}], as_json)

@@ -19,7 +19,7 @@ from hvdlm.cli.opening import model_tokenizer
 from hvdlm.common.errors import UserError
 from hvdlm.common.outputs import Kind, Output
 from hvdlm.data.corpus import Corpus, is_hdf5
-from hvdlm.scoring.arpa import looks_like_arpa
+from hvdlm.scoring.arpa import HIGHEST_ORDER, looks_like_arpa
 from hvdlm.scoring.mixing.folder import StoredMixture
 from hvdlm.text.loading import from_file, header, is_stored_tokenizer
 from hvdlm.text.reading import read_lines
@@ -111,6 +111,16 @@ def _export_arpa(model: str, output: Output) -> dict[str, Any]:
     compression = {".gz": "gz", ".bz2": "bz2", ".xz": "xz", ".zst": "zst"}.get(output.path.suffix)
     with output.written() as temporary, xopen(temporary, "wb", format=compression, threads=0) as file:
         ngrams = ArpaWriter(counts, stored.tokenizer()).write(file)
+    if stored.tokenizer().kind != "words":
+        log.info(
+            "Its units are pieces, so hvdlm reads it with `%s`. For a decoder that wants words, count a corpus from "
+            "`hvdlm-dump --model-type word`",
+            shlex.join(["--tokenizer", model]),
+        )
+    if counts.order > HIGHEST_ORDER:
+        log.warning(
+            "KenLM reads up to order %d as it is usually built; for that, mix with a lower --order", HIGHEST_ORDER
+        )
     return {"order": counts.order, "ngrams": sum(ngrams)}
 
 

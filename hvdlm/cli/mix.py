@@ -11,12 +11,12 @@ import logging
 import os
 import tempfile
 from collections.abc import Sequence
-from dataclasses import replace
 from functools import reduce
 from pathlib import Path
 from typing import Any
 
 from hvdlm.checkpoint import store
+from hvdlm.checkpoint.format import MANIFEST
 from hvdlm.checkpoint.unfinished import find_and_warn
 from hvdlm.cli.common import Parser, cleaning_up_when_terminated, command, number, print_rows, text_format
 from hvdlm.cli.opening import open_tokenizer, start_torch, unfinished_mark
@@ -36,7 +36,7 @@ from hvdlm.text.form import Form
 
 log = logging.getLogger(__name__)
 
-_MODEL_FILES = (".json", ".safetensors", ".onnx", ".gguf")
+_MODEL_FILES = (MANIFEST, store.MIXTURE, ".safetensors", ".onnx", ".gguf")
 
 
 def parser() -> Parser:
@@ -127,7 +127,7 @@ def _mix(args: argparse.Namespace, models: list[str], texts: list[str], place: P
             log.info("The mixture reads all text in %s case, which %s prefers", scorer.tokenizer.form.case, models[0])
         tokenizer, corpora = scorer.tokenizer, [(name, sources.corpus_for(name, scorer)) for name in texts]
     else:
-        tokenizer = sources.tokenizer_of(texts, args.tokenizer and open_tokenizer(args.tokenizer))
+        tokenizer = sources.tokenizer_of(texts, args.tokenizer and open_tokenizer(args.tokenizer), args.dev)
         corpora = [(name, sources.corpus(name, tokenizer, texts[0])) for name in texts]
 
     dev = None
@@ -148,13 +148,15 @@ def _figures(report: Report, dev: Corpus | None) -> dict[str, Any]:
     """`word_ppl` and `ppl` are in the dev set's documents, as `hvdlm-ppl` has them."""
 
     def word_ppl(nats: float | None) -> float | None:
-        return None if dev is None or nats is None else replace(counts, nll=nats).word_ppl
+        return (
+            None if dev is None or nats is None else Perplexity(len(dev), dev.words, 0, dev.unknown, nll=nats).word_ppl
+        )
 
     row: dict[str, Any] = dict.fromkeys(["word_ppl", "word_ppl_by_sentence", "ppl"])
     if dev:
         view = int(dev_set.has_documents(dev))
-        counts = Perplexity(len(dev), dev.words, report.tokens[view], dev.unknown, nll=report.nats[view])
-        row.update(word_ppl=counts.word_ppl, word_ppl_by_sentence=word_ppl(report.nats[0]), ppl=counts.ppl)
+        row.update(word_ppl=word_ppl(report.nats[view]), word_ppl_by_sentence=word_ppl(report.nats[0]))
+        row.update(ppl=Perplexity(tokens=report.tokens[view], nll=report.nats[view]).ppl)
     row["parts"] = [
         {
             "name": outcome.part.name,

@@ -52,10 +52,11 @@ class References:
     def __init__(self, args: argparse.Namespace, path: str, utterances: Collection[str], source: str) -> None:
         self._path = path
         self._units = Units(args.unit, args.normalize or Normalizer(), args.verbatim)
-        self.texts = read_references(path, args.encoding, utterances, source, args.subset)
+        texts = read_references(path, args.encoding, utterances, source, args.subset)
+        self.texts = dict(zip(utterances, texts, strict=True))
 
     def errors(self, nbest: NBest) -> ErrorCounts:
-        return ErrorCounts(nbest, self.texts, self._path, self._units)
+        return ErrorCounts(nbest, [self.texts[name] for name in nbest], self._path, self._units)
 
 
 @dataclass(frozen=True)
@@ -66,8 +67,8 @@ class Known:
     references: References
 
     def identities(self) -> Iterator[set[object]]:
-        for (name, mark), reference in zip(self.marks.items(), self.references.texts, strict=True):
-            if words := tuple(loosely(reference)):
+        for name, mark in self.marks.items():
+            if words := tuple(loosely(self.references.texts[name])):
                 yield {(words, name), (words, mark)}
 
 

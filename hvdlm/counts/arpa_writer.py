@@ -12,21 +12,19 @@ from hvdlm.counts.buckets import in_order
 from hvdlm.counts.kneser_ney import CorpusCounts, KneserNey
 from hvdlm.counts.tree import Array
 from hvdlm.text.tokenizer import Tokenizer
+from hvdlm.text.vocabularies import arpa_names
 
 _STRETCH = 1 << 17
-_SYMBOLS = _START, _END, _UNKNOWN = "<s>", "</s>", "<unk>"
+_START, _END, _UNKNOWN = "<s>", "</s>", "<unk>"
 #: A number is spelled from a string for its thousandths, and one for its next three digits.
 _THOUSANDTHS = [f"-{value / 1000:.3f}" for value in range(99_001)]
 _DIGITS = [f"{value:03d}" for value in range(1000)]
 
 
 def _words(tokenizer: Tokenizer) -> list[str]:
-    """ARPA's name for each id. A piece that it cannot hold gets its number."""
+    """ARPA's name for each id."""
     ids = tokenizer.ids
-    words = [
-        "<space>" if piece == " " else piece if piece.split() == [piece] and piece not in _SYMBOLS else f"<id{number}>"
-        for number, piece in enumerate(tokenizer.pieces)
-    ]
+    words = arpa_names(["" if piece in (_START, _END, _UNKNOWN) else piece for piece in tokenizer.pieces])
     for number, symbol in [(ids.bos, _START), (ids.eos, _END), (ids.unk, _UNKNOWN)]:
         if number is not None:
             words[number] = symbol
@@ -98,7 +96,8 @@ class ArpaWriter:
     def _own_symbols(self) -> list[str]:
         """The unigrams that no id stands for. KenLM wants an unknown word even where every text can be spelled."""
         (backoff,) = self._backoffs(np.array([[self._ids.eos]], np.int32))
-        return [f"-99\t{_START}\t{np.log10(backoff):.6f}", *[f"-99\t{_UNKNOWN}"] * (self._ids.unk is None)]
+        start = f"-99\t{_START}\t{np.log10(backoff):.6f}"
+        return [start, f"-99\t{_UNKNOWN}"] if self._ids.unk is None else [start]
 
     def _backoffs(self, contexts: Array) -> Array:
         return 1 - CorpusCounts(self._model, contexts).kept()[-1]

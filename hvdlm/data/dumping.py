@@ -4,7 +4,7 @@ import json
 import logging
 import os
 import tempfile
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field, replace
 from functools import cache, partial
@@ -90,6 +90,12 @@ def dump(
     totals.boundaries = boundaries + ["where an .h5 stores it"] * any(map(is_hdf5, paths))
     coverage.report(source)
     return totals, tokenizer
+
+
+def new_tokenizer(texts: Mapping[str, TextFormat], form: Form) -> Tokenizer:
+    """The default one for several files, as they are read in one letter case and punctuation."""
+    read = (_read(path, layout, DocumentRule(), log.debug, log.debug, "sampling") for path, layout in texts.items())
+    return _train(map(form.apply_all, chain.from_iterable(read)), Recipe(), ", ".join(texts)).in_form(form)
 
 
 def _covered(blocks: Iterable[Encoded], coverage: Coverage, source: str) -> Iterator[Encoded]:

@@ -27,7 +27,7 @@ from hvdlm.scoring.token_model import Scores, TokenModel
 from hvdlm.text.form import Form
 from hvdlm.text.reading import open_bytes, read_lines
 from hvdlm.text.tokenizer import UNKNOWN_WORDS, Specials, Tokenizer
-from hvdlm.text.vocabularies import Words
+from hvdlm.text.vocabularies import Words, arpa_names
 
 if TYPE_CHECKING:
     import torch
@@ -41,7 +41,7 @@ _NEVER = -99.0
 #: IRSTLM rounds some log probabilities of 0 upwards.
 _ROUNDING = 1e-3
 #: KenLM is built for models of up to this order.
-_HIGHEST_ORDER = 6
+HIGHEST_ORDER = 6
 _NATS_PER_LOG10 = np.float32(math.log(10))
 _HEADER = b"\\data\\"
 _COUNT = re.compile(rb"ngram\s*(\d+)\s*=\s*(\d+)")
@@ -78,7 +78,7 @@ class ArpaModel(TokenModel[Ids]):
         """`tokenizer` is used if it covers the model's words, and the user `named` it or they look like pieces."""
         unigrams = self._unigrams = read_unigrams(path)
         self.tokenizer = _tokenizer(path, list(unigrams), tokenizer, named)
-        ids, pieces = self.tokenizer.ids, self.tokenizer.pieces
+        ids, pieces = self.tokenizer.ids, arpa_names(self.tokenizer.pieces)
         self._kenlm = _load(path, pieces)
         self.digest = self.tokenizer.fingerprint
         self.closed_vocabulary = all(unigrams.get(word, -math.inf) < _CLOSED for word in UNKNOWN_WORDS)
@@ -116,8 +116,8 @@ class ArpaModel(TokenModel[Ids]):
         return torch.from_numpy(scores * _NATS_PER_LOG10)
 
     def unigram_log_probs(self) -> Scores:
-        names = self.tokenizer.pieces
-        names = [*names[: self.tokenizer.ids.eos], "</s>", *names[self.tokenizer.ids.eos + 1 :]]
+        names = arpa_names(self.tokenizer.pieces)
+        names[self.tokenizer.ids.eos] = "</s>"
         return np.array([self._unigrams.get(name, _NEVER) for name in names], np.float32) * _NATS_PER_LOG10
 
     def asking(self, state: Ids) -> Callable[[int], float]:
@@ -127,7 +127,7 @@ class ArpaModel(TokenModel[Ids]):
     def _history(self, words: Ids) -> Any:
         """KenLM's state after the first words of a sentence."""
         history = self._kenlm.start(False)
-        for word in words[-_HIGHEST_ORDER:]:
+        for word in words[-HIGHEST_ORDER:]:
             history, _ = self._kenlm.score(history, word)
         return history
 
@@ -153,7 +153,7 @@ def _load(path: str, pieces: list[str]) -> Any:
         except RuntimeError as error:
             cause = " ".join(str(error).partition("\n")[2].split())[:200].replace(plain.name, path)
             raise UserError(
-                f"KenLM cannot read {path} ({cause}); give a complete ARPA model of order 2 to {_HIGHEST_ORDER}"
+                f"KenLM cannot read {path} ({cause}); give a complete ARPA model of order 2 to {HIGHEST_ORDER}"
             ) from error
 
 
@@ -174,7 +174,7 @@ def _tokenizer(path: str, words: list[str], given: Tokenizer | None, named: bool
     ordinary = [word for word in words if word not in {*_SYMBOLS, *UNKNOWN_WORDS}]
     are_pieces = sum(word.startswith(("▁", "Ġ")) or word.endswith("@@") for word in ordinary) > len(ordinary) / 20
     are_pieces |= not {"▁", "<space>", "|"}.isdisjoint(ordinary) and all(len(w) == 1 or w[0] == "<" for w in ordinary)
-    if given and set(ordinary) <= set(given.pieces) and (named or are_pieces):
+    if given and set(ordinary) <= set(arpa_names(given.pieces)) and (named or are_pieces):
         return given
     if are_pieces:
         raise UserError(

@@ -73,11 +73,11 @@ def choose_device(name: str | torch.device | None) -> torch.device:
 class LanguageModel:
     """Made by `hvdlm.load`. All log probabilities are natural logs."""
 
-    def __init__(self, name: str, model: TokenModel) -> None:
+    def __init__(self, name: str, model: TokenModel, keeps_case: bool = False) -> None:
         # These three are for hvdlm's own commands and adapters.
         self.model = model
         self.tokenizer = tokenizer = model.tokenizer
-        self.scorer = Scorer.of(name, model)
+        self.scorer = Scorer(name, model, tokenizer, keeps_case)
         #: Whether the run that trained the model has finished. None for an imported or averaged model.
         self.finished = model.finished
         self.bos_id: int = tokenizer.ids.bos

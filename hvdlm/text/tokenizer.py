@@ -28,7 +28,7 @@ UNKNOWN_NAMES = ("<unk>", "<UNK>", "[UNK]")
 #: Byte-level BPE writes the bytes that do not print as the characters from U+0100 on, so a space is `Ġ`.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _BYTE_LEVEL = {256 + index: byte for index, byte in enumerate(_UNPRINTABLE)}
-_BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
+BYTE_PIECE = re.compile(r"<0x([0-9A-F]{2})>")
 
 
 def from_byte_level(text: str) -> bytes:
@@ -225,7 +225,7 @@ class Tokenizer(ABC):
         skipped = len(self._decode([anchor]))  # a first piece would lose its space
         spellings, fallback = {}, {}
         for i, piece in ordinary.items():
-            if byte := _BYTE_PIECE.fullmatch(piece):
+            if byte := BYTE_PIECE.fullmatch(piece):
                 fallback[bytes.fromhex(byte[1])] = i
             elif text := self._decode([anchor, i])[skipped:]:
                 spellings[i] = from_byte_level(piece) if "\ufffd" in text else text.encode()

@@ -4,7 +4,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import Literal
 
 import regex
@@ -31,7 +31,7 @@ _TOO_LONG_FOR_A_WORD = regex.compile(r"\p{WB=ALetter}{40,}")
 _GROUPED_NUMBER = regex.compile(r"(?<![\d.,])[1-9]\d{0,2}(?:,\d{2,3})*,\d{3}(?![\d,])")
 _STOP_IN_WORD = regex.compile(r"(?<=[\p{L}\p{M}])\.(?=\p{L})")
 #: Signs that people type for each other. Hebrew's geresh and gershayim are among them, the minus sign and the en dash.
-_SAME_SIGNS = str.maketrans(
+SAME_SIGNS = str.maketrans(
     {**dict.fromkeys(APOSTROPHES + "\u05f3", "'"), "\u05f4": '"', **dict.fromkeys("\u2212\u2013", "-")}
 )
 #: Hints for line breaks and for the direction of writing, which spell nothing.
@@ -42,6 +42,12 @@ def split(words: list[str], unit: Unit) -> list[str]:
     if unit == "mixed":
         return _OWN_UNIT.sub(r" \1\2 ", " ".join(words)).split()
     return list("".join(words)) if unit == "char" else words
+
+
+@cache
+def is_own_unit(letter: str, unit: Unit) -> bool:
+    """Whether it begins a unit even with no space before it."""
+    return len(split([f"a{letter}"], unit)) > 1
 
 
 @dataclass(frozen=True)
@@ -59,7 +65,7 @@ class Units:
 
     def of(self, text: str) -> list[str]:
         if not self.verbatim:
-            text = _INVISIBLE.sub("", text).translate(_SAME_SIGNS)
+            text = _INVISIBLE.sub("", text).translate(SAME_SIGNS)
         text = unicodedata.normalize("NFC", text)
         if "no-punctuation" in self.normalizer.steps:
             text = _GROUPED_NUMBER.sub(lambda number: number[0].replace(",", ""), text)

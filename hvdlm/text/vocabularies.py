@@ -53,6 +53,11 @@ def is_symbol(piece: str) -> bool:
     return bool(re.fullmatch(r"<.+>|\[.+\]|madeupword\d+", piece))
 
 
+def arpa_names(pieces: list[str]) -> list[str]:
+    """An ARPA file cannot hold white space, so such a piece has its id as its name."""
+    return [piece if piece.split() == [piece] else f"<id{number}>" for number, piece in enumerate(pieces)]
+
+
 def parse_vocabulary(lines: list[str], name: str) -> Vocabulary:
     """Parse a dict literal, `PIECE id` lines, `PIECE count` lines, or one piece per line."""
     text = "".join(lines).strip()

@@ -16,11 +16,12 @@ import numpy as np
 import pytest
 
 import hvdlm
+from hvdlm.cli import mix
 from hvdlm.counts.distributions import Places
 from hvdlm.counts.recency import WINDOW, DocumentCounts
 from hvdlm.scoring.context import latest_part
 from hvdlm.scoring.mixing import folder, making
-from tests.support import ROOT, TINY, shell
+from tests.support import ROOT, TINY
 
 FIXTURES = sorted((ROOT / "tests/fixtures").glob("mixture-*"))
 SENTENCES = ["the red fox sees a stone", "a café hides the river", ""]
@@ -156,6 +157,24 @@ def test_text_is_counted_in_the_form_of_the_model_and_ids_are_found(cli, data):
     assert cli("ppl", "plain", data.dev_text, "--json").json["ppl"] == pytest.approx(row["ppl"])
 
 
+def test_texts_in_different_cases_and_any_order_give_one_model(cli, data):
+    lines = data.train_text.read_text().splitlines(True)
+    Path("upper").write_text("".join(lines[:150]).upper())
+    Path("dev").write_text(data.dev_text.read_text().upper())
+    found = []
+    for recase in (str.upper, str.lower):
+        Path("other.json").write_text(recase("".join(lines[150:])))
+        parts = ["upper", "other.json"][:: 1 if recase is str.upper else -1]
+        found.append(cli("mix", *parts, "--dev", "dev", "--output", recase.__name__ + "-mixed", "--json").json)
+    assert found[0]["ppl"] == pytest.approx(found[1]["ppl"], rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["counts-notes.txt", "counts-1/notes", "network-1/notes"])
+def test_force_keeps_a_mixture_with_a_file_of_the_users(cli, data, mixture, name):
+    Path(shutil.copytree(mixture, "out"), name).write_text("mine")
+    cli("mix", data.train, "--output", "out", "--force").refused("so it is kept")
+
+
 def test_a_dev_set_that_a_part_has_seen_is_refused(cli, data, run, corpus_of):
     seen = [line for line in data.train_text.read_text().splitlines() if len(line) > 40]
     leaky = corpus_of(data.lines + seen[:3], "leaky")
@@ -241,6 +260,7 @@ def test_todays_format_has_a_fixture():
 if __name__ == "__main__":
     target = Path(sys.argv[1]).absolute()
     os.chdir(ROOT / "tests/fixtures/format-3-5-2")
-    shell("hvdlm-mix", "grad", "pieces.h5", "--dev", "dev.h5", "--order", 3, "--output", target / "mixed").ok()
-    shell("hvdlm-mix", "pieces.h5", "--order", 3, "--output", target / "ngram").ok()
+    making.LEAST_GAIN = -100  # so that it has a part of each kind
+    assert not mix.main(["grad", "pieces.h5", "--dev", "dev.h5", "--order", "3", "--output", str(target / "mixed")])
+    assert not mix.main(["pieces.h5", "--order", "3", "--output", str(target / "ngram")])
     (target / "expected.json").write_text(json.dumps(observe(target)))

@@ -53,7 +53,8 @@ def test_emissions_in_each_container_and_form(decode, clear):
     Path("folder/._a-1.npy").write_text("as macOS leaves them")
     np.save("folder/a-1.npy", clear["a-1"].astype(np.float64))
     np.save("folder/inner/a-2.npy", np.where(clear["a-2"] > -1, 0, -np.inf))
-    for path in ("logits.npz", "probabilities.npz", "half.safetensors", "folder"):
+    np.savez("padded.npz", **{name: np.pad(np.exp(table), [(0, 5), (0, 0)]) for name, table in clear.items()})
+    for path in ("padded.npz", "logits.npz", "probabilities.npz", "half.safetensors", "folder"):
         assert decode(path).ok().out == TRANSCRIPT, path
     assert decode("folder/a-1.npy").ok().out == TRANSCRIPT.splitlines(True)[0]
 
@@ -77,6 +78,8 @@ def test_the_blank_wherever_a_toolkit_puts_it(decode, clear):
     for names in (["<unk>", *spoken], [*spoken[::-1], "<blank>"]):
         Path("tokens.txt").write_text("".join(f"{name}\n" for name in names))
         decode("first.npz", "tokens.txt").refused("the blank is unclear", "--blank 0")
+    Path("tokens.txt").write_text("".join(f"{name}\n" for name in LETTERS[:-1]))
+    decode("first.npz", "tokens.txt").refused("28 columns", "27 tokens")
 
 
 def test_a_sentencepiece_model_with_a_blank_after_its_pieces(cli, decode, data):
@@ -98,6 +101,7 @@ def test_bad_emissions_are_named_and_never_unpickled(decode, clear):
     with_nan[3, 5] = np.nan
     cases = [
         (good[:, :-3], "25 columns"),
+        (-good, "negated"),
         (good.T, "transposed"),
         (with_nan, "frame 3"),
         (good.argmax(1), "[frames, tokens]"),

@@ -53,7 +53,7 @@ def test_an_utterance_decodes_alike_alone_and_in_a_batch(lm, data):
     decoder = hvdlm.CtcDecoder(lm, LETTERS, lm_weight=0.5, word_bonus=1)
     together = decoder.decode([*emissions, np.zeros((0, len(LETTERS)))])
     assert together == [decoder.decode([each])[0] for each in emissions] + [""] and decoder.decode([]) == []
-    assert together[:8] != [decoder.alphabet.greedy(decoder.alphabet.log_probs("", each)) for each in emissions]
+    assert together[:8] != [decoder.alphabet.greedy(each) for each in emissions]
 
 
 def tokenizer_flags(kind):
@@ -94,6 +94,10 @@ def test_a_script_without_spaces_in_pieces_of_bytes(cli):
     unclear = np.logaddexp(heard("我门喜换学习", tokens), heard("我们喜欢学习", tokens) - 1)
     decoder = hvdlm.CtcDecoder(hvdlm.load("ngram"), tokens, lm_weight=0.5, beam=1, unit="char")
     assert decoder.decode([unclear]) == ["我们喜欢学习"]
+    decoder = hvdlm.CtcDecoder(hvdlm.load("ngram"), tokens, lm_weight=0.05, hotwords=["门喜换"])
+    assert decoder.decode([unclear]) == ["我门喜换学习"]
+    decoder = hvdlm.CtcDecoder(hvdlm.load("ngram"), tokens, lm_weight=0.05)
+    assert decoder.decode([unclear]) == ["我们喜欢学习"]
 
 
 @pytest.mark.parametrize(
@@ -103,12 +107,25 @@ def test_a_script_without_spaces_in_pieces_of_bytes(cli):
         (["[PAD]", "the", "na", "##me"], [1, 2, 3]),
         (["<blank>", "the", "na@@", "me"], [1, 2, 3]),
         (["-", "|", "the", "name"], [2, 1, 3, 1]),
+        (["<blank>", "the</w>", "na", "me</w>"], [1, 2, 3]),
+        (["<blank>", "_", "the", "name"], [2, 1, 3]),
         (["", " ", "the", "name"], [2, 1, 3]),
     ],
 )
 def test_each_toolkits_marks_for_words(lm, tokens, units):
     probabilities = np.eye(len(tokens))[[0, *units, 0]]
     assert hvdlm.CtcDecoder(lm, tokens, lm_weight=0.5).decode([probabilities]) == ["the name"]
+
+
+@pytest.mark.parametrize("tokens", [["<blk>", "▁caf", "<0xC3>", "<0xA9>"], ["<blk>", "Ġcaf", "Ã", "©"]])
+def test_a_character_in_two_units(lm, tokens):
+    assert hvdlm.CtcDecoder(lm, tokens, lm_weight=0.5).decode([np.eye(4)[[1, 2, 3, 1]]]) == ["café caf"]
+
+
+def test_a_short_clip_shows_an_unnamed_blank_and_a_shorter_one_fixes_nothing(lm):
+    decoder = hvdlm.CtcDecoder(lm, LETTERS[1:], lm_weight=0.1)
+    decoder.decode([heard("a")])
+    assert decoder.decode([heard("the name of it")]) == ["the name of it"]
 
 
 def test_the_text_keeps_the_recognisers_case(cli, data):
@@ -125,7 +142,7 @@ def test_hotwords_win_only_as_whole_words_that_were_nearly_heard(lm):
         return hvdlm.CtcDecoder(lm, LETTERS, lm_weight=0.8, beam=4, hotwords=hotwords).decode([unclear])[0]
 
     assert decoded("the vaqzk is set", []) == "the value is set"
-    assert decoded("the vaqzk iz zet", ["Vaqzk  iz zet\n", ""]) == "the vaqzk iz zet"
+    assert decoded("the vaqzk iz zet", ["Vaqzk  iz-zet\n", "", "R2D2"]) == "the vaqzk iz zet"
     assert decoded("the vaqzk is set", ["vaqzkk", "aqzk", "vaqzk or"]) == "the value is set"
     assert decoded("the value is set", ["vaqzk"]) == "the value is set"
 

@@ -96,6 +96,7 @@ def stretches(mixture: "Mixture", dev: Corpus, name: str) -> Iterator["Stretch"]
                 context = context.then(sentence)
             alone = mixture.evidence(*concatenated([sentence.alone for sentence in sentences[first:end]]))
             known = alone if mixture.joins_as_stored else None
-            yield Stretch(alone, False, first >= middle)
-            yield Stretch(mixture.evidence_after(contexts, following, alone=known), True, first >= middle)
+            yield Stretch(alone, in_document=False, in_second_half=first >= middle)
+            after = mixture.evidence_after(contexts, following, alone=known)
+            yield Stretch(after, in_document=True, in_second_half=first >= middle)
             advance(end - first)

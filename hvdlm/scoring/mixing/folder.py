@@ -1,6 +1,7 @@
 """A stored mixture: a folder that holds all of its parts. docs/architecture.md describes it."""
 
 import json
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -8,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from safetensors.numpy import load, save
 
-from hvdlm.checkpoint.format import TOKENIZER, Checkpoint, manifest_checksum
+from hvdlm.checkpoint.format import MANIFEST, TOKENIZER, WEIGHTS, Checkpoint, manifest_checksum
 from hvdlm.checkpoint.store import MIXTURE
 from hvdlm.common import files
 from hvdlm.common.errors import UserError
 from hvdlm.common.outputs import Kind
-from hvdlm.counts.tree import Header
+from hvdlm.counts.tree import Header, Level
 from hvdlm.scoring.mixing.gates import Gates
 from hvdlm.scoring.token_model import TokenModel
 from hvdlm.text import loading
@@ -28,6 +29,9 @@ if TYPE_CHECKING:  # making an n-gram model needs no compiled loops
 FORMAT = "hvdlm-mixture"
 VERSION = 1
 _GATES = "gates.safetensors"
+_IN_A_PART = re.compile(
+    rf"network-\d+(/({MANIFEST}|{WEIGHTS}|{TOKENIZER}))?|counts-\d+(/\d+\.({'|'.join(Level._fields)}))?"
+)
 #: In bytes. Opening checks only the size of a larger file of counts, since it must not read them all.
 _ALWAYS_CHECKED = 1 << 25
 
@@ -47,10 +51,11 @@ def write(
 ) -> None:
     """Complete a folder that holds the parts' folders already."""
     (folder / TOKENIZER).write_bytes(tokenizer.data)
+    own = [file for part in parts if part.header for file in sorted((folder / part.folder).iterdir())]
+    own.append(folder / TOKENIZER)
     if gates:
         (folder / _GATES).write_bytes(save(gates._asdict()))
-    own = [file for part in parts if part.header for file in sorted((folder / part.folder).iterdir())]
-    own += [folder / TOKENIZER, *[folder / _GATES] * bool(gates)]
+        own.append(folder / _GATES)
     manifest = {
         "format": FORMAT,
         "format_version": VERSION,
@@ -66,9 +71,10 @@ def write(
 
 
 def _holds_only_a_mixture(path: Path) -> bool:
-    names = {entry.name for entry in path.iterdir()}
-    others = {name for name in names if name.rpartition("-")[0] not in ("network", "counts")}
-    return MIXTURE in names and others <= {MIXTURE, TOKENIZER, _GATES}
+    names = [str(entry.relative_to(path)) for entry in path.rglob("*")]
+    return MIXTURE in names and all(
+        name in (MIXTURE, TOKENIZER, _GATES) or _IN_A_PART.fullmatch(name) for name in names
+    )
 
 
 MIXED = Kind("a mixture", _holds_only_a_mixture, is_folder=True)

@@ -11,7 +11,7 @@ from pathlib import Path
 from hvdlm.cluster.cores import usable_cores
 from hvdlm.common.outputs import Output
 from hvdlm.data.corpus import Corpus, is_hdf5
-from hvdlm.data.dumping import Recipe, dump
+from hvdlm.data.dumping import Recipe, dump, new_tokenizer
 from hvdlm.data.hdf5 import open_corpus
 from hvdlm.scoring.scorer import SAMPLE_LINES, Scorer
 from hvdlm.text.documents import DocumentRule
@@ -40,15 +40,23 @@ class Sources:
         entries = read_with_ids(path, self._forms[path], warn=log.debug) if os.path.isfile(path) else ()
         return [text for _, text in islice(entries, SAMPLE_LINES)]
 
-    def tokenizer_of(self, paths: Sequence[str], given: Tokenizer | None) -> Tokenizer:
-        """For counts alone: the given one, or a corpus's, or a new one. It takes the form of all the text."""
-        stored = next((Corpus(path).tokenizer for path in paths if is_hdf5(path)), None)
-        tokenizer = given or stored
+    def tokenizer_of(self, paths: Sequence[str], given: Tokenizer | None, dev: str | None) -> Tokenizer:
+        """For counts alone: the given one, or a corpus's, or a new one. It takes the form of the text as counted."""
+        stored = next((Corpus(path) for path in paths if is_hdf5(path)), None)
+        tokenizer = given or (stored.tokenizer.in_form(stored.form) if stored else self._for_several(paths, dev))
         for path in paths:
-            corpus = self.corpus(path, tokenizer.in_form(Form()) if tokenizer else Recipe(), "the other parts")
-            self._dumped[path], tokenizer = corpus, tokenizer or corpus.tokenizer
+            corpus = self._dumped[path] = self.corpus(path, tokenizer or Recipe(), "the other parts")
+            tokenizer = tokenizer or corpus.tokenizer.in_form(corpus.form)
         assert tokenizer
         return tokenizer.in_form(reduce(Form.joined, (self._dumped[path].form for path in paths)))
+
+    def _for_several(self, paths: Sequence[str], dev: str | None) -> Tokenizer | None:
+        """Trained on all of them, in the form of the dev set or else of the first. A pipe cannot be read twice."""
+        files = list(filter(os.path.isfile, paths))
+        if len(paths) == 1 or not files:
+            return None
+        form = Form.of_text((self.sample(dev) if dev else []) or self.sample(files[0]))
+        return new_tokenizer({path: self._forms[path] for path in files}, form)
 
     def corpus_for(self, path: str, network: Scorer) -> Corpus:
         """In the case that the network prefers."""

@@ -24,11 +24,14 @@ Search = Generator[list[tuple[Node, Unread]], None, list[tuple[Trail, Scores]]]
 #: A prefix is usually reached by a blank and by its last unit.
 _PATHS_PER_PREFIX = 2
 _FEWEST_UNITS = 8
+#: Prefixes that end a word together have the same audio ahead, so a part of the margin does for them. They are also
+#: what the model must read.
+_WORD_END = 0.6
 
 
 def margin_for(beam: int) -> float:
-    """How many nats a hypothesis may be behind the best. It grows with the beam, so one number sets the effort."""
-    return 2 * math.log2(2 * beam)
+    """How many nats a hypothesis may be behind the best. A very wide beam raises it, and so becomes exact."""
+    return max(12, 2 * math.log2(beam))
 
 
 def frames_of(log_probs: NDArray[np.float32], beam: int) -> Iterator[Frame]:
@@ -110,10 +113,14 @@ def _survivors(grown: Beam, prefixes: Prefixes, width: int) -> dict[Prefix, floa
     ranked = [(math.log(probability) + prefix.score, prefix) for prefix, probability in totals.items()]
     ranked.sort(key=itemgetter(0), reverse=True)
     by_tail: dict[str, tuple[float, Prefix]] = {}
-    floor = ranked[0][0] - margin_for(width)
+    floor, word_end_floor = ranked[0][0] - margin_for(width), -math.inf
     for score, prefix in ranked:
         if score < floor:
             break
+        if prefix.tail[-1] == " ":
+            if score < word_end_floor:
+                continue
+            word_end_floor = max(word_end_floor, score - _WORD_END * margin_for(width))
         prefixes.settle(prefix)
         best_score, best = by_tail.setdefault(prefix.tail, (score, prefix))
         if best is not prefix:

@@ -27,8 +27,7 @@ from hvdlm.speech.decoding.segments import Candidate, cuts, joined
 from hvdlm.speech.rescoring import spoken_units
 from hvdlm.text.units import Unit
 
-#: The first utterances show the emissions' blank, and the case of their text.
-SAMPLE_UTTERANCES = 20
+_SAMPLE_UTTERANCES, _SAMPLE_VALUES = 20, 1 << 22
 #: Searches run side by side until their distributions would take about so many bytes.
 _MEMORY, _MOST_SEARCHES = 1 << 29, 128
 _NODES_PER_HYPOTHESIS = 2
@@ -93,7 +92,7 @@ class CtcDecoder:
         self.scorer = lm.scorer
         self.alphabet: Alphabet | None = None
         self._names, self._blank, self._unit = names_of(tokens), blank, unit
-        self._hotwords = Hotwords(hotwords)
+        self._phrases, self._hotwords = list(hotwords), Hotwords((), ())
         self._pieces = PieceTree(lm.model)
 
     def decode(self, emissions: Iterable[ArrayLike]) -> list[str]:
@@ -103,24 +102,33 @@ class CtcDecoder:
         named = ((f"utterance {number}", each) for number, each in enumerate(emissions))
         return [decoded.candidates[0].text for decoded in self.lists(named)]
 
-    def prepare(self, sample: Sequence[tuple[str, ArrayLike]]) -> Alphabet:
-        self.alphabet = alphabet = Alphabet(self._names, sample, self._blank)
-        self.scorer = self.scorer.suited_to([alphabet.greedy(alphabet.log_probs(*each)) for each in sample])
-        return alphabet
+    def prepare(self, emissions: Iterator[tuple[str, ArrayLike]]) -> list[tuple[str, ArrayLike]]:
+        """Take the first utterances, which show the blank and the case of the text. Returns them."""
+        sample, values = [], 0
+        for name, table in islice(emissions, _SAMPLE_UTTERANCES):
+            sample.append((name, table))
+            if (values := values + math.prod(getattr(table, "shape", ()))) > _SAMPLE_VALUES:
+                break
+        if sample:
+            self.alphabet = alphabet = Alphabet(self._names, sample, self._blank)
+            self.scorer = self.scorer.suited_to([alphabet.greedy(alphabet.table(*each)) for each in sample])
+            self._hotwords = self._hotwords or Hotwords(self._phrases, alphabet.texts)
+        return sample
 
     def lists(
-        self, emissions: Iterable[tuple[str, ArrayLike]], size: int = 1, advance: Callable[[int], Any] = int
+        self, emissions: Iterable[tuple[str, ArrayLike]], size: int = 1, advance: Callable[[int], Any] | None = None
     ) -> Iterator[Decoded]:
         """In the given order, with up to `size` candidates each. `advance` hears of each utterance that is searched."""
         emissions = iter(emissions)
-        if not (sample := list(islice(emissions, 1 if self.alphabet else SAMPLE_UTTERANCES))):
+        sample = [] if self.alphabet and self.alphabet.is_sure else self.prepare(emissions)
+        if not (alphabet := self.alphabet):
             return
-        alphabet = self.alphabet or self.prepare(sample)
         waiting: deque[_Utterance] = deque()
         ended: list[_Utterance] = []
         texts = 0
         for utterance in self._searched(self._searches(chain(sample, emissions), alphabet, waiting), size):
-            advance(utterance.is_searched)
+            if advance and utterance.is_searched:
+                advance(1)
             while waiting and waiting[0].is_searched:
                 ended.append(waiting.popleft())
                 texts += len(ended[-1].texts)
@@ -135,13 +143,14 @@ class CtcDecoder:
         """One for each segment. An utterance is added to `waiting` when its first is taken."""
         weights = self.lm_weight, self.word_bonus
         prefixes = Prefixes(self._pieces, self.scorer.tokenizer, self._hotwords, self._unit, *weights)
-        for name, table in emissions:
-            log_probs = alphabet.log_probs(name, table)
-            starts, joints = zip(*cuts(log_probs, alphabet.texts), strict=True)
-            utterance = _Utterance(Decoded(name, len(log_probs), alphabet.greedy(log_probs), []), joints)
+        for name, given in emissions:
+            table = alphabet.table(name, given)
+            starts, joints = zip(*cuts(alphabet.best_units(table), alphabet.texts), strict=True)
+            utterance = _Utterance(Decoded(name, len(table), alphabet.greedy(table), []), joints)
             waiting.append(utterance)
-            for number, part in enumerate(np.split(log_probs, starts[1:])):
-                yield search(frames_of(part, self.beam), alphabet.texts, prefixes, self.beam), (utterance, number)
+            for number, part in enumerate(np.split(table, starts[1:])):
+                frames = frames_of(alphabet.log_probs(part), self.beam)
+                yield search(frames, alphabet.texts, prefixes, self.beam), (utterance, number)
 
     def _searched(self, searches: Iterator[tuple[Search, _Segment]], size: int) -> Iterator[_Utterance]:
         """Yields a segment's utterance when its search has ended, and has made room for the next."""

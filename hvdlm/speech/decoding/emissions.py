@@ -65,6 +65,8 @@ def _opened(path: Path) -> tuple[dict[str, Any], Callable[[Any], Any]]:
         raise UserError(f"{path} does not exist; check the path")
     if path.is_dir():
         return files_by_id(path, {".npy"}), np.load
+    if not path.is_file():
+        raise UserError(f"{path} is a pipe, and emissions are read in any order; give a file")
     files.refuse_lfs_pointer(path)
     head = files.head_of(path, 9)
     try:

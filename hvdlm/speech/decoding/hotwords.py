@@ -5,10 +5,15 @@ model finds hard to spell gains much, and one that it expects anyway gains nothi
 probability in advance, and loses that if other letters follow.
 """
 
+import logging
 import math
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from typing import NamedTuple
+
+from hvdlm.text.units import SAME_SIGNS, is_own_unit
+
+log = logging.getLogger(__name__)
 
 #: The hotwords' probability together, and the most that one of them gets.
 _ALL, _ONE = 0.05, 0.002
@@ -23,9 +28,28 @@ class Matches(NamedTuple):
     advance: float = 0.0
 
 
+def _spelled(phrase: str, letters: Container[str]) -> str | None:
+    """With the space that ends it, where its script has one. None if the recogniser lacks a letter of it."""
+    phrase = phrase.casefold()
+    usual = (letter if letter in letters else letter.translate(SAME_SIGNS) for letter in phrase)
+    words = "".join(" " if letter == "-" and letter not in letters else letter for letter in usual).split()
+    if not all(letter in letters for letter in "".join(words)):
+        return None
+    return " ".join(words) + ("" if is_own_unit(phrase.rstrip()[-1], "mixed") else " ")
+
+
 class Hotwords:
-    def __init__(self, phrases: Iterable[str]) -> None:
-        self._whole = {" ".join(words) + " " for phrase in phrases if (words := phrase.casefold().split())}
+    def __init__(self, phrases: Iterable[str], units: Iterable[str]) -> None:
+        """`units` are what the recogniser can spell."""
+        letters = set("".join(units).casefold())
+        spelled = {phrase.strip(): _spelled(phrase, letters) for phrase in phrases if phrase.strip()}
+        if odd := [phrase for phrase, found in spelled.items() if found is None]:
+            log.warning(
+                "%s hotword(s), such as %r, have a character that the recogniser lacks, and are left out; write them "
+                "as they are spoken",
+                *(len(odd), odd[0]),
+            )
+        self._whole = {found for found in spelled.values() if found and found.strip()}
         self._each = math.log(min(_ONE, _ALL / max(1, len(self._whole))))
         beginnings = Counter(phrase[:end] for phrase in self._whole for end in range(1, len(phrase) + 1))
         self._log_probs = {letters: self._each + math.log(count) for letters, count in beginnings.items()}
@@ -39,7 +63,7 @@ class Hotwords:
         begun = [(letters, start) for letters, start in longer if letters in self._log_probs]
         gains = [self._each + start - log_prob for letters, start in begun if letters in self._whole]
         earned = max([before.earned, *gains])
-        if letter == " ":
+        if letter == " " or is_own_unit(letter, "mixed"):
             begun.append(("", log_prob + earned))
         best = max((start + self._log_probs[letters] for letters, start in begun if letters), default=-math.inf)
         return Matches(earned, tuple(begun), max(0.0, best - log_prob - earned))

@@ -8,11 +8,13 @@ from itertools import count
 from operator import sub
 from typing import NamedTuple
 
+from hvdlm.speech.decoding.alphabet import as_text
 from hvdlm.speech.decoding.hotwords import Hotwords, Matches
 from hvdlm.speech.decoding.look_ahead import Beginning, LookAhead
 from hvdlm.speech.decoding.piece_tree import PieceTree
+from hvdlm.text.reading import is_unicode
 from hvdlm.text.tokenizer import Tokenizer
-from hvdlm.text.units import Unit, split
+from hvdlm.text.units import Unit, is_own_unit
 
 #: Prefixes that end with so many equal letters will fare almost alike, so only the best goes on.
 _TAIL = 9
@@ -125,8 +127,10 @@ def _as_read(letter: str, tokenizer: Tokenizer, has_spaces: bool, unit: Unit) ->
     """The letter in the model's case and punctuation, and whether it gets a word bonus even inside a word."""
     if letter == " ":
         return b" " * has_spaces, False
+    if not is_unicode(letter):  # a part of a character
+        return letter.encode(errors="surrogateescape"), False
     (before, *_), spelled = tokenizer.words("a"), " ".join(tokenizer.words(f"a{letter}a"))
-    return spelled[len(before) : -len(before)].encode(), len(split([f"a{letter}"], unit)) > 1
+    return spelled[len(before) : -len(before)].encode(), is_own_unit(letter, unit)
 
 
 def best_paths(ends: list[tuple[Trail, Scores]], most: int) -> Iterator[tuple[str, Scores]]:
@@ -145,6 +149,6 @@ def best_paths(ends: list[tuple[Trail, Scores]], most: int) -> Iterator[tuple[st
                 heapq.heappush(heap, (-theirs.total, next(numbers), rival, text, theirs))
             text = trail.letter + text
             trail = trail.before
-        if (text := text.strip()) not in seen:
+        if (text := as_text(text)) not in seen:
             seen.add(text)
             yield text, scores

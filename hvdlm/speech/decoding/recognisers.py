@@ -3,7 +3,7 @@
 Only safetensors are loaded, and no code of a model's own is run.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
 
@@ -24,39 +24,47 @@ _SHORTEST = 0.1
 _PAUSE, _PAUSES_TRIED = 0.1, 100
 
 
-class Recogniser:
-    def __init__(self, name: str, device: torch.device) -> None:
-        self._transformers = transformers = require("transformers", "hf")
-        transformers.logging.set_verbosity_error()
-        transformers.logging.disable_progress_bar()
-        self.name, self._device = name, device
-        self._config = self._loaded(transformers.AutoConfig.from_pretrained)
-        self.is_whisper: bool = self._config.model_type == "whisper"
-        if not self.is_whisper and type(self._config) not in transformers.MODEL_FOR_CTC_MAPPING:
-            raise UserError(f"{name} is a {self._config.model_type} model; give a CTC model or Whisper as --recogniser")
-        self._tokenizer = self._loaded(transformers.AutoTokenizer.from_pretrained)
+def open_recogniser(name: str, device: torch.device) -> "CtcRecogniser | Whisper":
+    transformers = require("transformers", "hf")
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    config = _loaded(name, transformers.AutoConfig)
+    if config.model_type == "whisper":
+        return Whisper(name, config, transformers.AutoModelForSpeechSeq2Seq, device)
+    if type(config) not in transformers.MODEL_FOR_CTC_MAPPING:
+        raise UserError(f"{name} is a {config.model_type} model; give a CTC model or Whisper as --recogniser")
+    return CtcRecogniser(name, config, transformers.AutoModelForCTC, device)
 
-    def _loaded(self, load: Callable[..., Any], **options: Any) -> Any:
-        try:
-            return load(self.name, trust_remote_code=False, **options)
-        except (MemoryError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:  # transformers, the hub and safetensors each have their own
-            cause = " ".join(str(error).split())[:200]
-            raise UserError(
-                f"cannot load the recogniser {self.name} ({cause}); give a folder or a name on the hub, of a model "
-                "with safetensors weights and a tokenizer"
-            ) from error
+
+def _loaded(name: str, kind: Any, **options: Any) -> Any:
+    try:
+        return kind.from_pretrained(name, trust_remote_code=False, **options)
+    except (MemoryError, torch.OutOfMemoryError):
+        raise
+    except Exception as error:  # transformers, the hub and safetensors each have their own
+        cause = " ".join(str(error).split())[:200]
+        raise UserError(
+            f"cannot load the recogniser {name} ({cause}); give a folder or a name on the hub, of a model with "
+            "safetensors weights and a tokenizer"
+        ) from error
+
+
+class _Recogniser:
+    """The weights wait until there is audio, since stored emissions need only the tokens."""
+
+    def __init__(self, name: str, config: Any, kind: Any, device: torch.device) -> None:
+        self._transformers = require("transformers", "hf")
+        self.name, self._config, self._kind, self._device = name, config, kind, device
+        self._tokenizer = _loaded(name, self._transformers.AutoTokenizer)
 
     @cached_property
     def _features(self) -> Any:
-        return self._loaded(self._transformers.AutoFeatureExtractor.from_pretrained)
+        return _loaded(self.name, self._transformers.AutoFeatureExtractor)
 
     @cached_property
     def _model(self) -> Any:
-        kind = self._transformers.AutoModelForSpeechSeq2Seq if self.is_whisper else self._transformers.AutoModelForCTC
         options = {"use_safetensors": True, "dtype": torch.float32, "output_loading_info": True}
-        model, found = self._loaded(kind.from_pretrained, **options)
+        model, found = _loaded(self.name, self._kind, **options)
         if any("head" in name for name in found["missing_keys"]):
             raise UserError(f"{self.name} has no output layer; give a model that was fine-tuned for recognition")
         return model.to(self._device).eval()
@@ -70,11 +78,12 @@ class Recogniser:
         padded = np.pad(samples, (0, max(0, int(_SHORTEST * self.rate) - len(samples))))
         return self._features(padded, sampling_rate=self.rate, return_tensors="pt").to(self._device)
 
-    # CTC
 
+class CtcRecogniser(_Recogniser):
     @property
     def tokens(self) -> dict[str, int]:
-        return dict(self._tokenizer.get_vocab())
+        space = str(getattr(self._tokenizer, "word_delimiter_token", None))
+        return {" " if name == space else name: column for name, column in self._tokenizer.get_vocab().items()}
 
     @property
     def blank(self) -> int | None:
@@ -96,8 +105,8 @@ class Recogniser:
             done = end
         return np.concatenate(parts)
 
-    # Whisper
 
+class Whisper(_Recogniser):
     def chunks(self, samples: Samples) -> Iterator[Samples]:
         size, pause = _CHUNK * self.rate, int(_PAUSE * self.rate)
         while len(samples) > size:

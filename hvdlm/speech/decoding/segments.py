@@ -6,8 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from hvdlm.speech.decoding.alphabet import BLANK
-
 #: In frames. That is 40 s of wav2vec2's, and so more than any usual utterance.
 _LONGEST = 2000
 _SHORTEST = _LONGEST // 8
@@ -24,19 +22,21 @@ class Candidate(NamedTuple):
         return self.acoustic + lm_weight * self.lm + word_bonus * self.words
 
 
-def cuts(log_probs: NDArray[np.float32], texts: Sequence[str]) -> list[tuple[int, str]]:
-    """Each segment's first frame, and what joins it to the one before. A cut is in the longest pause between words."""
+def cuts(best: NDArray[np.intp], texts: Sequence[str]) -> list[tuple[int, str]]:
+    """From each frame's best unit: each segment's first frame, and what joins it to the one before.
+
+    A cut is in the longest pause between words.
+    """
     found = [(0, "")]
-    if len(log_probs) <= _LONGEST:
+    if len(best) <= _LONGEST:
         return found
-    best = log_probs.argmax(1)
     spoken = np.flatnonzero(np.array([bool(text.strip()) for text in texts])[best])
     begins, ends = (np.array([text[edge:][:1] == " " for text in texts])[best] for edge in (0, -1))
     before, after = spoken[:-1], spoken[1:]
-    spaces = (begins & (best != BLANK)).cumsum()
+    spaces = begins.cumsum()
     has_space = (spaces[after] > spaces[before]) | ends[before]
-    middles, merits = (before + after + 1) // 2, after - before + len(log_probs) * has_space
-    while (start := found[-1][0]) + _LONGEST < len(log_probs):
+    middles, merits = (before + after + 1) // 2, after - before + len(best) * has_space
+    while (start := found[-1][0]) + _LONGEST < len(best):
         low, high = np.searchsorted(middles, [start + _SHORTEST, start + _LONGEST])
         pause = low + int(merits[low:high].argmax()) if low < high else None
         found.append((start + _LONGEST, " ") if pause is None else (int(middles[pause]), " " * int(has_space[pause])))

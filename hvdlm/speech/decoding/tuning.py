@@ -6,6 +6,7 @@ under a soft choice (Smith and Eisner, 2006), since the plain count of a small d
 
 import logging
 import math
+import random
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 
@@ -24,6 +25,8 @@ Lists = Mapping[str, Sequence[Candidate]]
 
 FIRST_GUESS = 0.6, 1.0
 LIST_SIZE = 100
+#: Two weights need no more.
+_MOST_UTTERANCES = 1000
 _MOST_ROUNDS = 4
 #: Weights that move by less than these would find the same lists again.
 _SETTLED = 0.11, 0.6
@@ -31,6 +34,13 @@ _SETTLED = 0.11, 0.6
 _MOST_GROWTH = 2.1
 #: In nats.
 _TEMPERATURE = 1.0
+
+
+def sample_of(names: Sequence[str]) -> list[str]:
+    if len(names) <= _MOST_UTTERANCES:
+        return list(names)
+    log.info("Tuning on %s of the %s utterances", f"{_MOST_UTTERANCES:,}", f"{len(names):,}")
+    return random.Random(0).sample(names, _MOST_UTTERANCES)
 
 
 def as_nbest(lists: Lists, weights: Weights) -> NBest:
