@@ -24,12 +24,12 @@ log = logging.getLogger(__name__)
 Lists = Mapping[str, Sequence[Candidate]]
 
 FIRST_GUESS = 0.6, 1.0
-LIST_SIZE = 100
+LIST_SIZE = 50
 #: Two weights need no more.
 _MOST_UTTERANCES = 1000
 _MOST_ROUNDS = 4
-#: Weights that move by less than these would find the same lists again.
-_SETTLED = 0.11, 0.6
+#: Once a round's move saves less than this share of the errors, the weights are on the flat floor of their valley.
+_SETTLED = 0.01
 #: The pool lacks the hypotheses that a far larger weight would wrongly prefer.
 _MOST_GROWTH = 2.1
 #: In nats.
@@ -62,9 +62,10 @@ def tuned(
         features = np.array([each[1:] for found in lists.values() for each in found])
         sizes = np.array([len(found) for found in lists.values()])
         errors = count_errors(as_nbest(lists, weights)).counts
-        before, weights = weights, tune(partial(_expected_errors, features, sizes, errors, weights), given)
+        expected = partial(_expected_errors, features, sizes, errors, weights)
+        before, weights = weights, tune(expected, given)
         log.info("Tuning: %s hypotheses favour the weight %g and the word bonus %g", f"{len(features):,}", *weights)
-        if all(abs(new - old) < limit for new, old, limit in zip(weights, before, _SETTLED, strict=True)):
+        if expected(weights) >= (1 - _SETTLED) * expected(before):
             break
     return weights
 
