@@ -53,7 +53,7 @@ lint: install
 	lint-imports
 	shellcheck .ci/run tools/*.sh tools/slurm/*
 
-# make bench TRAIN=train.txt DEV=dev.txt [NBEST=dev.nbest.tsv]
+# make bench TRAIN=train.txt DEV=dev.txt [NBEST=dev.nbest.tsv] [LMPLZ=kenlm/build/bin/lmplz]
 $(OUT)/dev.h5: | install
 	@test -n '$(TRAIN)' -a -n '$(DEV)' || { echo 'set TRAIN and DEV; see docs/benchmarks.md'; exit 2; }
 	hvdlm-dump '$(TRAIN)' $(OUT)/train.h5 $(if $(TOKENIZER),--tokenizer '$(TOKENIZER)') --force
@@ -67,8 +67,10 @@ bench: $(OUT)/dev.h5
 	python -m tools.bench.saving
 	hvdlm-export $(OUT)/train.h5 $(OUT)/pieces.model --format tokenizer --force
 	python -m tools.bench.dump '$(TRAIN)' $(OUT)/pieces.model
-ifdef NBEST
 	hvdlm-train data.train=$(OUT)/train.h5 train.budget_minutes=10 run_dir=$(OUT)/small
+	hvdlm-mix $(OUT)/small $(OUT)/train.h5 --dev $(OUT)/dev.h5 --output $(OUT)/mixed --force
+	python -m tools.bench.mixing $(OUT)/train.h5 $(OUT)/dev.h5 --mixture $(OUT)/mixed $(if $(LMPLZ),--lmplz '$(LMPLZ)')
+ifdef NBEST
 	python -m tools.bench.scoring $(OUT)/small '$(NBEST)'
 	python -m tools.bench.commands $(OUT)/small '$(TRAIN)' '$(NBEST)'
 endif

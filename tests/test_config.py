@@ -15,12 +15,14 @@ from tests.support import ROOT, shell
 
 COMMANDS = [
     "average",
+    "decode",
     "doctor",
     "dump",
     "export",
     "import_model",
     "info",
     "install_horovod",
+    "mix",
     "ppl",
     "rescore",
     "sample",

@@ -10,6 +10,7 @@ from hvdlm.config.schema import ModelConfig
 from hvdlm.model.kernels.attention import Grouped
 from hvdlm.model.kernels.flex import Flex, check
 from hvdlm.scoring.adapters.icefall import IcefallLM
+from tests.speech.emissions import LETTERS, heard, plain_lines
 from tests.support import records, train
 
 
@@ -55,3 +56,15 @@ def test_a_gpu_trains_and_resumes_like_the_cpu(data, extra, monkeypatch):
     train(2, *words, "train.compile=false", "run_dir=cpu", "train.stop_after_steps=9")
     train(1, "run_dir=cpu")
     assert records("gpu")[0]["dev_ppl"] == pytest.approx(records("cpu")[0]["dev_ppl"], 0.03)
+
+
+@pytest.mark.cuda
+def test_a_mixture_on_a_gpu_scores_and_decodes_as_on_the_cpu(mixture, data):
+    lines = plain_lines(data.dev_text)[:8]
+    emissions = [torch.from_numpy(heard(line, noise=2)).cuda() for line in lines]
+    on_gpu, on_cpu = (hvdlm.load(mixture, device) for device in ("cuda", "cpu"))
+    assert on_gpu.score(lines) == pytest.approx(on_cpu.score(lines), abs=1e-2)
+    found, expected = (lm.step([lm.start(lines)], [lm.bos_id])[0] for lm in (on_gpu, on_cpu))
+    torch.testing.assert_close(found, expected.cuda(), atol=1e-3, rtol=0)
+    found, expected = (hvdlm.CtcDecoder(lm, LETTERS, lm_weight=0.5).decode(emissions) for lm in (on_gpu, on_cpu))
+    assert found == expected

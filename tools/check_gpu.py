@@ -72,6 +72,7 @@ def checks(rehearse: bool) -> list[Check]:
         tests("LoRA and a context", "training/test_adapters", "lora_on_a_gpu"),
         tests("Sharded weights", "sync/test_sharded_weights", "sharded_weights_on_gpus"),
         tests("Decoder adapters", "test_gpu", "adapter_on_a_gpu"),
+        tests("A mixture, decoding", "test_gpu", "mixture_on_a_gpu"),
         tests("Horovod's NCCL", "cluster/test_jobs", "horovods_nccl"),
         speed("14 layers of 896", "default", 160, rehearse),
         speed("4 layers of 128", "small", 130, rehearse),

@@ -70,7 +70,7 @@ def parse_vocabulary(lines: list[str], name: str) -> Vocabulary:
         vocabulary = Vocabulary(_table(_bare_rows(lines, name), name))
     table = vocabulary.table
     if not text or not table or not all(0 <= i < _MAX_ID for i in table.values()):
-        raise UserError(f"{name} holds no vocabulary with ids from 0 to {_MAX_ID:,}; give another --tokenizer")
+        raise UserError(f"{name} holds no vocabulary with ids from 0 to {_MAX_ID:,}; give another file")
     # Kaldi's and icefall's disambiguation symbols come last, and are not outputs.
     while len(table) > 1 and "#0" in table and re.fullmatch(r"#\d+", last := max(table, key=table.__getitem__)):
         del table[last]

@@ -1,4 +1,4 @@
-"""Perplexity, rescoring and `lm.step` on a card with values, against float32 on the CPU."""
+"""Perplexity, rescoring, `lm.step` and decoding on a card with values, against float32 on the CPU."""
 
 from pathlib import Path
 
@@ -7,6 +7,7 @@ import torch
 
 import hvdlm
 from tests.fake_cuda.jobs import command
+from tests.speech.emissions import LETTERS, heard, plain_lines
 
 pytestmark = pytest.mark.slow
 
@@ -45,6 +46,9 @@ def compare_scores(card, runs, text):
             for found, expected in zip(lm.score_tokens(hypotheses), cpu.score_tokens(hypotheses), strict=True):
                 assert found == pytest.approx(expected, abs=tolerance)
             torch.testing.assert_close(stepped(lm, lines), stepped(cpu, lines), atol=tolerance, rtol=0)
+        emissions = [heard(line, noise=2) for line in plain_lines(Path(text))[:2]]
+        on_card, on_cpu = (hvdlm.CtcDecoder(each, LETTERS, lm_weight=0.5, beam=4) for each in (hvdlm.load(run), cpu))
+        assert on_card.decode(emissions) == on_cpu.decode(emissions)
         expected, launches = rescored(run, "--device", "cpu"), len(card.launches)
         assert rescored(run) == expected and len(card.launches) > launches
 
