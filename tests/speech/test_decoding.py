@@ -13,7 +13,7 @@ import torch
 import hvdlm
 from hvdlm.scoring.arpa import ArpaModel
 from hvdlm.scoring.lm import LanguageModel
-from hvdlm.speech.decoding import segments
+from hvdlm.speech.decoding import prefixes, segments
 from tests.scoring.ngrams import write_arpa
 from tests.speech.emissions import LETTERS, heard, plain_lines
 
@@ -27,7 +27,12 @@ def all_texts(log_probs, tokens):
     """Each text's probability, from all paths. The first token is the blank."""
     totals = defaultdict(float)
     for path in product(range(len(tokens)), repeat=len(log_probs)):
-        text = "".join(tokens[unit] for unit, _ in groupby(path) if unit).replace("|", " ").replace("▁", " ")
+        text = (
+            "".join(tokens[unit] for unit, _ in groupby(path) if unit)
+            .replace("|", " ")
+            .replace("▁", " ")
+            .replace("</w>", " ")
+        )
         totals[" ".join(text.split())] += math.exp(log_probs[range(len(path)), path].sum())
     return totals
 
@@ -46,6 +51,18 @@ def test_a_wide_beam_finds_what_all_paths_give(request, model, tokens):
         assert decoded.candidates[0] == pytest.approx(
             (best, math.log(acoustic[best]), scores[best], len(best.split())), abs=1e-3
         )
+
+
+@pytest.mark.parametrize("tokens", [["<blank>", "|", "a", "t"], ["<blk>", "▁a", "a", "▁", "a</w>"]])
+def test_every_candidate_of_a_narrow_beam_has_its_exact_acoustic_score(lm, tokens, monkeypatch):
+    monkeypatch.setattr(prefixes, "_TAIL", 2)  # so that the lattice joins many paths
+    log_probs = torch.randn(6, len(tokens), generator=torch.Generator().manual_seed(0)).log_softmax(1).numpy()
+    acoustic = all_texts(log_probs, tokens)
+    (decoded,) = hvdlm.CtcDecoder(lm, tokens, lm_weight=0.1, word_bonus=2, beam=6).lists([("", log_probs)], size=12)
+    possible = [each for each in decoded.candidates if each.acoustic > -1000]
+    assert len(possible) > 6 and decoded.candidates[0].text in acoustic
+    for each in possible:
+        assert each.acoustic == pytest.approx(math.log(acoustic[each.text]), abs=1e-4)
 
 
 def test_an_utterance_decodes_alike_alone_and_in_a_batch(lm, data):

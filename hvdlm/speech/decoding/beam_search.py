@@ -8,22 +8,19 @@ import math
 from collections.abc import Generator, Iterator, Sequence
 from operator import itemgetter
 
-import numpy as np
-from numpy.typing import NDArray
-
 from hvdlm.speech.decoding.alphabet import BLANK
+from hvdlm.speech.decoding.forward import LikelyUnits
 from hvdlm.speech.decoding.piece_tree import Node, Unread
 from hvdlm.speech.decoding.prefixes import Prefix, Prefixes, Scores, Trail
 
 #: The units that are worth trying in a frame, with their probabilities and the logarithms of those. The best is first.
 Frame = list[tuple[int, float, float]]
-#: The recogniser's probability of all paths that spell a prefix and end in a unit.
+#: The recogniser's probability of all paths that spell a prefix and end in a unit, up to a common factor.
 Beam = dict[tuple[Prefix, int], float]
 Search = Generator[list[tuple[Node, Unread]], None, list[tuple[Trail, Scores]]]
 
 #: A prefix is usually reached by a blank and by its last unit.
 _PATHS_PER_PREFIX = 2
-_FEWEST_UNITS = 8
 #: Prefixes that end a word together have the same audio ahead, so a part of the margin does for them. They are also
 #: what the model must read.
 _WORD_END = 0.6
@@ -34,35 +31,24 @@ def margin_for(beam: int) -> float:
     return max(12, 2 * math.log2(beam))
 
 
-def frames_of(log_probs: NDArray[np.float32], beam: int) -> Iterator[Frame]:
-    """From [frames, units]. It keeps only the likeliest units, so that a large vocabulary's emissions can be freed."""
-    most = min(max(_FEWEST_UNITS, beam), log_probs.shape[1])
-    units = np.argpartition(-log_probs, most - 1, 1)[:, :most]
-    units = np.take_along_axis(units, np.argsort(-np.take_along_axis(log_probs, units, 1), 1), 1)
-    values = np.take_along_axis(log_probs, units, 1)
-    counts = (values >= values[:, :1] - margin_for(beam)).sum(1)
-    return map(_frame, units, values, counts.tolist())
+def _frames(likely: LikelyUnits, margin: float) -> Iterator[Frame]:
+    counts = (likely.log_probs >= likely.log_probs[:, :1] - margin).sum(1)
+    for units, log_probs, count in zip(*likely, counts.tolist(), strict=True):
+        logs = log_probs[:count].tolist()
+        yield list(zip(units[:count].tolist(), map(math.exp, logs), logs, strict=True))
 
 
-def _frame(units: NDArray[np.intp], log_probs: NDArray[np.float32], count: int) -> Frame:
-    logs = log_probs[:count].tolist()
-    return list(zip(units[:count].tolist(), map(math.exp, logs), logs, strict=True))
-
-
-def search(frames: Iterator[Frame], texts: Sequence[str], prefixes: Prefixes, width: int) -> Search:
+def search(likely: LikelyUnits, texts: Sequence[str], prefixes: Prefixes, width: int) -> Search:
     """`texts` spells the units."""
     beam: Beam = {(prefixes.start(), BLANK): 1.0}
-    #: The logarithm of what the beam's probabilities were divided by.
-    scale, is_silent = 0.0, False
-    for frame in frames:
+    is_silent = False
+    for number, frame in enumerate(_frames(likely, margin_for(width))):
         was_silent, is_silent = is_silent, len(frame) == 1 and frame[0][0] == BLANK
         if is_silent and was_silent:
-            scale += frame[0][2]
             continue
         grown = _grown(beam, frame, texts, prefixes, width)
-        survivors = _survivors(grown, prefixes, width)
+        survivors = _survivors(grown, prefixes, width, number)
         largest = max(survivors.values())
-        scale += math.log(largest)
         beam = {path: chance / largest for path, chance in grown.items() if path[0] in survivors and chance}
         if waiting := [prefix for prefix in survivors if prefix.beginning.wanted]:
             yield [path for prefix in waiting for path in prefix.beginning.wanted]
@@ -74,8 +60,7 @@ def search(frames: Iterator[Frame], texts: Sequence[str], prefixes: Prefixes, wi
         whole = prefixes.extended(prefix, " ")
         prefixes.settle(whole)
         ends[whole] = ends.get(whole, 0.0) + probability
-    acoustic = {prefix: scale + math.log(probability) for prefix, probability in ends.items()}
-    return [(prefix.trail, Scores(own + prefix.score, own, prefix.matches.earned)) for prefix, own in acoustic.items()]
+    return [(end.trail, Scores(math.log(chance) + end.score, end.matches.earned)) for end, chance in ends.items()]
 
 
 def _grown(beam: Beam, frame: Frame, texts: Sequence[str], prefixes: Prefixes, width: int) -> Beam:
@@ -105,7 +90,7 @@ def _grown(beam: Beam, frame: Frame, texts: Sequence[str], prefixes: Prefixes, w
     return grown
 
 
-def _survivors(grown: Beam, prefixes: Prefixes, width: int) -> dict[Prefix, float]:
+def _survivors(grown: Beam, prefixes: Prefixes, width: int, frame: int) -> dict[Prefix, float]:
     """The best prefixes, with their probabilities. Of those with one tail, the others become the best one's rivals."""
     totals: dict[Prefix, float] = {}
     for (prefix, _), probability in grown.items():
@@ -125,8 +110,8 @@ def _survivors(grown: Beam, prefixes: Prefixes, width: int) -> dict[Prefix, floa
         best_score, best = by_tail.setdefault(prefix.tail, (score, prefix))
         if best is not prefix:
             rivals = best.trail.rivals = best.trail.rivals or {}
-            acoustic, gain = math.log(totals[best] / totals[prefix]), best.matches.earned - prefix.matches.earned
-            rivals.setdefault(prefix.trail, Scores(best_score - score, acoustic, gain))
+            behind = Scores(best_score - score, best.matches.earned - prefix.matches.earned)
+            rivals.setdefault(prefix.trail, (frame, behind))
         elif len(by_tail) == width:
             break
     return {prefix: totals[prefix] for _, prefix in by_tail.values()}

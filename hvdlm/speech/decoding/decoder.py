@@ -18,7 +18,8 @@ from hvdlm.scoring.lm import LanguageModel
 from hvdlm.scoring.scorer import Scorer
 from hvdlm.speech.decoding import DEFAULT_BEAM
 from hvdlm.speech.decoding.alphabet import Alphabet, Tokens, names_of
-from hvdlm.speech.decoding.beam_search import Search, frames_of, margin_for, search
+from hvdlm.speech.decoding.beam_search import Search, margin_for, search
+from hvdlm.speech.decoding.forward import Forward, LikelyUnits
 from hvdlm.speech.decoding.hotwords import Hotwords
 from hvdlm.speech.decoding.look_ahead import UNKNOWN_LETTER, UNKNOWN_WORD
 from hvdlm.speech.decoding.piece_tree import PieceTree
@@ -50,8 +51,8 @@ class Decoded:
 class _Utterance:
     decoded: Decoded
     joints: Sequence[str]
-    #: The texts of each segment whose search has ended.
-    found: dict[int, dict[str, Scores]] = field(default_factory=dict)
+    #: For each segment whose search has ended: texts, with their acoustic scores and their hotwords' gains.
+    found: dict[int, dict[str, tuple[float, float]]] = field(default_factory=dict)
 
     @property
     def is_searched(self) -> bool:
@@ -62,7 +63,7 @@ class _Utterance:
         return [text for found in self.found.values() for text in found]
 
 
-_Segment = tuple[_Utterance, int]
+_Segment = tuple[_Utterance, int, LikelyUnits]
 
 
 class CtcDecoder:
@@ -93,6 +94,7 @@ class CtcDecoder:
         self.alphabet: Alphabet | None = None
         self._names, self._blank, self._unit = names_of(tokens), blank, unit
         self._phrases, self._hotwords = list(hotwords), Hotwords((), ())
+        self._forward = Forward(())
         self._pieces = PieceTree(lm.model)
 
     def decode(self, emissions: Iterable[ArrayLike]) -> list[str]:
@@ -112,6 +114,7 @@ class CtcDecoder:
         if sample:
             self.alphabet = alphabet = Alphabet(self._names, sample, self._blank)
             self.scorer = self.scorer.suited_to([alphabet.greedy(alphabet.table(*each)) for each in sample])
+            self._forward = Forward(alphabet.texts)
             self._hotwords = self._hotwords or Hotwords(self._phrases, alphabet.texts)
         return sample
 
@@ -149,8 +152,8 @@ class CtcDecoder:
             utterance = _Utterance(Decoded(name, len(table), alphabet.greedy(table), []), joints)
             waiting.append(utterance)
             for number, part in enumerate(np.split(table, starts[1:])):
-                frames = frames_of(alphabet.log_probs(part), self.beam)
-                yield search(frames, alphabet.texts, prefixes, self.beam), (utterance, number)
+                likely = LikelyUnits.of(alphabet.log_probs(part), self.beam)
+                yield search(likely, alphabet.texts, prefixes, self.beam), (utterance, number, likely)
 
     def _searched(self, searches: Iterator[tuple[Search, _Segment]], size: int) -> Iterator[_Utterance]:
         """Yields a segment's utterance when its search has ended, and has made room for the next."""
@@ -167,20 +170,24 @@ class CtcDecoder:
                         ends[each] = self._worth_scoring(best_paths(end.value, max(size, self.beam)), size)
             self._pieces.read(wanted)
             for each, found in ends.items():
-                utterance, number = running.pop(each)
-                utterance.found[number] = found
+                utterance, number, likely = running.pop(each)
+                acoustic = self._forward.log_probs(list(found), likely)
+                utterance.found[number] = dict(zip(found, zip(acoustic, found.values(), strict=True), strict=True))
                 yield utterance
             running.update(islice(searches, len(ends)))
 
-    def _worth_scoring(self, paths: Iterator[tuple[str, Scores]], size: int) -> dict[str, Scores]:
-        """The search's scores lack the sentence's end, and count all splits, so a close second may yet win."""
-        found: dict[str, Scores] = {}
+    def _worth_scoring(self, paths: Iterator[tuple[str, Scores]], size: int) -> dict[str, float]:
+        """The search's scores lack the sentence's end, and count all splits, so a close second may yet win.
+
+        Returns each text's gain from hotwords.
+        """
+        found: dict[str, float] = {}
         floor, margin = -math.inf, margin_for(self.beam) * min(1, self.beam / _BEAM_OF_FULL_MARGIN)
         for text, scores in paths:
             floor = max(floor, scores.total - margin)
             if scores.total < floor and len(found) >= size:
                 break
-            found[text] = scores
+            found[text] = scores.gain
         return found
 
     def _scored(self, utterances: list[_Utterance], size: int) -> Iterator[Decoded]:
@@ -188,10 +195,10 @@ class CtcDecoder:
         texts = list(dict.fromkeys(text for utterance in utterances for text in utterance.texts))
         log_probs = dict(zip(texts, _log_probs(self.scorer, texts).tolist(), strict=True)) if texts else {}
 
-        def ranked(found: dict[str, Scores]) -> list[Candidate]:
+        def ranked(found: dict[str, tuple[float, float]]) -> list[Candidate]:
             candidates = [
-                Candidate(text, scores.acoustic, log_probs[text] + scores.gain, spoken_units(text, self._unit))
-                for text, scores in found.items()
+                Candidate(text, acoustic, log_probs[text] + gain, spoken_units(text, self._unit))
+                for text, (acoustic, gain) in found.items()
             ]
             return sorted(candidates, key=lambda candidate: -candidate.total(*weights))[:size]
 

@@ -5,7 +5,6 @@ import math
 from collections.abc import Iterator
 from functools import cache
 from itertools import count
-from operator import sub
 from typing import NamedTuple
 
 from hvdlm.speech.decoding.alphabet import as_text
@@ -24,7 +23,6 @@ _PATHS_PER_TEXT = 4
 
 class Scores(NamedTuple):
     total: float
-    acoustic: float
     #: The nats that hotwords have added to the model's.
     gain: float
 
@@ -36,8 +34,8 @@ class Trail:
 
     def __init__(self, before: "Trail | None", letter: str) -> None:
         self.before, self.letter = before, letter
-        #: Those that it replaced, with how far they were behind.
-        self.rivals: dict[Trail, Scores] | None = None
+        #: Those that it replaced, with the frame, and how far they were behind.
+        self.rivals: dict[Trail, tuple[int, Scores]] | None = None
 
 
 class Prefix:
@@ -134,19 +132,23 @@ def _as_read(letter: str, tokenizer: Tokenizer, has_spaces: bool, unit: Unit) ->
 
 
 def best_paths(ends: list[tuple[Trail, Scores]], most: int) -> Iterator[tuple[str, Scores]]:
-    """The lattice's distinct texts, the best first. Any rival on a path's trail may replace that path's beginning."""
+    """The lattice's distinct texts, the best first.
+
+    A rival on a path's trail may replace that path's beginning, and then a rival from an earlier frame may do so again.
+    """
     numbers, seen = count(), set[str]()
-    heap = [(-scores.total, next(numbers), trail, "", scores) for trail, scores in ends]
+    heap = [(-scores.total, next(numbers), trail, "", math.inf, scores) for trail, scores in ends]
     heapq.heapify(heap)
     for _ in range(_PATHS_PER_TEXT * most):
         if not heap or len(seen) == most:
             return
-        _, _, last, text, scores = heapq.heappop(heap)
+        _, _, last, text, joined_at, scores = heapq.heappop(heap)
         trail: Trail | None = last
         while trail:
-            for rival, behind in (trail.rivals or {}).items():
-                theirs = Scores(*map(sub, scores, behind))
-                heapq.heappush(heap, (-theirs.total, next(numbers), rival, text, theirs))
+            for rival, (frame, behind) in (trail.rivals or {}).items():
+                if frame < joined_at:
+                    theirs = Scores(scores.total - behind.total, scores.gain - behind.gain)
+                    heapq.heappush(heap, (-theirs.total, next(numbers), rival, text, frame, theirs))
             text = trail.letter + text
             trail = trail.before
         if (text := as_text(text)) not in seen:

@@ -8,10 +8,8 @@ import logging
 import math
 import random
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 
 import numpy as np
-from numpy.typing import NDArray
 
 from hvdlm.common.lengths import starts_of
 from hvdlm.speech.decoding.segments import Candidate
@@ -22,6 +20,7 @@ from hvdlm.speech.rescoring import Weights, tune
 log = logging.getLogger(__name__)
 
 Lists = Mapping[str, Sequence[Candidate]]
+CountErrors = Callable[[NBest], ErrorCounts]
 
 FIRST_GUESS = 0.6, 1.0
 LIST_SIZE = 50
@@ -47,40 +46,41 @@ def as_nbest(lists: Lists, weights: Weights) -> NBest:
     return {name: [Hypothesis(each.total(*weights), each.text) for each in found] for name, found in lists.items()}
 
 
-def tuned(
-    decode: Callable[[Weights], Lists], count_errors: Callable[[NBest], ErrorCounts], given: Sequence[float | None]
-) -> Weights:
+def tuned(decode: Callable[[Weights], Lists], count_errors: CountErrors, given: Sequence[float | None]) -> Weights:
     """The model's weight and the word bonus, for those of `given` that are None."""
     weights: Weights = [guess if value is None else value for guess, value in zip(FIRST_GUESS, given, strict=True)]
+    best, fewest = weights, math.inf
     pool: dict[str, dict[str, Candidate]] = {}
     for _ in range(_MOST_ROUNDS if None in given else 0):
-        for name, found in decode(weights).items():
-            known = pool.setdefault(name, {})
-            for each in found:  # a search that has lost some of a text's paths underrates it
-                known[each.text] = max(each, known.get(each.text, each), key=lambda candidate: candidate.acoustic)
-        lists = {name: list(known.values()) for name, known in pool.items()}
-        features = np.array([each[1:] for found in lists.values() for each in found])
-        sizes = np.array([len(found) for found in lists.values()])
-        errors = count_errors(as_nbest(lists, weights)).counts
-        expected = partial(_expected_errors, features, sizes, errors, weights)
-        before, weights = weights, tune(expected, given)
-        log.info("Tuning: %s hypotheses favour the weight %g and the word bonus %g", f"{len(features):,}", *weights)
-        if expected(weights) >= (1 - _SETTLED) * expected(before):
+        lists = decode(weights)
+        errors = _Risk(lists, count_errors, weights).at(weights)
+        log.info("Tuning: the weight %g and the word bonus %g give about %.0f errors", *weights, errors)
+        if errors >= fewest:  # the pool cannot show that a large weight also makes the search lose good hypotheses
             break
-    return weights
+        best, fewest = weights, errors
+        for name, found in lists.items():
+            pool.setdefault(name, {}).update((each.text, each) for each in found)
+        risk = _Risk({name: list(known.values()) for name, known in pool.items()}, count_errors, best)
+        weights = tune(risk.at, given)
+        if risk.at(weights) >= (1 - _SETTLED) * risk.at(best):
+            return weights
+    return best
 
 
-def _expected_errors(
-    features: NDArray[np.float64],
-    sizes: NDArray[np.int64],
-    errors: NDArray[np.int64],
-    searched: Weights,
-    weights: Weights,
-) -> float:
-    """Larger weights must not win just by making the choice harder, so the temperature grows with them."""
-    if weights[0] > _MOST_GROWTH * max(searched[0], FIRST_GUESS[0] / 2):
-        return math.inf
-    starts = starts_of(sizes)
-    totals = features @ [1, *weights] / (_TEMPERATURE * np.hypot(1, weights[0]))
-    chances = np.exp(totals - np.maximum.reduceat(totals, starts).repeat(sizes))
-    return float((np.add.reduceat(chances * errors, starts) / np.add.reduceat(chances, starts)).sum())
+class _Risk:
+    """The expected errors of lists that were found with the weights `searched`."""
+
+    def __init__(self, lists: Lists, count_errors: CountErrors, searched: Weights) -> None:
+        self._features = np.array([each[1:] for found in lists.values() for each in found])
+        self._sizes = np.array([len(found) for found in lists.values()])
+        self._errors = count_errors(as_nbest(lists, searched)).counts
+        self._highest_weight = _MOST_GROWTH * max(searched[0], FIRST_GUESS[0] / 2)
+
+    def at(self, weights: Weights) -> float:
+        """Larger weights must not win just by making the choice harder, so the temperature grows with them."""
+        if weights[0] > self._highest_weight:
+            return math.inf
+        starts = starts_of(self._sizes)
+        totals = self._features @ [1, *weights] / (_TEMPERATURE * math.hypot(1, weights[0]))
+        chances = np.exp(totals - np.maximum.reduceat(totals, starts).repeat(self._sizes))
+        return float((np.add.reduceat(chances * self._errors, starts) / np.add.reduceat(chances, starts)).sum())
