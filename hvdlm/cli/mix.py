@@ -25,11 +25,11 @@ from hvdlm.common.errors import UserError
 from hvdlm.common.outputs import Output
 from hvdlm.data.corpus import Corpus, is_hdf5
 from hvdlm.scoring.arpa import looks_like_arpa
+from hvdlm.scoring.figures import Perplexity
 from hvdlm.scoring.mixing import dev_set
 from hvdlm.scoring.mixing.folder import MIXED
 from hvdlm.scoring.mixing.making import Network, Report, make_mixture, make_ngram_model
 from hvdlm.scoring.mixing.sources import Sources
-from hvdlm.scoring.perplexity import Perplexity
 from hvdlm.scoring.scorer import Scorer
 from hvdlm.text.documents import DocumentRule
 from hvdlm.text.form import Form
@@ -148,9 +148,9 @@ def _figures(report: Report, dev: Corpus | None) -> dict[str, Any]:
     """`word_ppl` and `ppl` are in the dev set's documents, as `hvdlm-ppl` has them."""
 
     def word_ppl(nats: float | None) -> float | None:
-        return (
-            None if dev is None or nats is None else Perplexity(len(dev), dev.words, 0, dev.unknown, nll=nats).word_ppl
-        )
+        if dev is None or nats is None:
+            return None
+        return Perplexity(sentences=len(dev), words=dev.words, unknown=dev.unknown, nll=nats).word_ppl
 
     row: dict[str, Any] = dict.fromkeys(["word_ppl", "word_ppl_by_sentence", "ppl"])
     if dev:

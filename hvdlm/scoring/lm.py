@@ -20,10 +20,10 @@ from hvdlm.model.causality import require_causal
 from hvdlm.model.transformer import Block, Transformer
 from hvdlm.scoring import ALL_CONTEXT, perplexity
 from hvdlm.scoring.context import Documents
+from hvdlm.scoring.figures import Perplexity
 from hvdlm.scoring.inference import load_in
 from hvdlm.scoring.mixing.folder import StoredMixture
 from hvdlm.scoring.neural import NeuralModel
-from hvdlm.scoring.perplexity import Perplexity
 from hvdlm.scoring.scorer import Scorer
 from hvdlm.scoring.token_model import TokenModel
 from hvdlm.text.formats import TextFormat

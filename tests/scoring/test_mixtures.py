@@ -21,7 +21,7 @@ from hvdlm.counts.distributions import Places
 from hvdlm.counts.recency import WINDOW, DocumentCounts
 from hvdlm.scoring.context import latest_part
 from hvdlm.scoring.mixing import folder, making
-from tests.support import ROOT, TINY
+from tests.support import ROOT, TINY, shell
 
 FIXTURES = sorted((ROOT / "tests/fixtures").glob("mixture-*"))
 SENTENCES = ["the red fox sees a stone", "a café hides the river", ""]
@@ -137,6 +137,11 @@ def test_a_useless_part_is_left_out(cli, data, run):
         "tokenizer.bin",
     ]
     assert stepped(hvdlm.load("mixed"), data.lines[0]) < 0
+
+
+def test_an_n_gram_model_is_made_without_torch_or_numba(data):
+    script = "import sys; from hvdlm.cli.mix import main; assert not main() and not {'torch', 'numba'} & {*sys.modules}"
+    shell(sys.executable, "-c", script, data.train, "--output", "ngram").ok()
 
 
 def test_texts_without_a_dev_set_are_counted_as_one(cli, data):

@@ -4,6 +4,7 @@ example: python -m tools.bench.mixing train.h5 dev.h5 --lmplz kenlm/build/bin/lm
 """
 
 import json
+import math
 import sys
 import time
 from collections.abc import Iterator
@@ -44,8 +45,10 @@ def write_pieces(corpus: Corpus, path: Path) -> None:
 
 
 def word_ppl(*words: object) -> float:
+    """Also where `lmplz` lacks a piece, which it then scores as we do an unseen one."""
     (output,) = run_together([script("hvdlm-ppl"), *words, "--json"])[1]
-    return float(json.loads(output.splitlines()[-1])["word_ppl"])
+    row = json.loads(output.splitlines()[-1])
+    return math.exp(row["nll"] / (row["words"] + row["sentences"]))
 
 
 def against_lmplz(train: Corpus, dev: Corpus, lmplz: str, order: int, rounds: int, folder: Path) -> None:
