@@ -1,3 +1,3 @@
 """From audio or CTC emissions to hypotheses."""
 
-DEFAULT_BEAM = 40
+DEFAULT_BEAM = 48

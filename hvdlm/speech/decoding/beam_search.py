@@ -24,6 +24,8 @@ _PATHS_PER_PREFIX = 2
 #: Prefixes that end a word together have the same audio ahead, so a part of the margin does for them. They are also
 #: what the model must read.
 _WORD_END = 0.6
+#: A path with less could underflow in the next frame.
+_LEAST = 1e-250
 
 
 def margin_for(beam: int) -> float:
@@ -49,7 +51,7 @@ def search(likely: LikelyUnits, texts: Sequence[str], prefixes: Prefixes, width:
         grown = _grown(beam, frame, texts, prefixes, width)
         survivors = _survivors(grown, prefixes, width, number)
         largest = max(survivors.values())
-        beam = {path: chance / largest for path, chance in grown.items() if path[0] in survivors and chance}
+        beam = {path: chance / largest for path, chance in grown.items() if path[0] in survivors and chance > _LEAST}
         if waiting := [prefix for prefix in survivors if prefix.beginning.wanted]:
             yield [path for prefix in waiting for path in prefix.beginning.wanted]
             for prefix in waiting:

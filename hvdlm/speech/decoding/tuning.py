@@ -26,9 +26,7 @@ FIRST_GUESS = 0.6, 1.0
 LIST_SIZE = 50
 #: Two weights need no more.
 _MOST_UTTERANCES = 1000
-_MOST_ROUNDS = 4
-#: Once a round's move saves less than this share of the errors, the weights are on the flat floor of their valley.
-_SETTLED = 0.01
+_MOST_ROUNDS = 5
 #: The pool lacks the hypotheses that a far larger weight would wrongly prefer.
 _MOST_GROWTH = 2.1
 #: In nats.
@@ -47,7 +45,7 @@ def as_nbest(lists: Lists, weights: Weights) -> NBest:
 
 
 def tuned(decode: Callable[[Weights], Lists], count_errors: CountErrors, given: Sequence[float | None]) -> Weights:
-    """The model's weight and the word bonus, for those of `given` that are None."""
+    """The model's weight and the word bonus, for those of `given` that are None. They are the best that it decoded."""
     weights: Weights = [guess if value is None else value for guess, value in zip(FIRST_GUESS, given, strict=True)]
     best, fewest = weights, math.inf
     pool: dict[str, dict[str, Candidate]] = {}
@@ -62,8 +60,8 @@ def tuned(decode: Callable[[Weights], Lists], count_errors: CountErrors, given: 
             pool.setdefault(name, {}).update((each.text, each) for each in found)
         risk = _Risk({name: list(known.values()) for name, known in pool.items()}, count_errors, best)
         weights = tune(risk.at, given)
-        if risk.at(weights) >= (1 - _SETTLED) * risk.at(best):
-            return weights
+        if list(weights) == list(best):
+            break
     return best
 
 
