@@ -177,7 +177,16 @@ def test_tables_fit_80_columns(cli, run, data, count):
 
 
 def test_the_public_surface():
-    assert sorted(hvdlm.__all__) == ["Block", "LanguageModel", "RunError", "UserError", "__version__", "fit", "load"]
+    assert sorted(hvdlm.__all__) == [
+        "Block",
+        "CtcDecoder",
+        "LanguageModel",
+        "RunError",
+        "UserError",
+        "__version__",
+        "fit",
+        "load",
+    ]
     assert all(getattr(hvdlm, name) for name in hvdlm.__all__)
 
 
