@@ -52,7 +52,7 @@ def parser() -> Parser:
     add("--tokens", type=Path, metavar="FILE", help="the emissions' vocab.json, tokens.txt or sentencepiece model")
     add("--blank", type=int, metavar="N", help="the blank's column, from 0, if the tokens do not say")
     add("--recogniser", metavar="NAME", help="a CTC model or Whisper for transformers: a folder, or a name on the hub")
-    add("--language", metavar="CODE", help="for Whisper (default: detected in each file)")
+    add("--language", metavar="CODE", help="for Whisper (default: detected anew in each 30 s)")
     add(
         "--beam",
         type=number(int, 1, 1 << 20),
@@ -90,6 +90,10 @@ class _Input:
         self.names = list(self.audio or self.stored)
         self.references = References(args, reference_path, dict.fromkeys(self.names), path) if reference_path else None
 
+    def keep_only(self, names: list[str]) -> None:
+        """So that no recogniser hears the others."""
+        self.names, self.audio = names, {name: self.audio[name] for name in names if self.audio}
+
     def known(self, decoded: Mapping[str, "Decoded"]) -> Known:
         assert self.references
         return Known({name: (each.frames, each.greedy) for name, each in decoded.items()}, self.references)
@@ -115,6 +119,8 @@ def main(argv: Sequence[str] | None) -> None:
         with cluster.comm.together():
             test = _Input(args, args.input, args.ref)
             dev = _Input(args, *args.tune_on) if args.tune_on else test if args.tune else None
+            if dev and dev is not test:
+                dev.keep_only(tuning.sample_of(dev.names))
             if args.save_emissions and (not test.audio or cluster.comm.size > 1):
                 raise UserError("--save-emissions is for audio with --recogniser, in a single process; drop it")
             outputs = _Outputs(args, test) if cluster.comm.rank == 0 else None
@@ -125,7 +131,7 @@ def main(argv: Sequence[str] | None) -> None:
 
         weights: Weights = args.lm_weight, args.word_bonus or 0.0
         tuned_on = None
-        if dev:
+        if dev and None in (args.lm_weight, args.word_bonus):
             weights, tuned_on = _tuned(args, dev, opener.opened(dev))
         has_lists = args.nbest_output or opener.has_lists
         last = opener.opened(test).decode(test.names, weights, args.nbest if has_lists else 1, "decoding")
@@ -229,7 +235,7 @@ class _Opener:
         return utterances
 
 
-def _tuned(args: argparse.Namespace, dev: _Input, utterances: "Utterances") -> tuple[Weights, Known | None]:
+def _tuned(args: argparse.Namespace, dev: _Input, utterances: "Utterances") -> tuple[Weights, Known]:
     assert dev.references
     names = tuning.sample_of(dev.names)
     latest: dict[str, Decoded] = {}
@@ -239,7 +245,7 @@ def _tuned(args: argparse.Namespace, dev: _Input, utterances: "Utterances") -> t
         return {name: each.candidates for name, each in latest.items()}
 
     weights = tuning.tuned(lists, dev.references.errors, [args.lm_weight, args.word_bonus])
-    return weights, dev.known(latest) if latest else None
+    return weights, dev.known(latest)
 
 
 def _error_rates(

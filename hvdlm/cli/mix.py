@@ -119,20 +119,23 @@ def _networks(args: argparse.Namespace, names: list[str]) -> list[Network]:
 def _mix(args: argparse.Namespace, models: list[str], texts: list[str], place: Path, scratch: Path) -> dict[str, Any]:
     sources = Sources([*texts, *filter(None, [args.dev])], text_format(args), DocumentRule(args.document), scratch)
     networks = _networks(args, models) if models else []
+    has_tokenizer = [*models, args.tokenizer, *(name for name in [*texts, args.dev] if name and is_hdf5(name))]
+    owner = str(next(filter(None, has_tokenizer), ""))
     if networks:
         form = reduce(Form.joined, (network.model.tokenizer.form for network in networks))
         scorer = Scorer(models[0], networks[0].model, networks[0].model.tokenizer.in_form(form), args.keep_case)
-        scorer = scorer.suited_to(sources.sample(args.dev))
+        scorer = scorer.suited_to(next(filter(None, map(sources.sample, [args.dev, *texts])), []))
         if scorer.recased:
             log.info("The mixture reads all text in %s case, which %s prefers", scorer.tokenizer.form.case, models[0])
         tokenizer, corpora = scorer.tokenizer, [(name, sources.corpus_for(name, scorer)) for name in texts]
     else:
-        tokenizer = sources.tokenizer_of(texts, args.tokenizer and open_tokenizer(args.tokenizer), args.dev)
-        corpora = [(name, sources.corpus(name, tokenizer, texts[0])) for name in texts]
+        given = open_tokenizer(Path(owner)) if owner else None
+        tokenizer = sources.tokenizer_of(texts, given, owner, args.dev)
+        corpora = [(name, sources.corpus(name, tokenizer, owner)) for name in texts]
 
     dev = None
     if args.dev:
-        whole = sources.corpus(args.dev, tokenizer, [*models, *texts][0])
+        whole = sources.corpus(args.dev, tokenizer, owner)
         with activity("looking for the dev set in the parts"):
             dev = dev_set.held_out(whole, args.dev, corpora, [(each.name, each.checkpoint) for each in networks])
     if dev and (networks or len(corpora) > 1):

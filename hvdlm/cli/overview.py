@@ -17,7 +17,7 @@ COMMANDS_BY_TASK = {
         "hvdlm-install-horovod": "build Horovod for this environment's PyTorch",
     },
     "adapt": {
-        "hvdlm-mix": "mix networks with n-gram counts, or make an n-gram model",
+        "hvdlm-mix": "mix networks with counts, or make an n-gram model",
         "hvdlm-import": "import a Hugging Face model",
         "hvdlm-average": "average the weights of checkpoints",
     },
@@ -25,7 +25,7 @@ COMMANDS_BY_TASK = {
         "hvdlm-ppl": "measure perplexity",
         "hvdlm-score": "print the log probability of each line",
         "hvdlm-rescore": "rescore n-best lists, and report error rates",
-        "hvdlm-decode": "transcribe audio or CTC emissions with a language model",
+        "hvdlm-decode": "transcribe audio or CTC emissions with a model",
         "hvdlm-sample": "sample sentences",
         "hvdlm-export": "export a model or a tokenizer for other programs",
     },

@@ -154,6 +154,14 @@ def test_texts_without_a_dev_set_are_counted_as_one(cli, data):
     cli("ppl", "both", data.dev, "--context", 2).refused("hvdlm-mix")
 
 
+def test_a_dev_corpus_gives_text_its_tokenizer(cli, data):
+    text, stored = (
+        cli("mix", part, "--dev", data.dev, "--output", f"from{part.suffix}", "--json").json
+        for part in (data.train_text, data.train)
+    )
+    assert text["ppl"] == pytest.approx(stored["ppl"], rel=0.02)
+
+
 def test_text_is_counted_in_the_form_of_the_model_and_ids_are_found(cli, data):
     Path("upper").write_text(data.train_text.read_text().upper())
     Path("dev").write_text("".join(f"talk-{n:03} {line}\n" for n, line in enumerate(data.lines)))

@@ -162,6 +162,12 @@ def test_tuning_keeps_a_given_weight_and_admits_its_own_utterances(cli, run, noi
     assert row["lm_weight"] == 0.25 and row["tuned_on_same_lists"]
 
 
+def test_tuning_takes_a_sample_of_many_utterances(cli, run, noisy, monkeypatch):
+    monkeypatch.setattr("hvdlm.speech.decoding.tuning._MOST_UTTERANCES", 3)
+    result = cli("decode", run, *noisy, "--tune-on", "dev.npz", "dev.ref")
+    assert result.json["utterances"] == 10 and result.err.count("Tuning on 3 of the 10") == 1
+
+
 @pytest.mark.slow
 def test_ranks_share_the_work_and_find_the_same(cli, mixture, noisy):
     words = mixture, *noisy, "--tune-on", "dev.npz", "dev.ref", "--output"

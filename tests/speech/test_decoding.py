@@ -164,6 +164,17 @@ def test_hotwords_win_only_as_whole_words_that_were_nearly_heard(lm):
     assert decoded("the value is set", ["vaqzk"]) == "the value is set"
 
 
+def test_a_misspelling_does_not_share_a_hotwords_gain(lm):
+    unclear = np.logaddexp(heard("the zassachusettsian"), heard("the massachusettsian"))
+    decoder = hvdlm.CtcDecoder(lm, LETTERS, lm_weight=0.3, hotwords=["ZASSACHUSETTSİAN"])
+    (decoded,) = decoder.lists([("", unclear)], size=50)
+    gains = {each.text: each.lm - lm.score([each.text])[0] for each in decoded.candidates}
+    assert [
+        text for text, gain in gains.items() if gain > 1 and "assach" in text and "zassachusettsian" not in text
+    ] == []
+    assert gains["the zassachusettsian"] > 10
+
+
 def test_lists_differ_early_in_a_sentence_too(lm):
     rest = " is the name of the value of the name"
     unclear = np.logaddexp(heard("it" + rest, clarity=30), heard("at" + rest, clarity=30))

@@ -40,12 +40,11 @@ class Sources:
         entries = read_with_ids(path, self._forms[path], warn=log.debug) if os.path.isfile(path) else ()
         return [text for _, text in islice(entries, SAMPLE_LINES)]
 
-    def tokenizer_of(self, paths: Sequence[str], given: Tokenizer | None, dev: str | None) -> Tokenizer:
-        """For counts alone: the given one, or a corpus's, or a new one. It takes the form of the text as counted."""
-        stored = next((Corpus(path) for path in paths if is_hdf5(path)), None)
-        tokenizer = given or (stored.tokenizer.in_form(stored.form) if stored else self._for_several(paths, dev))
+    def tokenizer_of(self, paths: Sequence[str], given: Tokenizer | None, owner: str, dev: str | None) -> Tokenizer:
+        """For counts alone: `owner`'s, if that is given, or a new one. It takes the form of the text as counted."""
+        tokenizer = given or self._for_several(paths, dev)
         for path in paths:
-            corpus = self._dumped[path] = self.corpus(path, tokenizer or Recipe(), "the other parts")
+            corpus = self._dumped[path] = self.corpus(path, tokenizer or Recipe(), owner)
             tokenizer = tokenizer or corpus.tokenizer.in_form(corpus.form)
         assert tokenizer
         return tokenizer.in_form(reduce(Form.joined, (self._dumped[path].form for path in paths)))

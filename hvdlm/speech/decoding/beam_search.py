@@ -93,13 +93,16 @@ def _grown(beam: Beam, frame: Frame, texts: Sequence[str], prefixes: Prefixes, w
 
 
 def _survivors(grown: Beam, prefixes: Prefixes, width: int, frame: int) -> dict[Prefix, float]:
-    """The best prefixes, with their probabilities. Of those with one tail, the others become the best one's rivals."""
+    """The best prefixes, with their probabilities.
+
+    Of those with one tail and one unfinished hotword, the others become the best one's rivals.
+    """
     totals: dict[Prefix, float] = {}
     for (prefix, _), probability in grown.items():
         totals[prefix] = totals.get(prefix, 0.0) + probability
     ranked = [(math.log(probability) + prefix.score, prefix) for prefix, probability in totals.items()]
     ranked.sort(key=itemgetter(0), reverse=True)
-    by_tail: dict[str, tuple[float, Prefix]] = {}
+    by_tail: dict[tuple[str, str], tuple[float, Prefix]] = {}
     floor, word_end_floor = ranked[0][0] - margin_for(width), -math.inf
     for score, prefix in ranked:
         if score < floor:
@@ -109,7 +112,7 @@ def _survivors(grown: Beam, prefixes: Prefixes, width: int, frame: int) -> dict[
                 continue
             word_end_floor = max(word_end_floor, score - _WORD_END * margin_for(width))
         prefixes.settle(prefix)
-        best_score, best = by_tail.setdefault(prefix.tail, (score, prefix))
+        best_score, best = by_tail.setdefault((prefix.tail, prefix.matches.letters), (score, prefix))
         if best is not prefix:
             rivals = best.trail.rivals = best.trail.rivals or {}
             behind = Scores(best_score - score, best.matches.earned - prefix.matches.earned)

@@ -27,10 +27,20 @@ class Matches(NamedTuple):
     #: What the best of those adds for now.
     advance: float = 0.0
 
+    @property
+    def letters(self) -> str:
+        """Of the longest unfinished one."""
+        return self.begun[0][0] if self.begun else ""
+
+
+def _folded(text: str) -> str:
+    """Without case. Turkish's two kinds of i are one, since a capital I may be either."""
+    return text.replace("İ", "i").casefold().replace("ı", "i")
+
 
 def _spelled(phrase: str, letters: Container[str]) -> str | None:
     """With the space that ends it, where its script has one. None if the recogniser lacks a letter of it."""
-    phrase = phrase.casefold()
+    phrase = _folded(phrase)
     usual = (letter if letter in letters else letter.translate(SAME_SIGNS) for letter in phrase)
     words = "".join(" " if letter == "-" and letter not in letters else letter for letter in usual).split()
     if not all(letter in letters for letter in "".join(words)):
@@ -41,7 +51,7 @@ def _spelled(phrase: str, letters: Container[str]) -> str | None:
 class Hotwords:
     def __init__(self, phrases: Iterable[str], units: Iterable[str]) -> None:
         """`units` are what the recogniser can spell."""
-        letters = set("".join(units).casefold())
+        letters = set(_folded("".join(units)))
         spelled = {phrase.strip(): _spelled(phrase, letters) for phrase in phrases if phrase.strip()}
         if odd := [phrase for phrase, found in spelled.items() if found is None]:
             log.warning(
@@ -59,7 +69,7 @@ class Hotwords:
 
     def extended(self, before: Matches, letter: str, log_prob: float) -> Matches:
         """`log_prob` is the model's, for the sentence up to this letter."""
-        longer = [(letters + letter.casefold(), start) for letters, start in before.begun]
+        longer = [(letters + _folded(letter), start) for letters, start in before.begun]
         begun = [(letters, start) for letters, start in longer if letters in self._log_probs]
         gains = [self._each + start - log_prob for letters, start in begun if letters in self._whole]
         earned = max([before.earned, *gains])

@@ -49,10 +49,13 @@ def tuned(decode: Callable[[Weights], Lists], count_errors: CountErrors, given: 
     weights: Weights = [guess if value is None else value for guess, value in zip(FIRST_GUESS, given, strict=True)]
     best, fewest = weights, math.inf
     pool: dict[str, dict[str, Candidate]] = {}
-    for _ in range(_MOST_ROUNDS if None in given else 0):
+    for number in range(_MOST_ROUNDS):
         lists = decode(weights)
         errors = _Risk(lists, count_errors, weights).at(weights)
         log.info("Tuning: the weight %g and the word bonus %g give about %.0f errors", *weights, errors)
+        if errors >= fewest and number == 1:  # the first step is the longest, and may have passed over the best
+            weights = [(tried + kept) / 2 for tried, kept in zip(weights, best, strict=True)]
+            continue
         if errors >= fewest:  # the pool cannot show that a large weight also makes the search lose good hypotheses
             break
         best, fewest = weights, errors
