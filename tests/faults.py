@@ -171,14 +171,14 @@ def overwriting(path, at):
 
 
 def killed_while_saving(step):
-    original = format._checksum
+    original = format.manifest_checksum
 
     def checksum(manifest):  # the tensors are written, and the directory is not yet renamed
         if manifest["step"] >= step:
             os.kill(os.getpid(), signal.SIGKILL)
         return original(manifest)
 
-    format._checksum = checksum
+    format.manifest_checksum = checksum
 
 
 def terminated_while_leaving():

@@ -67,9 +67,9 @@ def say_farewell(ending: Ending, config: Config, state: RunState, how_to_resume:
                 "with optim.name=%s and an optim.lr below %.3g",
                 *(best, config.init_from, state.start_ppl, config.optim.name, config.optim.lr),
             )
-        log.info("Finished at step %d%s", state.step, f". {_the_model(config)}" if keeps_run else "")
         if keeps_run and config.data.train and not config.model.block:
-            log.info("Counts of the text lower its perplexity further: %s", _mixing_command(config))
+            log.info("Counts of the text would lower the perplexity further: %s", _mixing_command(config))
+        log.info("Finished at step %d%s", state.step, f". {_the_model(config)}" if keeps_run else "")
     elif ending in (Ending.REGROUP, Ending.HAND_OVER):
         log.info("Saved at step %d, since the hosts change; the launcher goes on with those that are left", state.step)
     else:

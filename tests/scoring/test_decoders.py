@@ -140,8 +140,8 @@ def test_the_cache_gives_whole_sentences_scores_while_it_forgets_and_slides(lm, 
 
 
 def test_flashlight_works_ahead_for_the_words_in_its_beam(lm, monkeypatch):
-    words, passes, read = ["the", "value", "of", "name"], [], KeyValueCache.log_probs
-    monkeypatch.setattr(KeyValueCache, "log_probs", lambda *arguments: passes.append(1) or read(*arguments))
+    words, passes, read = ["the", "value", "of", "name"], [], KeyValueCache.distributions
+    monkeypatch.setattr(KeyValueCache, "distributions", lambda *arguments: passes.append(1) or read(*arguments))
     adapter = FlashlightLM(lm, words, words=True)
     states = [adapter.start(False)]
     for _ in range(3):

@@ -248,7 +248,7 @@ def test_damage_is_found(cli, data, mixture, name):
 
 
 def test_a_run_ends_with_a_command_that_mixes_it(cli, data):
-    last = cli("train", *data.words, "run_dir=my run").ok().err.splitlines()[-1]
+    last = cli("train", *data.words, "run_dir=my run").ok().err.splitlines()[-2]
     program, *words = shlex.split(last[last.index("hvdlm-mix") :])
     assert program == "hvdlm-mix" and cli("mix", *words, "--json").json["output"] == "my run-mixed"
 

@@ -9,7 +9,7 @@ import regex
 
 import hvdlm
 from hvdlm.checkpoint import store
-from hvdlm.checkpoint.format import MANIFEST, _checksum
+from hvdlm.checkpoint.format import MANIFEST, manifest_checksum
 from hvdlm.data.corpus import Corpus
 from hvdlm.text.form import Form, case_and_punctuation
 from hvdlm.text.normalizing import NO_PUNCTUATION, Normalizer, loosely
@@ -106,7 +106,7 @@ def test_a_model_of_format_4_keeps_an_apostrophe_that_is_a_letter(cli, corpus_of
     path = store.find("run").path / MANIFEST
     manifest = json.loads(path.read_text())
     del manifest["form"]["inner_marks"], manifest["checksum"]
-    path.write_text(json.dumps({**manifest, "checksum": _checksum(manifest)}))
+    path.write_text(json.dumps({**manifest, "checksum": manifest_checksum(manifest)}))
     assert hvdlm.load("run").tokenizer.normalizing(SPOKEN).words("Doʻkoni") == ["doʻkoni"]
 
 
