@@ -141,7 +141,9 @@ def test_the_cache_gives_whole_sentences_scores_while_it_forgets_and_slides(lm, 
 
 def test_flashlight_works_ahead_for_the_words_in_its_beam(lm, monkeypatch):
     words, passes, read = ["the", "value", "of", "name"], [], KeyValueCache.distributions
-    monkeypatch.setattr(KeyValueCache, "distributions", lambda *arguments: passes.append(1) or read(*arguments))
+    monkeypatch.setattr(
+        KeyValueCache, "distributions", lambda *given, **named: passes.append(1) or read(*given, **named)
+    )
     adapter = FlashlightLM(lm, words, words=True)
     states = [adapter.start(False)]
     for _ in range(3):
